@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from launcher.driver.sweep import sweep as sweep
     from launcher.runtime.buffers import BufferIdSet as BufferIdSet
     from launcher.runtime.buffers import delete_device_buffers as delete_device_buffers
+    from launcher.runtime.cached import cached as cached
     from launcher.runtime.current import current_run as current_run
     from launcher.storage.checkpoints import Checkpoints as Checkpoints
     from launcher.storage.logger import H5Logger as H5Logger
@@ -35,6 +36,7 @@ _HOMES = {
     "H5Logger": "storage.logger",
     "YAMLDictParser": "config.flag",
     "bind_hparams": "config.bind",
+    "cached": "runtime.cached",
     "current_run": "runtime.current",
     "delete_device_buffers": "runtime.buffers",
     "grid": "sweeps.spaces",

@@ -57,6 +57,16 @@ def project(tmp_path, monkeypatch):
     return Project(path)
 
 
+@pytest.fixture
+def site_packages(tmp_path, monkeypatch):
+    """A folder whose modules count as installed, for this process and its children."""
+    path = tmp_path / "site-packages"
+    path.mkdir()
+    monkeypatch.syspath_prepend(path)
+    monkeypatch.setenv("PYTHONPATH", str(path))
+    return path
+
+
 @pytest.fixture(scope="session")
 def s3_bucket(tmp_path_factory):
     """A bucket on moto's S3 server, on loopback. This process and its children are pointed at it."""

@@ -64,7 +64,7 @@ def run_batches(server: "Server", trace: Trace, program: Program, members: Seque
         chunk: _Chunk = []
         while waiting and len(chunk) < program.size and not signals.received():
             member = waiting.popleft()
-            if attempt := server.begin(member.trial, member.plan, traced=True, fused=True):
+            if attempt := server.begin(member.trial, member.plan, fused=True):
                 chunk.append((member, attempt))
         return chunk
 

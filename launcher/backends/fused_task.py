@@ -10,10 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 from launcher.backends.interface import Notice, Returned, Task
 from launcher.backends.protocol import Preparing
+from launcher.config.configuration import Configuration
 from launcher.runs.spec import Trial
-from launcher.runtime import unread
-from launcher.runtime.fuse.obstacles import MissedRead, Obstacle
+from launcher.runtime.fuse.obstacles import Obstacle
 from launcher.runtime.fuse.slots import Slot, find_slots, least_alike, outline, partition
+from launcher.runtime.reloading import NeedsNewProcess
+from launcher.runtime.session import Session
 
 if TYPE_CHECKING:
     from launcher.backends.worker_process import Server
@@ -50,7 +52,6 @@ class FusedTask:
         self._open = dict.fromkeys(range(len(task.trials)))
         # One ordinary trial and one fused would compile as often as two ordinary ones.
         self._least = 3 if task.check else 2
-        self._inherits_reads = unread.has_seen_reads()
 
     def _hand_back(self, groups: Iterable[Sequence[int]], **changes: Any) -> None:
         """Returns each group as a task to fuse, or if it is too small for that as ordinary trials."""
@@ -71,13 +72,18 @@ class FusedTask:
         self._server.send(Notice(text))
 
     def run(self) -> None:
+        was_warm = self._server.job.is_warm
         try:
             self._fuse()
+        except NeedsNewProcess as reason:
+            if was_warm:
+                return self._hand_back([list(self._open)])
+            self._say(f"--fuse: trials run the ordinary way, because {reason}.")
         except Obstacle as obstacle:
             self._say(obstacle.message())
         self._hand_back([index] for index in list(self._open))
 
-    def _run_ordinary(self, index: int, *, traced: bool) -> "Stored | None":
+    def _run_ordinary(self, index: int) -> "Stored | None":
         """Runs a trial for good. Returns its result, if it has one."""
         results = []
 
@@ -87,8 +93,7 @@ class FusedTask:
 
                 results.append(stored(result))
 
-        trial, plan = self._task.trials[index], self._plans[index]
-        if not self._server.spent and self._server.run(trial, plan, keep, traced=traced):
+        if not self._server.spent and self._server.run(self._task.trials[index], keep):
             del self._open[index]
         return results[0] if results else None
 
@@ -96,8 +101,8 @@ class FusedTask:
         groups = partition(self._open, lambda index: outline(self._plans[index].configuration))
         self._hand_back(sorted(groups, key=len, reverse=True)[1:])
         # A job that imports JAX itself may want to configure it first.
-        if self._task.warm_up or "jax" not in sys.modules:
-            self._run_ordinary(next(iter(self._open)), traced=False)
+        if "jax" not in sys.modules:
+            self._run_ordinary(next(iter(self._open)))
             if self._server.spent:
                 return
         if "jax" not in sys.modules:
@@ -105,8 +110,6 @@ class FusedTask:
         indices = list(self._open)
         if len(indices) < self._least:
             return self._say(f"--fuse: groups of fewer than {self._least} trials run the ordinary way.")
-        if not self._server.is_fresh_for(self._plans[indices[0]]):
-            return self._hand_back([indices])
         slots = find_slots([self._plans[index].configuration for index in indices])
         if trace := self._trace(indices, slots):
             self._run_traced(trace, indices, slots)
@@ -114,24 +117,20 @@ class FusedTask:
     def _trace(self, indices: list[int], slots: list[Slot]) -> "Trace | None":
         server = self._server
         server.has_traced = True
-        configurations = [self._plans[index].configuration for index in indices]
-        with self._preparing():
-            # In here, since they use private names of JAX's, which a later release may lack.
-            from launcher.runtime.fuse.search import Search
-            from launcher.runtime.fuse.trace import definition_line
+        first = self._task.trials[indices[0]]
 
-            search = self._search = Search(server.session, configurations, slots, self._least)
-            trace = search.run()
-        server.spent |= not search.reusable
-        if isinstance(trace.error, MissedRead) and self._inherits_reads:
-            self._hand_back([indices])  # To a new worker, whose caches are empty.
-            return None
-        if search.leaked and not self._task.warm_up:
-            self._hand_back([indices], warm_up=True)
-            return None
-        if search.leaked:
-            what = "the job keeps traced arrays in a global"
-            raise Obstacle(what, "Return them instead.", definition_line(server.session))
+        @contextlib.contextmanager
+        def new_import() -> Iterator[tuple[Session, Configuration]]:
+            session, configuration = server.job.fresh(), server.plan(first).configuration
+            with server.job.running():
+                yield session, configuration
+
+        with self._preparing():
+            # In here, since it uses private names of JAX's, which a later release may lack.
+            from launcher.runtime.fuse.search import Search
+
+            self._search = Search(new_import, len(indices), slots, self._least)
+            trace = self._search.run()
         self._hand_back([indices[member] for member in other] for other in trace.ledger.others)
         if trace.error:
             raise trace.error
@@ -168,9 +167,11 @@ class FusedTask:
             with self._preparing():
                 program.compile()
         if self._task.check:
-            reference = self._reference(
-                trace, least_alike(slots, members, to=trace.ledger.members[0]), indices
-            )
+            candidates = least_alike(slots, members, to=trace.ledger.members[0])
+            with (
+                self._server.job.set_aside()
+            ):  # The program may call the functions of the import that was traced.
+                reference = self._reference(trace, candidates, indices)
             if reference is None:
                 return
             with self._preparing():
@@ -202,7 +203,7 @@ class FusedTask:
         for count, member in enumerate(candidates[:_MOST_CHECK_TRIALS]):
             times.clear()
             start = time.monotonic()
-            result = self._run_ordinary(indices[member], traced=True)
+            result = self._run_ordinary(indices[member])
             overhead = sum(times) + trace.seconds
             arithmetic = time.monotonic() - start - overhead
             if result is None:
@@ -226,10 +227,10 @@ class FusedTask:
         from launcher.runtime.fuse.trace import definition_line
         from launcher.runtime.fuse.verdict import verdict
 
-        def again() -> "Trace":
-            other = self._search.again()
-            self._server.spent |= not self._search.reusable
-            return other
+        @contextlib.contextmanager
+        def again() -> Iterator["Trace"]:
+            with self._server.job.set_aside():
+                yield self._search.again()
 
         found = verdict(trace, program, member, ordinary, again, lambda: self._server.send(Preparing()))
         if found.fault:
@@ -237,7 +238,7 @@ class FusedTask:
                 f"a fused trial differed from its ordinary run: {found.fault}",
                 "The result must depend only on the bindings and the seed: not on the clock, an unseeded "
                 "generator, type(), or a try/except around an array.",
-                definition_line(self._server.session),
+                definition_line(self._server.job.session),
             )
         if found.amplified:
             self._say(

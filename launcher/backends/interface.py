@@ -18,8 +18,6 @@ class Task:
     """Whether one of the fused trials runs the ordinary way, to be compared."""
     workers: int = 1
     """How many workers the fused trials may be spread over."""
-    warm_up: bool = False
-    """Whether a trial is to run the ordinary way before the trace, to fill the job's caches with real arrays."""
     compile_first: bool = False
     """Another worker starts on this group with the check. In the other order, each finds half its work cached."""
 

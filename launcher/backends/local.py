@@ -1,5 +1,6 @@
 """Warm worker processes on this machine."""
 
+import os
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -7,6 +8,8 @@ from typing import Any
 
 from launcher.backends import compilation_cache, machine
 from launcher.backends.interface import Event, Task
+from launcher.backends.protocol import Check
+from launcher.backends.snapshot import take
 from launcher.backends.worker import Worker, stop, wait
 from launcher.runs.spec import Setup
 
@@ -78,12 +81,16 @@ class LocalBackend(WorkerPool):
 
     def check(self, points: Sequence[Mapping[str, Any]]) -> tuple[Setup, list[str], list[str]]:
         """The settled setup, the ids of `points`, and any warnings. Only while nothing is running."""
-        first, *others = self.workers
-        ids, notices = first.check(points)
-        for worker in others:
-            worker.use(first.setup)
-        return first.setup, ids, notices
+        checked, notices = self.workers[0].check(Check(points, wants_setup=True))
+        assert checked.setup is not None
+        taken = time.time()
+        imported = {os.path.realpath(file): text for file, text in (checked.setup.sources or {}).items()}
+        sources = {**take(checked.setup, lambda message: None).files, **imported}
+        setup = replace(checked.setup, sources=sources, sources_taken=taken)
+        for worker in self.workers:
+            worker.use(setup)
+        return setup, checked.ids, notices
 
     def identify(self, points: Sequence[Mapping[str, Any]]) -> list[str]:
         """The ids of more points, after `check`. Only while there is room."""
-        return next(worker for worker in self.workers if not worker.busy).check(points)[0]
+        return next(worker for worker in self.workers if not worker.busy).check(Check(points))[0].ids

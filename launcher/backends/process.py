@@ -1,14 +1,21 @@
 """Starts and ends a worker's process."""
 
 import contextlib
+import enum
+import io
 import json
 import multiprocessing
 import os
+import pickle
+import queue
 import signal
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Sequence
+from multiprocessing.connection import Connection
+from typing import Any
 
 from launcher.backends.machine import Slot
 
@@ -31,6 +38,24 @@ def describe_exit(status: int) -> str:
     return f"its process was killed by {name}{hints.get(name, '')}"
 
 
+def _member(kind: str, name: str) -> enum.Enum:
+    return enum.Enum(kind, [name])[name]  # type: ignore[index]
+
+
+class _RequestPickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """A binding takes only an enum member's name, and its class would import the user's code out of turn."""
+        return (
+            (_member, (type(value).__name__, value.name)) if isinstance(value, enum.Enum) else NotImplemented
+        )
+
+
+def _deliver(requests: queue.SimpleQueue[bytes | None], connection: Connection) -> None:
+    with connection, contextlib.suppress(OSError):  # A death is noticed when reading.
+        for request in iter(requests.get, None):
+            connection.send_bytes(request)
+
+
 class Process:
     def __init__(self, slot: Slot, path: Sequence[str], cwd: str | None) -> None:
         self.connection, theirs = multiprocessing.Pipe()
@@ -50,10 +75,14 @@ class Process:
         )
         theirs.close()
         os.close(lifeline)
+        self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        sending = Connection(os.dup(self.connection.fileno()))
+        threading.Thread(target=_deliver, args=(self._requests, sending), daemon=True).start()
 
     def send(self, request: object) -> None:
-        with contextlib.suppress(OSError):  # A death is noticed when reading.
-            self.connection.send(request)
+        """Never waits, since the worker may itself be waiting to send."""
+        _RequestPickler(data := io.BytesIO()).dump(request)
+        self._requests.put(data.getvalue())
 
     def end(self, grace: float = 0) -> tuple[int, bytes]:
         """Kills the process and its children, and returns its exit status and the output that no log has."""
@@ -62,6 +91,7 @@ class Process:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.popen.pid, signal.SIGKILL)
         status = self.popen.wait()
+        self._requests.put(None)
         self.connection.close()
         os.close(self._lifeline)
         with self._output as output:

@@ -16,7 +16,7 @@ class Load:
 
 @dataclass(frozen=True)
 class Loaded:
-    setup: Setup
+    pass
 
 
 @dataclass(frozen=True)
@@ -24,11 +24,14 @@ class Check:
     """Check these points. Answered by `Checked` or `Refused`."""
 
     points: Sequence[Mapping[str, Any]]
+    wants_setup: bool = False
 
 
 @dataclass(frozen=True)
 class Checked:
     ids: list[str]
+    setup: Setup | None
+    """With the job located, and the files that loading it has read."""
 
 
 @dataclass(frozen=True)
@@ -47,3 +50,5 @@ class Idle:
 
     spent: bool
     """The process must not be given another."""
+    isolate: bool = False
+    """Nor may any later process be given a second."""

@@ -48,11 +48,13 @@ def sendable(trials: Iterable[Trial]) -> tuple[Trial, ...]:
 
 
 def pack(setup: Setup, warn: Callable[[str], None], *, timeout: float | None, isolate: bool) -> bytes:
-    """A settled `setup`, with the sources and the JAX settings that change numbers, as they are now."""
+    """A settled `setup`, with the sources and the JAX settings that change numbers, as they were at launch."""
     names = (name.upper() for name in NUMERIC_SETTINGS)
     environment = {name: os.environ[name] for name in names if name in os.environ}
-    setup = replace(setup, hparams=tuple(map(_plain, setup.hparams)))
-    shipment = _Shipment(setup, take(setup, warn), os.getcwd(), environment, timeout, isolate)
+    snapshot = take(setup, warn)
+    snapshot.files.update({file: text for file, text in (setup.sources or {}).items() if is_user_file(file)})
+    setup = replace(setup, hparams=tuple(map(_plain, setup.hparams)), sources=None)
+    shipment = _Shipment(setup, snapshot, os.getcwd(), environment, timeout, isolate)
     return zlib.compress(pickle.dumps(shipment), 1)
 
 

@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -80,8 +80,8 @@ class Worker:
             self._loads += 1
             self._process.send(Load(setup))
 
-    def check(self, points: Sequence[Mapping[str, Any]]) -> tuple[list[str], list[str]]:
-        """The ids of `points`, and any warnings. Blocks, and leaves `setup` settled."""
+    def check(self, request: Check) -> tuple[Checked, list[str]]:
+        """The answer, and any warnings. Blocks."""
         notices: list[str] = []
         while True:
             self.start()
@@ -91,10 +91,10 @@ class Worker:
                 while True:
                     if not self._loads and not sent:
                         sent = True
-                        self._process.send(Check(points))
+                        self._process.send(request)
                     message = self._process.connection.recv()
                     if isinstance(message, Checked):
-                        return message.ids, notices
+                        return message, notices
                     notices += [event.text for event in self._heard(message) if isinstance(event, Notice)]
             except (EOFError, OSError):
                 self._bury()
@@ -106,7 +106,7 @@ class Worker:
         self._send_task()
 
     def _send_task(self) -> None:
-        # Not while the job is being imported: a large task would block the owner until it is read.
+        # Not while the job is being imported, so that a failed import is refused only once.
         if self._process and self._unsent and not self._loads:
             self._process.send(self._unsent)
             self._unsent = None
@@ -115,14 +115,13 @@ class Worker:
         if isinstance(message, Refused):
             if not self._has_worked or not self.working:
                 raise UsageError(message.message)
-            # The job's files were edited in mid-sweep. That must not cost the other workers their trials.
+            # Something that the import needs has gone in mid-sweep. That must not cost the other workers their trials.
             failed = [
                 Finished(trial, "failed", trial.replaces, message.message) for trial in self._open.values()
             ]
             self._open, self._unsent, self._leaving = {}, None, 0
             return list(failed)
         if isinstance(message, Loaded):
-            self.setup = message.setup
             self._loads -= 1
             self._send_task()
             return []
@@ -130,6 +129,7 @@ class Worker:
             self._preparing = time.monotonic()
             return []
         if isinstance(message, Idle):
+            self._isolate |= message.isolate
             self.busy, self._preparing = message.spent or self._isolate, None
             if self._process and self.busy:
                 self._process.send(None)

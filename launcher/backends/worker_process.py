@@ -1,13 +1,13 @@
-"""A worker's side: imports the job once, and runs the trials that it is sent."""
+"""A worker's side: runs the trials that it is sent, each with a new import of the job."""
 
 import contextlib
 import faulthandler
 import fcntl
-import gc
 import os
 import signal
 import sys
 import threading
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -22,12 +22,16 @@ from launcher.backends.protocol import Check, Checked, Idle, Load, Loaded, Refus
 from launcher.config.values import untyped
 from launcher.errors import UsageError
 from launcher.runs.spec import Trial
-from launcher.runtime import keepers, signals, stale, tracebacks, unread
-from launcher.runtime.attempt import AlreadyEnded, Attempt, Busy, WouldResume
+from launcher.runtime import cached, signals, tracebacks
+from launcher.runtime.attempt import AlreadyEnded, Attempt, Busy
+from launcher.runtime.buffers import live_bytes
 from launcher.runtime.execute import execute
-from launcher.runtime.session import Plan, Session, open_session
+from launcher.runtime.reloading import NeedsNewProcess, Reloader
+from launcher.runtime.session import Plan
 
 _GROWTH_ALLOWED = 400 * 2**20
+_LEAST_SECONDS_OF_SLOW_IMPORTS = 0.25
+_LEAST_SHARE_OF_SLOW_IMPORTS = 0.25
 
 
 def _die_with_owner(lifeline: int) -> None:
@@ -49,40 +53,46 @@ class _Growth:
 
     def __init__(self) -> None:
         self._process = psutil.Process()
-        self._first: int | None = None
-        self._held = 0
+        self._first: tuple[int, int] | None = None
 
-    def is_excessive(self, held_bytes: int) -> bool:
-        resident = self._process.memory_info().rss
-        if self._first is None:
-            self._first = resident
-            return False
-        self._held += held_bytes
-        return max(resident - self._first, self._held) > max(_GROWTH_ALLOWED, self._first // 2)
+    def is_excessive(self) -> bool:
+        """Between trials. What `cached` keeps has a bound of its own."""
+        now = self._process.memory_info().rss - cached.kept_bytes(), live_bytes() - cached.kept_bytes()
+        first = self._first = self._first or now
+        return any(
+            size - start > max(_GROWTH_ALLOWED, start // 2) for size, start in zip(now, first, strict=True)
+        )
 
 
 class Server:
     def __init__(self, connection: Connection) -> None:
         self._connection, self._sending = connection, threading.Lock()
-        self._stack = contextlib.ExitStack()
         self._growth = _Growth()
+        self._said: set[str] = set()
+        self._trial_seconds = 0.0
+        self.job = Reloader(self._say_once)
         self.spent = False
         self.has_traced = False
-        self.session: Session
 
     def send(self, message: object) -> None:
         with self._sending:  # Fused trials are written, and reported, by several threads.
             self._connection.send(message)
 
+    def _say_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self.send(Notice(text))
+
     def handle(self, request: Load | Check | Task) -> None:
         try:
             if isinstance(request, Load):
-                self._load(request)
+                self.job.use(request.setup)
+                self.send(Loaded())
             elif isinstance(request, Check):
-                self.send(Checked([self._checked(point).id for point in request.points]))
+                self._check(request)
             else:
                 self._run_task(request)
-                self.send(Idle(self.spent))
+                self._report_idle()
         except UsageError as error:
             self.send(
                 Refused(
@@ -90,63 +100,59 @@ class Server:
                 )
             )
 
-    def _load(self, request: Load) -> None:
-        self._stack.close()
-        self.session = self._stack.enter_context(
-            open_session(request.setup, lambda text: self.send(Notice(text)))
-        )
-        # Collections need not walk what the imports made, which would cost more than a small trial.
-        keepers.remember_cached_functions()
-        gc.freeze()
-        self.send(Loaded(self.session.setup))
+    def _report_idle(self) -> None:
+        if obstacle := self.job.obstacle:
+            self._say_once(f"A worker is replaced after its trial when {obstacle}.")
+        self.send(Idle(self.spent or bool(obstacle), self.job.is_hopeless))
+
+    def _check(self, request: Check) -> None:
+        try:
+            session = self.job.fresh()
+            ids = [self._checked(point).id for point in request.points]
+        except NeedsNewProcess:
+            return self._report_idle()
+        setup = replace(session.setup, sources=session.sources.texts()) if request.wants_setup else None
+        self.send(Checked(ids, setup))
 
     def _checked(self, point: Any) -> Plan:
         try:
-            return self.session.plan(point)
+            return self.job.session.plan(point)
         except UsageError as error:
             raise UsageError(
                 f"{error}\nIn the trial {untyped(dict(point))}." if point else str(error)
             ) from None
 
     def plan(self, trial: Trial) -> Plan:
-        plan = self.session.plan(trial.point)
-        if plan.id != trial.id:
-            raise UsageError(
-                "The job's parameters have changed since this sweep was planned. Start it again: finished "
-                "trials are kept."
-            )
+        try:
+            plan = self.job.session.plan(trial.point)
+            if plan.id != trial.id:
+                raise UsageError(
+                    "The job's parameters have changed since this sweep was planned. Start it again: finished "
+                    "trials are kept."
+                )
+        except UsageError:
+            self.job.refuse("a later import of the job has other parameters than the first")
+            raise
         return plan
 
     def _run_task(self, task: Task) -> None:
         if task.fuse:
-            return FusedTask(self, task).run()
+            try:
+                self.job.fresh()
+                fused = FusedTask(self, task)
+            except NeedsNewProcess:
+                return self.send(Returned(task.trials, tasks=(task,)))
+            fused.run()
+            return self.job.unload()
         for index, trial in enumerate(task.trials):
-            if self.spent or not self.run(trial, self.plan(trial)):
+            if self.spent or not self.run(trial):
                 self.send(Returned(task.trials[index:]))
                 return
 
-    def is_fresh_for(self, plan: Plan) -> bool:
-        if holder := stale.clear_outdated(plan.configuration):
-            self.spent = True
-            self.send(
-                Notice(
-                    f"{holder} may keep a value made with swept bindings, so each change gets a new worker."
-                )
-            )
-        return holder is None
-
-    def begin(self, trial: Trial, plan: Plan, *, traced: bool, **fields: Any) -> Attempt | None:
-        """Takes the trial's folder, or else reports what became of the trial.
-
-        A job that has been `traced` is known not to look into its folder.
-        """
-        # A trial that resumes skips its set-up, as if a cache had it. Redoing it would cost its progress.
-        may_resume = traced or not unread.may_hold_values()
+    def begin(self, trial: Trial, plan: Plan, **fields: Any) -> Attempt | None:
+        """Takes the trial's folder, or else reports what became of the trial."""
         try:
-            attempt = Attempt.begin(self.session, plan, trial, may_resume=may_resume, **fields)
-        except WouldResume:
-            self.spent = True
-            self.send(Returned((trial,)))
+            attempt = Attempt.begin(self.job.session, plan, trial, **fields)
         except Busy:
             self.send(Returned((trial,), busy=True))
         except AlreadyEnded as ended:
@@ -158,42 +164,52 @@ class Server:
             return attempt
         return None
 
-    def run(
-        self,
-        trial: Trial,
-        plan: Plan,
-        on_result: Callable[[Any], None] = lambda result: None,
-        *,
-        traced: bool = False,
-    ) -> bool:
+    def run(self, trial: Trial, on_result: Callable[[Any], None] = lambda result: None) -> bool:
         """Runs one trial the ordinary way. False if it needs a new process."""
-        if not self.is_fresh_for(plan):
+        start = time.monotonic()
+        try:
+            self.job.fresh()
+            plan = self.plan(trial)
+        except NeedsNewProcess:
             return False
         with signals.held():
-            if (attempt := self.begin(trial, plan, traced=traced)) is None:
+            if not self._execute(trial, plan, on_result):
                 return True
-            try:
-                outcome = execute(attempt, echo=False, on_result=on_result)
-            except OSError as error:
-                self.send(Finished(trial, "failed", trial.replaces, f"its record cannot be written: {error}"))
-                return True
-            if cached := isinstance(outcome.error, unread.HiddenCache):
-                self.send(
-                    Notice(f"{outcome.error} Such trials are redone in a new worker; --isolate saves that.")
-                )
-            # If some library has kept a tracer of ours, that is no fault of this trial either.
-            if cached or (self.has_traced and type(outcome.error).__name__ == "UnexpectedTracerError"):
-                self.spent = True
-                self.send(Returned((replace(trial, replaces=outcome.record["attempt"]),)))
-                return True
-            self.send(Finished.of(trial, outcome.record, tuple(attempt.remarks())))
+        del plan
         if pyplot := sys.modules.get("matplotlib.pyplot"):
             pyplot.close("all")
+        self.job.unload()
+        self.spent |= self._growth.is_excessive()
+        self._trial_seconds += time.monotonic() - start
+        least = max(_LEAST_SECONDS_OF_SLOW_IMPORTS, _LEAST_SHARE_OF_SLOW_IMPORTS * self._trial_seconds)
+        if self.job.import_seconds > least:
+            self._say_once(
+                "Each trial imports the job anew, and that takes much of its time. If the import loads or computes "
+                "data, do so in a function with @launcher.cached."
+            )
+        return True
+
+    def _execute(self, trial: Trial, plan: Plan, on_result: Callable[[Any], None]) -> bool:
+        """Reports the trial, and returns whether it was begun."""
+        if (attempt := self.begin(trial, plan)) is None:
+            return False
+        try:
+            outcome = execute(attempt, echo=False, guard=self.job.running, on_result=on_result)
+        except OSError as error:
+            self.send(Finished(trial, "failed", trial.replaces, f"its record cannot be written: {error}"))
+            return True
+        kind = type(outcome.error).__name__
+        # If some library has kept a tracer of ours, that is no fault of this trial either.
+        if isinstance(outcome.error, NeedsNewProcess) or (
+            self.has_traced and kind == "UnexpectedTracerError"
+        ):
+            self.spent = True
+            again = replace(trial, replaces=outcome.record["attempt"], resume=attempt.resumes)
+            self.send(Returned((again,)))
+        else:
+            self.send(Finished.of(trial, outcome.record, tuple(attempt.remarks())))
         # After one of these the device may refuse all further work.
-        broken = type(outcome.error).__name__ in ("JaxRuntimeError", "XlaRuntimeError", "MemoryError")
-        self.spent |= (
-            self._growth.is_excessive(outcome.record["held_bytes"]) or broken or not outcome.reusable
-        )
+        self.spent |= attempt.has_abandoned or kind in ("JaxRuntimeError", "XlaRuntimeError", "MemoryError")
         return True
 
 
@@ -212,6 +228,6 @@ def main(descriptor: int, lifeline: int) -> None:
     warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache entry")
     connection = Connection(os.dup(descriptor))  # The owner takes the closing of the last copy for the exit.
     server = Server(connection)
-    with signals.interruptible():
+    with signals.interruptible(), server.job.installed():
         for request in _requests(connection):
             server.handle(request)

@@ -49,8 +49,8 @@ def _rows(configuration: "Configuration") -> Iterator[tuple[str, str, str, str]]
 
 def main(args: list[str], values: flags.FlagValues, function: Callable[..., Any] | None) -> int:
     from launcher.driver.setup import make_setup
+    from launcher.runtime.in_process import open_session
     from launcher.runtime.locate import job_of
-    from launcher.runtime.session import open_session
 
     job = job_flags.job_argument(args, function)
     setup = make_setup(job if isinstance(job, str) else job_of(job)[0], **job_flags.keywords(values))

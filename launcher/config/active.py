@@ -5,6 +5,7 @@ import math
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any
 
 import gin
@@ -14,6 +15,7 @@ from launcher.config import registry
 from launcher.config.configuration import Configuration
 from launcher.config.gin_files import DYNAMIC, Statement
 from launcher.config.hparams import SEED
+from launcher.config.literals import Unstorable, stored
 from launcher.config.registry import Key
 from launcher.config.render import gin_file
 from launcher.config.values import Macro, Reference, map_leaves
@@ -21,6 +23,10 @@ from launcher.errors import did_you_mean
 
 Call = tuple[str, str]
 """A scope and a selector."""
+Listener = Callable[[str, str, FrameType | None], None]
+"""Gets the scope, the selector and, for a query such as `gin.query_parameter`, the frame that makes it."""
+
+_listeners: list[Listener] = []
 
 
 def to_gin(value: Any) -> Any:
@@ -49,31 +55,38 @@ def from_gin(value: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class _Array:
-    """Stands for an array, which may be huge, deleted or a tracer by the time that it is written down."""
+class _Described:
+    """Stands for a value that may be changed, deleted or a tracer by the time that it is written down."""
 
-    shape: tuple[int, ...]
-    dtype: str
+    text: str
 
     def __repr__(self) -> str:
-        return f"<{self.dtype} array of shape {self.shape}>"
+        return self.text
 
 
 def _outline(value: Any) -> Any:
     def leaf(item: Any) -> Any:
         is_array = isinstance(getattr(item, "shape", None), tuple) and hasattr(item, "dtype")
         is_number = is_array and not item.shape and type(item).__module__ == "numpy"
-        return _Array(item.shape, str(item.dtype)) if is_array and not is_number else item
+        return (
+            _Described(f"<{item.dtype} array of shape {item.shape}>") if is_array and not is_number else item
+        )
 
     return map_leaves(leaf, value)
+
+
+def _as_it_is_now(value: Any) -> Any:
+    try:
+        return stored(value := _outline(value))
+    except Unstorable:
+        return _Described(repr(value))
 
 
 def ambient_statements() -> list[Statement]:
     """What the program itself has bound, with `gin.parse_config` or the like."""
     return [
-        Statement(Key(scope, selector, name), from_gin(value), "the program's own Gin calls")
-        for (scope, selector), values in internals._CONFIG.items()
-        for name, value in values.items()
+        Statement(key, from_gin(value), "the program's own Gin calls")
+        for key, value in registry.bound().items()
     ]
 
 
@@ -95,7 +108,7 @@ def ambient_contexts() -> list[internals.ParseContext]:
 def bind_all(values: Mapping[Key, Any]) -> None:
     """Binds `values` in Gin's present configuration, all of them or none."""
     for key, value in {key: to_gin(value) for key, value in values.items()}.items():
-        internals._CONFIG.setdefault((key.scope, key.selector), {})[key.parameter] = value
+        registry.bind(key, value)
 
 
 @dataclass
@@ -105,22 +118,8 @@ class Usage:
     calls: dict[Call, dict[str, Any]] = field(default_factory=dict)
     """The arguments that Gin or a default supplied: the `Key` of a binding, or else the value."""
     queried: set[Key] = field(default_factory=set)
-
-    def add(self, other: "Usage") -> None:
-        for call, arguments in other.calls.items():
-            self.calls[call] = {**arguments, **self.calls.get(call, {})}
-        self.queried |= other.queried
-
-    def within(self, configuration: Configuration) -> "Usage":
-        """The usage without the bindings that `configuration` lacks."""
-        bound = configuration.bindings
-        calls = {
-            call: {
-                name: value for name, value in arguments.items() if type(value) is not Key or value in bound
-            }
-            for call, arguments in self.calls.items()
-        }
-        return Usage(calls, {key for key in self.queried if key in bound})
+    defaults: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """By selector: the defaults before its first call, since a function can change them in place."""
 
     def used(self) -> set[Key]:
         supplied = (value for arguments in self.calls.values() for value in arguments.values())
@@ -142,34 +141,70 @@ class _Arguments(dict[str, Any]):
 class _Watched(dict[Call, Any]):
     """Stands in for Gin's table of bindings, and tells of each look at it."""
 
-    usage: Usage
-    on_read: Callable[[str, str], None]
+    usage: Usage | None = None
 
     def get(self, call: Call, default: Any = None) -> Any:
-        if call[0] or call[1] != registry.MACRO:
-            self.on_read(*call)
         arguments = super().get(call, default)
         # A call looks from within Gin's wrapper, and records for itself which of the bindings it took.
-        if arguments and sys._getframe(2).f_code.co_name == "get_bindings":
+        caller = sys._getframe(2)
+        is_query = caller.f_code.co_name == "get_bindings"
+        if call[0] or call[1] != registry.MACRO:
+            _tell(call, caller if is_query else None)
+        if self.usage and arguments and is_query:
             self.usage.queried.update(Key(*call, name) for name in arguments)
+        if self.usage and call[1] not in self.usage.defaults:
+            self.usage.defaults[call[1]] = _defaults(call[1])
         return arguments
 
     def __contains__(self, call: Any) -> bool:
-        self.on_read(*call)
+        caller = sys._getframe(1)
+        _tell(call, caller if caller.f_code.co_name == "query_parameter" else None)
         return super().__contains__(call)
 
 
+def _tell(call: Call, query: FrameType | None) -> None:
+    for listener in tuple(_listeners):
+        listener(*call, query.f_back if query else None)
+
+
+def _defaults(selector: str) -> dict[str, Any]:
+    """Copies of those that Gin records and that can change."""
+    defaults = {}
+    for name, parameter in registry.parameters(selector).items() if registry.matching(selector) else ():
+        if type(parameter.default) in (list, tuple, dict):
+            defaults[name] = _outline(parameter.default)
+    return defaults
+
+
 @contextlib.contextmanager
-def activated(
-    configuration: Configuration, on_read: Callable[[str, str], None] = lambda scope, selector: None
-) -> Iterator[Usage]:
+def watching_reads(listener: Listener) -> Iterator[None]:
+    """`listener` hears of each look at the bindings."""
+    table = internals._CONFIG
+    is_watched = isinstance(table, _Watched)
+    internals._CONFIG = table if is_watched else _Watched(table)
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.remove(listener)
+        if not is_watched:
+            table.clear()
+            table.update(internals._CONFIG)
+            internals._CONFIG = table
+
+
+@contextlib.contextmanager
+def activated(configuration: Configuration) -> Iterator[Usage]:
     """Gin holds `configuration` alone inside the block, and what it held before afterwards.
 
-    `on_read` hears the scope and selector of each look at the bindings. The usage is complete after the block.
+    The usage is complete after the block.
     """
-    usage = Usage()
     table = _Watched()
-    table.usage, table.on_read = usage, on_read
+    usage = table.usage = Usage()
+    usage.defaults[configuration.job] = {
+        name: _as_it_is_now(parameter.default)
+        for name, parameter in registry.parameters(configuration.job).items()
+    }
     installed = {key: to_gin(binding.value) for key, binding in configuration.bindings.items()}
     for key, value in installed.items():
         arguments = table.setdefault(key[:2], _Arguments())
@@ -198,7 +233,17 @@ def activated(
             noted = usage.calls[scope, selector] = {}
             for name, value in supplied.items():
                 source = configuration.applying(scope, selector, name)
-                noted[name] = source if source and installed[source] is value else _outline(from_gin(value))
+                if source and installed[source] is value:
+                    noted[name] = source
+                elif name in usage.defaults.get(selector, ()) and _is_default(selector, name, value):
+                    noted[name] = usage.defaults[selector][name]
+                else:
+                    noted[name] = _outline(from_gin(value))
+
+
+def _is_default(selector: str, name: str, value: Any) -> bool:
+    parameter = registry.parameters(selector).get(name) if registry.matching(selector) else None
+    return parameter is not None and parameter.default is value
 
 
 def unused_bindings(configuration: Configuration, usage: Usage) -> list[dict[str, str]]:
@@ -253,7 +298,7 @@ def operative_text(configuration: Configuration, usage: Usage) -> str:
                 continue
             # Gin keeps no note of a default that it cannot write, nor of whether the caller overrode it.
             if (scope, selector) == ("", configuration.job):
-                values[key] = _outline(default)
+                values[key] = usage.defaults[selector][name]
             elif type(default) is float and not math.isfinite(default):
                 notes.append(f"{configuration.names.spell(key)} = {default}, unless its caller passed it")
     return gin_file(configuration, values, notes)

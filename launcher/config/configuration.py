@@ -153,23 +153,6 @@ class Configuration:
             scope = scope.rpartition("/")[0]
         return key
 
-    def reach(self, selector: str, scope: str = "") -> list[Key]:
-        """The bindings that a call of `selector` can depend on. `scope` tells one macro from another."""
-        found: dict[Key, None] = {}
-        pending = [(selector, scope)]
-        while pending:
-            selector, scope = pending.pop()
-            for key, binding in self.bindings.items():
-                if key.selector == selector and (not key.is_macro or key.scope == scope) and key not in found:
-                    found[key] = None
-                    pending += [
-                        (registry.MACRO, link.name)
-                        if isinstance(link, Macro)
-                        else (link.name.split("/")[-1], "")
-                        for link in links(binding.value)
-                    ]
-        return list(found)
-
     def check_complete(self) -> None:
         """Names every required value that is missing, before the job would stumble over the first."""
         missing = list(dict.fromkeys(self._missing("", self.job, ())))

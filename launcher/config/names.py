@@ -34,8 +34,6 @@ class Names:
         self.job_module = job_module
         self.dynamic: list[internals.ParseContext] = []
         """The imports of each file that uses dynamic registration."""
-        self.registered: set[str] = set()
-        """What dynamic registration has added to Gin's registry."""
         self._listing = f"\nList them all with: {listing}" if listing else ""
         self._short: dict[str, str] = {}
 
@@ -81,10 +79,8 @@ class Names:
             return None
         entry = registry.registration(target)
         if entry is None or entry.name != name.rpartition(".")[2]:
-            before = registry.selectors()
             with registry.redefinable():
                 entry = context.get_configurable(name)
-            self.registered.update(set(registry.selectors()).difference(before))
         return entry.selector
 
     def _siblings(self, name: str) -> Iterator[str]:

@@ -6,7 +6,7 @@ import functools
 import inspect
 import sys
 import typing
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 import gin
@@ -16,6 +16,26 @@ Configurable: TypeAlias = internals.Configurable
 MACRO = "gin.macro"
 CONSTANT = "gin.constant"
 _VARIADIC = (inspect.Parameter.VAR_KEYWORD, inspect.Parameter.VAR_POSITIONAL)
+
+TABLES: dict[str, Callable[[], Any]] = {
+    "configurables": lambda: internals._REGISTRY,
+    "functions": lambda: internals._INVERSE_REGISTRY,
+    "methods": lambda: internals._RENAMED_SELECTORS,
+    "constants": lambda: internals._CONSTANTS,
+    "singletons": lambda: internals._SINGLETONS,
+    "calls": lambda: internals._OPERATIVE_CONFIG,
+}
+ATTRIBUTES = {
+    "gin.config": (
+        "_CONFIG_IS_LOCKED",
+        "_FILE_READERS",
+        "_FINALIZE_HOOKS",
+        "_IMPORTS",
+        "_INTERACTIVE_MODE",
+        "_LOCATION_PREFIXES",
+    )
+}
+"""With `TABLES` and the bindings, all that a program can change in Gin."""
 
 
 class Key(NamedTuple):
@@ -75,7 +95,8 @@ def _evaluated(annotation: Any, namespace: dict[str, Any]) -> Any:
 
     holder.__annotations__ = {"value": annotation}
     try:
-        return typing.get_type_hints(holder, namespace, include_extras=True)["value"]
+        # With locals of its own, a quoted name is looked up anew, and not taken from an earlier import.
+        return typing.get_type_hints(holder, namespace, {}, include_extras=True)["value"]
     except Exception:
         return inspect.Parameter.empty
 
@@ -149,40 +170,28 @@ def constants() -> dict[str, Any]:
     return dict(internals._CONSTANTS.items())
 
 
-def forget_constants(names: Collection[str]) -> None:
-    for name in names:
-        internals._CONSTANTS.pop(name)
-
-
-def _forget(selector: str) -> None:
-    entry = internals._REGISTRY.pop(selector)
-    internals._INVERSE_REGISTRY.pop(entry.wrapped, None)
-
-
-def forget(selectors: Collection[str]) -> None:
-    for selector in selectors:
-        if selector in internals._REGISTRY:
-            _forget(selector)
-
-
-def bound_keys() -> set[Key]:
+def bound() -> dict[Key, Any]:
     return {
-        Key(call[0], call[1], name) for call, arguments in internals._CONFIG.items() for name in arguments
+        Key(call[0], call[1], name): value
+        for call, arguments in internals._CONFIG.items()
+        for name, value in arguments.items()
     }
 
 
-def unbind(keys: Collection[Key]) -> None:
-    for key in keys:
-        internals._CONFIG.get(key[:2], {}).pop(key.parameter, None)
+def bind(key: Key, value: Any) -> None:
+    internals._CONFIG.setdefault(key[:2], {})[key.parameter] = value
 
 
-def forget_modules(modules: Collection[str]) -> None:
-    """Drops what `modules` defined, so that they can be imported afresh."""
-    for selector in selectors():
-        if getattr(configurable(selector).wrapped, "__module__", None) in modules:
-            _forget(selector)
-            for bound in [bound for bound in internals._CONFIG if bound[1] == selector]:
-                del internals._CONFIG[bound]
+def unbind(key: Key) -> None:
+    del internals._CONFIG[key[:2]][key.parameter]
+    if not internals._CONFIG[key[:2]]:
+        del internals._CONFIG[key[:2]]
+
+
+def clear_caches() -> None:
+    """They would keep the functions of a job that is gone, with their defaults."""
+    internals._ARG_SPEC_CACHE.clear()
+    _signature.cache_clear()
 
 
 @contextlib.contextmanager
@@ -196,30 +205,14 @@ def redefinable() -> Iterator[None]:
         internals._INTERACTIVE_MODE, internals._CONFIG_IS_LOCKED = before
 
 
-@contextlib.contextmanager
-def registered(
-    function: Callable[..., Any], name: str, module: str
-) -> Iterator[tuple[str, Callable[..., Any]]]:
-    """Yields the selector of `function` and what to call so that its bindings apply.
-
-    A function that was not registered is so only for the time being: its parameters must not become
-    readings of a bare key for the next job in this process.
-    """
+def register(function: Callable[..., Any], name: str, module: str) -> tuple[str, Callable[..., Any]]:
+    """The selector of `function`, which is registered if need be, and what to call so that its bindings apply."""
     if entry := registration(function):
         inner = inspect.unwrap(function, stop=lambda layer: layer is entry.wrapper)
         if inner is entry.wrapper or function is entry.wrapped:
-            yield entry.selector, function if inner is entry.wrapper else entry.wrapper
-            return
-    selector = f"{module}.{name}"
-    displaced = internals._REGISTRY.get(selector)
+            return entry.selector, function if inner is entry.wrapper else entry.wrapper
     with redefinable():
-        wrapper = gin.external_configurable(function, name=name, module=module)
-    try:
-        yield selector, wrapper
-    finally:
-        forget([selector])
-        if displaced:
-            internals._REGISTRY[selector] = displaced
+        return f"{module}.{name}", gin.external_configurable(function, name=name, module=module)
 
 
 def undecorated(function: Any) -> Any | None:

@@ -10,12 +10,12 @@ from launcher.errors import UsageError
 from launcher.runs.folder import writable_output_dir
 from launcher.runs.run import Run
 from launcher.runs.spec import Setup
-from launcher.runtime import signals, stale
+from launcher.runtime import signals
 from launcher.runtime.attempt import Attempt, Busy
 from launcher.runtime.execute import execute
+from launcher.runtime.in_process import clear_caches, open_session
 from launcher.runtime.loading import stop_if_importing
 from launcher.runtime.locate import job_of
-from launcher.runtime.session import open_session
 from launcher.storage.paths import Location
 
 
@@ -24,17 +24,18 @@ def run_once(
     warn: Warn,
     function: Callable[..., Any] | None = None,
     on_failure: Callable[[BaseException], None] = lambda error: None,
+    *,
+    may_have_run: bool = False,
 ) -> tuple[Run, BaseException | None]:
-    """Runs the job, and returns its run and the exception that ended it, if one did."""
+    """Runs the job, and returns its run and the exception that ended it, if one did.
+
+    `may_have_run` says that the program may have called the job's code before.
+    """
     with signals.interruptible(), open_session(setup, warn, function) as session:
         plan = session.plan()
         writable_output_dir(setup.output_dir)
-        if holder := stale.clear_outdated(plan.configuration):
-            warn(
-                f"{holder} may hold a value made with an earlier run's bindings. Reset it, or start a new process."
-            )
-        if any(key.selector != session.base.job and not key.is_macro for key in plan.configuration.bindings):
-            stale.clear_traces()  # The program may have called its jitted functions before, unwatched.
+        if may_have_run:
+            clear_caches()
         outcome = None
         try:
             with signals.held():
@@ -82,7 +83,7 @@ def run(
         compression=compression,
         keep_bits=keep_bits,
     )
-    result, error = run_once(setup, warnings.warn, None if isinstance(job, str) else job)
+    result, error = run_once(setup, warnings.warn, None if isinstance(job, str) else job, may_have_run=True)
     if error is not None:
         raise error
     if result.status == "failed":

@@ -62,7 +62,7 @@ def earlier_record(folder: Path) -> Record | None:
 
 
 def is_void(record: Record) -> bool:
-    """Whether the attempt may have used an earlier trial's value, so that nothing of it counts."""
+    """Whether the first release found that the attempt may have used an earlier trial's value. None of it counts."""
     return (record.get("error") or {}).get("type") == "HiddenCache"
 
 

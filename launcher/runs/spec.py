@@ -69,6 +69,10 @@ class Setup:
     """Gin files as they were at launch: (including file, name) -> (path, text)."""
     modules: Mapping[str, str] = field(default_factory=dict, repr=False)
     """The user's modules that loading the job imported: name -> file."""
+    sources: Mapping[str, bytes] | None = field(default=None, repr=False)
+    """The user's Python files as they were at launch, by their real paths."""
+    sources_taken: float = 0
+    """The time at which they were read."""
     ambient: str = ""
     """What the launching program had bound in Gin itself, for the processes that it starts."""
     caller: Caller = field(default_factory=Caller)

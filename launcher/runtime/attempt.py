@@ -29,10 +29,6 @@ class Busy(Exception):
     """Another process is writing the run's folder."""
 
 
-class WouldResume(Exception):
-    """The folder holds what an unfinished attempt saved, and was left as it was."""
-
-
 class AlreadyEnded(Exception):
     """Another sweep has run the trial since this one was planned."""
 
@@ -56,10 +52,10 @@ class Attempt:
         self._operative = ""
         self._remarks: list[str] = []
         self._resumed_across: list[str] = []
-        self.is_alone = True
-        """False for a sweep's trial, which can be done again in a new process."""
         self.resumes = False
         """Whether the job finds what an earlier attempt saved."""
+        self.has_abandoned = False
+        """Whether work that the job started in the background was left running."""
         self.shared_folder = False
         """Whether the job has been given the folder, and so may have used the launcher's names in it."""
         setup = session.setup
@@ -97,8 +93,6 @@ class Attempt:
         session: Session,
         plan: Plan,
         trial: Trial | None = None,
-        *,
-        may_resume: bool = True,
         **fields: Any,
     ) -> "Attempt":
         """Takes the folder and records the run as running. Without a `trial`, any earlier attempt gives way."""
@@ -115,11 +109,9 @@ class Attempt:
                 raise AlreadyEnded(earlier)
             resume = trial is None or trial.resume
             resumes = resume and folder.is_resumable(earlier) and folder.has_progress(path)
-            if resumes and not may_resume:
-                raise WouldResume
             attempt = cls(session, plan, lock)
             attempt.record.update(fields)
-            attempt.is_alone, attempt.resumes = trial is None, resumes
+            attempt.resumes = resumes
             folder.set_aside(path, resume=resume)
             if earlier and (path / folder.CHECKPOINTS).exists():
                 attempt._note_resumption(earlier)
@@ -158,6 +150,13 @@ class Attempt:
         self.record.update(process_facts(), code=code.summary)
         with contextlib.suppress(OSError):  # No reason to lose a result; the next run tries again.
             code.keep(self.session.output_dir)
+
+    def note_abandoned(self, names: list[str]) -> None:
+        self.has_abandoned = bool(names)
+        self._remarks += [
+            f"The run did not wait for {name}, which the job left running. Anything that it was saving may be lost."
+            for name in names
+        ]
 
     def note_usage(self, usage: Usage, *, returned: bool) -> None:
         self._operative = operative_text(self.plan.configuration, usage)

@@ -40,7 +40,7 @@ class BufferIdSet:
 def delete_device_buffers() -> Iterator[BufferIdSet]:
     """On exit, also after an exception, deletes the JAX arrays that were made inside.
 
-    Arrays from before, those given to the yielded set's `add`, and aliases of either survive:
+    Arrays from before, those given to the yielded set's `add` or kept by `cached`, and their aliases survive:
 
         with delete_device_buffers() as keep:
             params, activations = train()
@@ -52,6 +52,8 @@ def delete_device_buffers() -> Iterator[BufferIdSet]:
     finally:
         _finish_effects()
         fetch_logged_arrays()
+        if cached := sys.modules.get("launcher.runtime.cached"):
+            keep.add(cached.kept_arrays())
         _delete(_new_ids(keep))
 
 
@@ -120,6 +122,10 @@ def _live_arrays() -> list[Any]:
     if bridge is None or not bridge.backends_are_initialized():
         return []
     return [array for backend in bridge.backends().values() for array in backend.live_arrays()]
+
+
+def live_bytes() -> int:
+    return sum(array.nbytes for array in _live_arrays())
 
 
 def _snapshot(only: set[int] | None = None) -> BufferIdSet:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _SECONDS_BETWEEN_LINES = 10
+_listeners: list[Callable[[str], None]] = []
 
 
 @dataclass
@@ -40,7 +41,8 @@ class CurrentRun:
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
 
     def _use(self, attribute: str) -> RunContext:
-        self._context.on_use(attribute)
+        for listener in (*_listeners, self._context.on_use):
+            listener(attribute)
         return self._context
 
     @property
@@ -114,6 +116,16 @@ def running(context: RunContext) -> Iterator[None]:
         yield
     finally:
         _CURRENT._context = before
+
+
+@contextlib.contextmanager
+def watching_use(listener: Callable[[str], None]) -> Iterator[None]:
+    """`listener` hears the name of each attribute of the run that is used."""
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.remove(listener)
 
 
 def _refuse(attribute: str) -> None:

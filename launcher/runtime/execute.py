@@ -6,26 +6,26 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TextIO
 
-from launcher.config import registry
 from launcher.config.active import Usage, activated
 from launcher.runs import folder
 from launcher.runs.record import Record
-from launcher.runtime import signals, stale, tracebacks, unread
+from launcher.runtime import signals, tracebacks
 from launcher.runtime.attempt import Attempt
+from launcher.runtime.background import BackgroundWork
 from launcher.runtime.buffers import job_buffers
 from launcher.runtime.capture import captured
 from launcher.runtime.current import RunContext, running
-from launcher.runtime.process_state import restored
+from launcher.runtime.reloading import NeedsNewProcess
 from launcher.seeds import seed_generators
 from launcher.storage.journal import Journal
+
+Guard = Callable[[], contextlib.AbstractContextManager[Any]]
 
 
 @dataclass(frozen=True)
 class Outcome:
     record: Record
     error: BaseException | None
-    reusable: bool
-    """Whether this process can give the next job what a new one would."""
 
 
 def _wait_for(result: Any) -> None:
@@ -46,102 +46,99 @@ def _say(text: str) -> None:
         print(text, file=sys.stderr, flush=True)
 
 
-def _call(attempt: Attempt, terminal: TextIO | None) -> tuple[Any, str | None]:
-    """What the job returns, and a binding that some cache seems to have kept from it."""
+def _call(attempt: Attempt, terminal: TextIO | None, guard: Guard) -> tuple[Any, BaseException | None]:
+    """What the job returns, and what went wrong afterwards with the work that it left in the background."""
     configuration = attempt.plan.configuration
-    watch = stale.Watch(configuration, sys._getframe())
 
     def on_use(attribute: str) -> None:
-        if attribute == "key":
-            watch.on_read("seed", registry.MACRO)
-        elif attribute != "log":
-            attempt.shared_folder = True
-            watch.on_read("", unread.FOLDER)
+        attempt.shared_folder |= attribute in ("dir", "checkpoints")
 
-    journal = Journal(attempt.folder)
+    journal, background = Journal(attempt.folder), BackgroundWork(attempt.session.sources.runs_in)
     context = RunContext(attempt.folder, configuration.seed, journal, terminal, on_use)
-    usage, returned, raised, missed = Usage(), False, False, None
+    usage, returned = Usage(), False
     try:
-        with activated(configuration, watch.on_read) as usage, running(context), signals.held(False):
-            seed_generators(configuration.seed)
-            result = attempt.session.function()
-            _wait_for(result)
+        with activated(configuration) as usage, running(context), background.watching(), guard():
+            try:
+                with signals.held(False):
+                    seed_generators(configuration.seed)
+                    result = attempt.session.function()
+                    _wait_for(result)
+            except (Exception, SystemExit):
+                _finish(background)  # The next attempt can go on from a checkpoint that is still on its way.
+                raise
+            failure = _finish(background)
         returned = True
-    except (Exception, SystemExit):
-        raised = True
-        raise
     finally:
+        attempt.note_abandoned(background.abandoned)
         with attempt.tolerating(folder.METRICS):
             attempt.record["metrics"].update(journal.close())
         with attempt.tolerating(folder.OPERATIVE_CONFIG):
-            watch.finish(usage, whole=returned and not attempt.resumes)
-            missed = watch.routes.missed_read(ended=returned) if returned or raised else None
             attempt.note_usage(usage, returned=returned)
             attempt.note_process()
-            # A binding that came through a cache looks unused, and only a new process can tell.
-            if attempt.breaks_strictness and not missed and not attempt.is_alone:
-                unused = [item["key"] for item in attempt.record["unused"]]
-                missed = unused[0] if watch.maybe_used().issuperset(unused) else None
-        if raised and missed and not attempt.is_alone:  # The earlier value may be what made it fail.
-            raise unread.HiddenCache(missed)
-    return result, missed
+    return result, failure
+
+
+def _finish(background: BackgroundWork) -> BaseException | None:
+    try:
+        with signals.held(False):
+            return background.wait(_say)
+    except KeyboardInterrupt as interrupt:
+        return interrupt
 
 
 def _call_and_save(
-    attempt: Attempt, terminal: TextIO | None, on_result: Callable[[Any], None]
+    attempt: Attempt, terminal: TextIO | None, guard: Guard, on_result: Callable[[Any], None]
 ) -> BaseException | None:
     try:
-        result, missed = _call(attempt, terminal)
+        result, failure = _call(attempt, terminal, guard)
         # A job may catch the interrupt and return what it has. That is kept, but it is not a finished run.
         cut_short = signals.received()
         attempt.save(result)
-        if not missed:
-            on_result(result)
+        if isinstance(failure, Exception):
+            _say("The job's results are saved, but what it left running in the background has failed:")
+            raise failure
+        on_result(result)
+    except NeedsNewProcess as reason:
+        _say(f"This trial starts again in a new process, because {reason}.")
+        return reason
     except BaseException as error:
         _say("Interrupted." if isinstance(error, KeyboardInterrupt) else tracebacks.formatted(error).rstrip())
         return tracebacks.original(error)
     for remark in attempt.remarks():
         _say(remark)
-    if cut_short:
-        return signals.Interrupted(cut_short)
-    if missed:
-        suspicion = unread.HiddenCache(missed)
-        _say(str(suspicion))
-        return None if attempt.is_alone else suspicion
-    return None
+    return signals.Interrupted(cut_short) if cut_short else failure
 
 
 def execute(
     attempt: Attempt,
     *,
     echo: bool,
+    guard: Guard = contextlib.nullcontext,
     on_failure: Callable[[BaseException], None] = lambda error: None,
     on_result: Callable[[Any], None] = lambda result: None,
 ) -> Outcome:
     """Runs the job of a begun attempt, and ends the attempt. The caller holds signals back meanwhile.
 
+    `guard` goes around the call of the job.
     `on_failure` sees the job's exception while the arrays of its frames are still alive, for a debugger.
     `on_result` sees what the job returned, once it is saved.
     """
-    sources = attempt.session.sources
     error: BaseException | None = None
-    reusable = False
     record = None
     try:
-        with restored(sources) as restoration, job_buffers(sources.modules) as buffers:
+        with job_buffers(lambda: attempt.session.sources.modules().values()) as buffers:
             with captured(attempt.folder / folder.LOG, echo=echo) as terminal:
-                error = _call_and_save(attempt, terminal, on_result)
+                error = _call_and_save(attempt, terminal, guard, on_result)
             if error is None:
                 attempt.record["held_bytes"] = buffers.spare_held()
-            record = attempt.end(error)
+            record = attempt.end(KeyboardInterrupt() if isinstance(error, NeedsNewProcess) else error)
             if isinstance(error, KeyboardInterrupt):
                 raise error  # So that the cleanup does not wait for computations.
             if error is not None:
                 on_failure(error)
-        reusable = restoration.complete
     except BaseException as failure:
         error = error or failure
         if record is None and attempt.record["status"] != "running":
             raise  # It is the record itself that cannot be written.
         record = record or attempt.end(error)
-    return Outcome(record, error, reusable)
+    return Outcome(record, error)

@@ -2,13 +2,12 @@
 
 import contextlib
 import importlib
-import importlib.machinery
 import importlib.util
 import inspect
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from types import ModuleType
 from typing import Any
@@ -17,10 +16,9 @@ from launcher.config import registry
 from launcher.errors import UsageError, did_you_mean
 from launcher.extras import require
 from launcher.runs.spec import Job
-from launcher.runtime import stale
 from launcher.runtime.current import importing
 from launcher.runtime.locate import BUILT_IN, job_in_file, lookup
-from launcher.runtime.sources import has_changed, is_user_file, module_file
+from launcher.runtime.sources import is_user_file, module_file
 from launcher.seeds import seed_generators
 
 
@@ -28,20 +26,12 @@ class _EndOfDefinitions(BaseException):
     """Ends the import of a script at the line where it would start to launch."""
 
 
-class _Imports:
-    """What loading jobs by name has added to this process."""
-
-    busy = False
-    file: str | None = None
-    paths: list[str] = []
-    modules: dict[str, str] = {}
-    constants: set[str] = set()
-    bindings: set[registry.Key] = set()
+_importing: list[Job] = []
 
 
 def stop_if_importing() -> None:
     """Lets a script without a `__main__` guard be imported for its job."""
-    if _Imports.busy:
+    if _importing:
         raise _EndOfDefinitions
 
 
@@ -54,51 +44,6 @@ def prepare_absl() -> None:
     logging.getLogger("absl").setLevel(logging.getLogger("absl").level or logging.INFO)
 
 
-def _forget_other_jobs(job: Job) -> None:
-    """One process may run `a/train.py` and then `b/train.py`, or a file that was edited in between."""
-    if _Imports.file == job.file and not any(map(has_changed, _Imports.modules.values())):
-        return
-    from absl import flags
-
-    stale.forget_jobs()
-    registry.forget_modules(_Imports.modules)
-    registry.unbind(_Imports.bindings)
-    present = registry.constants()
-    # A library that is still imported would not define its constants again.
-    own = ("builtins", *_Imports.modules)
-    registry.forget_constants(
-        [name for name in _Imports.constants & set(present) if type(present[name]).__module__ in own]
-    )
-    for name in _Imports.modules:
-        sys.modules.pop(name, None)
-        for flag in list(flags.FLAGS.get_flags_for_module(name)):
-            with contextlib.suppress(AttributeError):
-                delattr(flags.FLAGS, flag.name)
-    sys.path[:] = [path for path in sys.path if path not in _Imports.paths]
-    importlib.invalidate_caches()
-    _Imports.file, _Imports.paths, _Imports.modules = job.file, [], {}
-    _Imports.constants, _Imports.bindings = set(), set()
-
-
-@contextlib.contextmanager
-def noting_imports(job: Job) -> Iterator[None]:
-    """Makes room for `job`, and notes what it and its Gin files import, to be forgotten for the next."""
-    _forget_other_jobs(job)
-    modules, constants, bindings = set(sys.modules), set(registry.constants()), registry.bound_keys()
-    try:
-        yield
-    finally:
-        _Imports.bindings |= registry.bound_keys() - bindings
-        _Imports.constants |= registry.constants().keys() - constants
-        for name in sys.modules.keys() - modules:
-            if (
-                (file := module_file(sys.modules[name]))
-                and is_user_file(file)
-                and not name.startswith("launcher.")
-            ):
-                _Imports.modules[name] = file
-
-
 def extend_path(job: Job) -> None:
     """The job sees its siblings, as a script would, and the working directory, as `python -m` would."""
     if job.import_root is None or job.file is None or not is_user_file(job.file):
@@ -107,17 +52,14 @@ def extend_path(job: Job) -> None:
         if path not in sys.path:
             # Inside a package, a sibling such as `types.py` must not hide the standard library's.
             sys.path.insert(0 if path == job.import_root else len(sys.path), path)
-            _Imports.paths.append(path)
 
 
 def _is_from(module: Any, file: str | None) -> bool:
     return (own := module_file(module)) is not None and os.path.realpath(own) == file
 
 
-class _FromSource(importlib.machinery.SourceFileLoader):
-    def get_code(self, fullname: str) -> Any:
-        """A cached `.pyc` would hide an edit of the same size within the same second."""
-        return self.source_to_code(self.get_data(self.path), self.path)
+def is_imported(job: Job) -> bool:
+    return any(_is_from(sys.modules.get(name), job.file) for name in (job.module, "__main__"))
 
 
 def _import(job: Job) -> ModuleType:
@@ -130,8 +72,7 @@ def _import(job: Job) -> ModuleType:
         if _is_from(sys.modules.get(name), job.file):
             return sys.modules[name]
     name = job.module if job.module not in sys.modules else f"{job.module}_job"
-    loader = _FromSource(name, job.file) if is_user_file(job.file) else None
-    spec = importlib.util.spec_from_file_location(name, job.file, loader=loader)
+    spec = importlib.util.spec_from_file_location(name, job.file)
     assert spec is not None and spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     try:
@@ -149,7 +90,7 @@ def load(job: Job) -> tuple[Job, Callable[..., Any]]:
     """The job's function, and the job named after the place where that function is defined."""
     extend_path(job)
     seed_generators(0)  # Data drawn at import must be the same in every process.
-    _Imports.busy = True
+    _importing.append(job)
     arguments, sys.argv[1:] = sys.argv[1:], []  # A parser at the top of the module must not take our flags.
     try:
         with registry.redefinable(), importing():
@@ -159,7 +100,8 @@ def load(job: Job) -> tuple[Job, Callable[..., Any]]:
             require(error.name or "", "examples")
         raise UsageError(f"importing {job.file} failed: {type(error).__name__}: {error}") from error
     finally:
-        _Imports.busy, sys.argv[1:] = False, arguments
+        _importing.pop()
+        sys.argv[1:] = arguments
 
     function = lookup(module, job.attribute)
     if not callable(function):

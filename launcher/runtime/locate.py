@@ -10,11 +10,13 @@ import re
 import sys
 from collections.abc import Callable
 from dataclasses import replace
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
 
 from launcher.errors import UsageError, did_you_mean
 from launcher.runs.spec import Job
+from launcher.runtime.patching import replaced
 from launcher.runtime.sources import (
     PACKAGE,
     describe_code,
@@ -91,8 +93,23 @@ def _functions_in(file: str) -> list[str]:
     return [node.name for node in tree.body if isinstance(node, ast.FunctionDef) and node.name[0] != "_"]
 
 
+def _find_module(name: str) -> ModuleSpec | None:
+    """Without importing the packages above it, unless they alone know the way."""
+    top, *rest = name.split(".")
+    with replaced(sys, "path", [*sys.path, os.getcwd()]):
+        spec = importlib.util.find_spec(top)
+        for part in rest:
+            folders = spec and spec.submodule_search_locations
+            spec = PathFinder.find_spec(part, list(folders)) if folders else None
+            if spec and not spec.has_location:  # A namespace's folders would be looked up again by its name.
+                spec.submodule_search_locations = list(
+                    filter(os.path.isdir, (os.path.join(each, part) for each in folders or ()))
+                )
+        return spec or importlib.util.find_spec(name)
+
+
 def locate(text: str) -> Job:
-    """The job that `text` names. Finding a module imports the packages above it."""
+    """The job that `text` names."""
     if text in BUILT_IN:
         return job_in_file(os.path.join(PACKAGE, "examples", f"{text}.py"), BUILT_IN[text])
     where, _, attribute = text.rpartition(":")
@@ -109,10 +126,8 @@ def locate(text: str) -> Job:
             hint = did_you_mean(where, (str(other) for other in path.parent.glob("*.py")))
             raise UsageError(f"no file '{where}' (the working directory is {os.getcwd()}).{hint}")
         return job_in_file(str(path), attribute)
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
     try:
-        spec = importlib.util.find_spec(where)
+        spec = _find_module(where)
     except (ModuleNotFoundError, ValueError) as error:
         if isinstance(error, ModuleNotFoundError) and not f"{where}.".startswith(f"{error.name}."):
             raise UsageError(f"importing {where} failed: {error}") from error
@@ -138,7 +153,7 @@ def _is_frozen(value: Any) -> bool:
     return value is None or type(value) in (bool, int, float, str, bytes)
 
 
-def _captured(function: Any) -> list[Any]:
+def captured_values(function: Any) -> list[Any]:
     """What tells apart the functions that one definition makes: their defaults and their closures."""
     values = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
     for cell in function.__closure__ or ():
@@ -152,7 +167,7 @@ def _variant(function: Any) -> str:
     parts = [describe_code(function.__code__)] if function.__name__ == "<lambda>" else []
     parts += [
         repr(value) if _is_frozen(value) else value.__qualname__
-        for value in _captured(function)
+        for value in captured_values(function)
         if _is_frozen(value) or inspect.isroutine(value)
     ]
     return f"#{hashlib.sha256(repr(parts).encode()).hexdigest()[:8]}" if parts else ""
@@ -160,7 +175,7 @@ def _variant(function: Any) -> str:
 
 def _changeable(function: Any) -> str:
     """Captured objects may change between calls, so they count as code: a change makes the results stale."""
-    texts = (describe_data(value) for value in _captured(function) if not _is_frozen(value))
+    texts = (describe_data(value) for value in captured_values(function) if not _is_frozen(value))
     return "".join(f"# {text}\n" for text in texts if text)
 
 

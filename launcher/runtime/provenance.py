@@ -52,7 +52,7 @@ def _installed() -> dict[str, str]:
     return versions
 
 
-@functools.lru_cache(maxsize=1)
+@functools.lru_cache(maxsize=8)
 def _packages(module_count: int) -> dict[str, str]:
     installed = _installed()
     versions = {

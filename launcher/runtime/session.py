@@ -1,18 +1,17 @@
 """A job loaded into this process, with the configuration that its runs share."""
 
-import contextlib
 import functools
 import inspect
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from launcher.config import registry
-from launcher.config.active import ambient_contexts, ambient_statements
+from launcher.config.active import ambient_contexts, ambient_statements, watching_reads
 from launcher.config.configuration import Configuration
 from launcher.config.gin_files import GinReader, Statement
 from launcher.config.hparams import Resolver, Warn
@@ -24,7 +23,8 @@ from launcher.runs.spec import Job, Setup, run_id
 from launcher.runtime import caller, loading
 from launcher.runtime.locate import BUILT_IN, locate, portable_place
 from launcher.runtime.provenance import git_state
-from launcher.runtime.sources import Sources, module_file
+from launcher.runtime.sources import module_file
+from launcher.runtime.user_code import UserCode
 from launcher.storage.paths import as_path
 
 
@@ -44,7 +44,7 @@ class Session:
     function: Callable[..., Any]
     """Takes its arguments from Gin."""
     base: Configuration
-    sources: Sources
+    sources: UserCode
 
     @functools.cached_property
     def output_dir(self) -> Path:
@@ -80,11 +80,8 @@ class Session:
         return Plan(run_id(self.job.name, configuration.seed, lines), configuration)
 
 
-def _function_of(
-    job: Job, given: Callable[..., Any] | None, stack: contextlib.ExitStack
-) -> tuple[Job, Callable[..., Any]]:
+def _function_of(job: Job, given: Callable[..., Any] | None) -> tuple[Job, Callable[..., Any]]:
     if given is None and job.shipped is None:
-        stack.enter_context(loading.noting_imports(job))
         return loading.load(job)
     if given is None:
         from launcher.runtime.shipping import unpack
@@ -142,31 +139,33 @@ def _base_configuration(setup: Setup, job: Job, selector: str, warn: Warn) -> tu
     return configuration, reader
 
 
-@contextlib.contextmanager
-def open_session(setup: Setup, warn: Warn, function: Callable[..., Any] | None = None) -> Iterator[Session]:
+def is_tracing() -> bool:
+    core: Any = sys.modules.get("jax._src.core")
+    return hasattr(core, "trace_state_clean") and not core.trace_state_clean()
+
+
+def load_session(
+    setup: Setup, warn: Warn, sources: UserCode, function: Callable[..., Any] | None = None
+) -> Session:
     """Imports the job and reads its configuration. `function` is the job's, if this process has it already."""
     loading.prepare_absl()
-    said: set[str] = set()
-
-    def warn_once(message: str) -> None:
-        if message not in said:
-            said.add(message)
-            warn(message)
-
-    with contextlib.ExitStack() as stack:
-        job = locate(setup.job) if isinstance(setup.job, str) else setup.job
-        caller.adopt_settings(setup.caller)
-        job, function = _function_of(job, function, stack)
-        caller.adopt_flags(setup.caller, function, warn_once)
-        name = re.sub(r"\W", "", job.attribute.partition("#")[0].rpartition(".")[2])
-        selector, configured = stack.enter_context(registry.registered(function, name, job.module))
-        _check_signature(job, selector)
-        with registry.redefinable():
-            base, reader = _base_configuration(setup, job, selector, warn_once)
-        stack.callback(registry.forget, base.names.registered)
-        sources = Sources(job)
-        sources.code()  # Now, before a long run gives time for an edit.
-        launch = setup.launch if "git" in setup.launch else {**setup.launch, "git": git_state(job.root)}
-        modules = {module.__name__: file for module in sources.modules() if (file := module_file(module))}
-        settled = replace(setup, job=job, gin_texts=reader.texts, modules=modules, launch=launch)
-        yield Session(settled, job, configured, base, sources)
+    warn = functools.cache(warn)
+    job = locate(setup.job) if isinstance(setup.job, str) else setup.job
+    sources.use(job)
+    caller.adopt_settings(setup.caller)
+    traced: set[bool] = set()
+    with watching_reads(lambda *read: traced.add(is_tracing())):
+        job, function = _function_of(job, function)
+    if True in traced:  # The import has traced a function with no bindings, and the job must trace it again.
+        sys.modules["jax"].clear_caches()
+    caller.adopt_flags(setup.caller, function, warn)
+    name = re.sub(r"\W", "", job.attribute.partition("#")[0].rpartition(".")[2])
+    selector, configured = registry.register(function, name, job.module)
+    _check_signature(job, selector)
+    with registry.redefinable():
+        base, reader = _base_configuration(setup, job, selector, warn)
+    sources.code()  # Now, before a long run gives time for an edit.
+    launch = setup.launch if "git" in setup.launch else {**setup.launch, "git": git_state(job.root)}
+    modules = {name: file for name, module in sources.modules().items() if (file := module_file(module))}
+    settled = replace(setup, job=job, gin_texts=reader.texts, modules=modules, launch=launch)
+    return Session(settled, job, configured, base, sources)

@@ -7,7 +7,6 @@ import io
 import linecache
 import pickle
 import sys
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -18,9 +17,9 @@ import gin
 from launcher.config import registry
 from launcher.errors import UsageError
 from launcher.runs.spec import Job
-from launcher.runtime import keepers, stale
 from launcher.runtime.locate import imports_safely, job_of, lookup
-from launcher.runtime.sources import is_user_file, module_file
+from launcher.runtime.sources import CACHE_TYPE, is_user_file, module_file
+from launcher.seeds import seed_generators
 
 
 def _required() -> Any:
@@ -54,7 +53,7 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if value is gin.REQUIRED:
             return _required, ()
-        if type(value) is keepers.CACHED and not _is_importable(value):
+        if type(value) is CACHE_TYPE and not _is_importable(value):
             return _cached, (value.__wrapped__, value.cache_parameters())
         # Gin's wrappers close over Gin's own state, so they are made anew on the other side.
         if inspect.isfunction(value) and (inner := registry.undecorated(value)) and not _is_importable(value):
@@ -83,10 +82,6 @@ def portable(function: Callable[..., Any]) -> Job:
         except Exception:  # It may have nothing to do with this job. If it has, binding it will say so.
             continue
         registrations.append((entry.wrapped, entry.name, _options(entry), entry.wrapped is entry.wrapper))
-    for holder in stale.filled_globals():
-        warnings.warn(
-            f"{holder} was filled by an earlier run, and the workers get it as it is. Reset it.", stacklevel=4
-        )
     # The text of a notebook's cells, for tracebacks.
     cells = {name: entry for name, entry in linecache.cache.items() if len(entry) == 4 and entry[1] is None}
     own = [
@@ -108,6 +103,10 @@ def unpack(shipped: bytes) -> Callable[..., Any]:
     """The function that `portable` packed, in the launching process of this very sweep."""
     modules, cells, payload = pickle.loads(shipped)
     linecache.cache.update(cells)
+    seed_generators(0)  # As for any import of a job.
+    # cloudpickle would hand out the classes that it made for the last trial, with what they hold by now.
+    classes = cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID
+    classes.clear()
     with registry.redefinable():
         for module in modules:
             importlib.import_module(module)
@@ -119,6 +118,9 @@ def unpack(shipped: bytes) -> Callable[..., Any]:
                 _decorated(target, name, options)
             else:
                 gin.external_configurable(target, name, **options)
+    for kind in list(classes.values()):  # So that they can be found by name, as in the notebook.
+        if kind.__module__ == "__main__" and kind.__qualname__.isidentifier():
+            setattr(sys.modules["__main__"], kind.__qualname__, kind)
     for name, value in constants.items():
         if not registry.matching_constants(name):
             gin.constant(name, value)

@@ -1,25 +1,21 @@
-"""Which code is the user's own, and what it said when it was imported."""
+"""Which files are the user's own, and text that stands for code which has no file."""
 
 import dataclasses
 import enum
 import functools
 import inspect
 import os
-import sys
 import sysconfig
 from collections.abc import Callable
 from pathlib import Path
 from types import CodeType, ModuleType, SimpleNamespace
 from typing import Any
 
-from launcher.runs.code import SESSION, Code, digest
-from launcher.runs.spec import Job
+from launcher.runs.code import digest
 
 PACKAGE = os.path.dirname(os.path.dirname(os.path.realpath(__file__))) + os.sep
+CACHE_TYPE = type(functools.cache(print))
 _NOT_USERS = (PACKAGE, os.path.realpath(sysconfig.get_path("stdlib")) + os.sep)
-
-_seen: dict[str, tuple[Any, bytes]] = {}
-"""By file: the module's spec, which a reload replaces, and the content at that time."""
 
 
 def site_folder(file: str) -> str | None:
@@ -50,70 +46,6 @@ def place(file: str, root: str) -> str:
     """The path of `file` from the project's root, or its absolute path if it lies outside."""
     path = Path(os.path.realpath(file))
     return (path.relative_to(root) if path.is_relative_to(root) else path).as_posix()
-
-
-def has_changed(file: str) -> bool:
-    """Whether `file` differs from what was imported."""
-    try:
-        return file in _seen and Path(file).read_bytes() != _seen[file][1]
-    except OSError:
-        return True
-
-
-class Sources:
-    """The job's own modules. Looking again is free until another module is imported."""
-
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self._count = -1
-        self._modules: dict[str, ModuleType] = {}
-        self._root = job.under("").root
-        self._code = Code(self._root, {})
-
-    def is_own(self, name: str, file: str) -> bool:
-        """An installed job counts with its package, and a built-in one with the other built-ins."""
-        package = (
-            "launcher.examples"
-            if self._job.module.startswith("launcher.")
-            else self._job.module.split(".")[0]
-        )
-        if name in ("__main__", "__mp_main__"):  # A script that only launches has no part in the results.
-            return os.path.realpath(file) == self._job.file
-        in_package = f"{name}.".startswith(f"{package}.")
-        return in_package or (name != "launcher.gin_configs" and is_user_file(file))
-
-    def modules(self) -> list[ModuleType]:
-        self._refresh()
-        return list(self._modules.values())
-
-    def code(self) -> Code:
-        self._refresh()
-        return self._code
-
-    def _refresh(self) -> None:
-        if self._count == len(sys.modules):
-            return
-        self._count = len(sys.modules)
-        self._modules = {
-            file: module
-            for name, module in list(sys.modules.items())
-            if (file := module_file(module)) and file.endswith(".py") and self.is_own(name, file)
-        }
-        specs = {file: module.__spec__ for file, module in self._modules.items()}
-        if self._job.file:
-            specs.setdefault(self._job.file, None)
-        contents = {SESSION: self._job.session.encode()} if self._job.session else {}
-        for file, spec in specs.items():
-            if file not in _seen or _seen[file][0] is not spec:
-                try:
-                    _seen[file] = spec, Path(file).read_bytes()
-                except OSError:
-                    continue
-            contents[place(os.path.realpath(file).removeprefix(self._job.mirror), self._root)] = _seen[file][
-                1
-            ]
-        if contents != self._code.contents:
-            self._code = Code(self._root, contents)
 
 
 def code_names(code: CodeType) -> list[str]:

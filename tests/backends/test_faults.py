@@ -75,12 +75,13 @@ def test_a_trial_that_empties_its_folder_and_crashes_is_not_run_for_ever(project
     assert "exited with status 3" in project.launcher("sweep", "job.py:f", status=1).stderr
 
 
-def test_a_broken_save_of_the_job_fails_later_trials_and_not_the_command(project):
-    project.write("job.py", "def f(x): open(__file__, 'a').write('\\n(')")
+def test_an_import_that_stops_working_fails_later_trials_and_not_the_command(project):
+    project.write("job.py", "import os\nopen('data').close()\ndef f(x): os.remove('data')")
+    project.write("data", "")
     done = project.launcher(
         "sweep", "job.py:f", "--grid", "x: range(2)", "--isolate", "--workers=1", status=1
     )
-    assert "SyntaxError" in done.stderr and "1/2 done, 1 failed" in done.stderr
+    assert "FileNotFoundError" in done.stderr and "1/2 done, 1 failed" in done.stderr
 
 
 def test_a_trial_killed_on_an_object_store_keeps_its_log(project, s3_url):
@@ -150,7 +151,7 @@ def test_workers_and_their_children_end_with_the_supervisor(project, number, exi
 def test_a_leaking_worker_is_replaced(project):
     job = """
         import os, psutil
-        LEAK = []
+        LEAK = vars(psutil).setdefault("LEAK", [])  # A global of the job's would go with its trial.
         def f(x):
             LEAK.append(b"x" * 50 * 2**20)
             return {"leaked": len(LEAK)}

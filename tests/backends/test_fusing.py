@@ -381,9 +381,9 @@ def test_what_can_be_traced_is_fused_and_the_same_runs_come_out(sweeps, subtests
     with subtests.test("an int beyond 32 bits fails as it does unfused, and alone"):
         assert_same_runs(fused, ordinary, "large_ints")
         assert fused.fused("large_ints") == 2
-    with subtests.test("a global that was filled with tracers is filled again by an ordinary trial"):
+    with subtests.test("a global that the trace fills does not reach the check"):
         assert_same_runs(fused, ordinary, "global_data")
-        assert fused.fused("global_data") == 2
+        assert fused.fused("global_data") == 3
     with subtests.test("a swept value that the job's own cache has kept is not compiled in"):
         for record in fused.runs("hidden_cache").values():
             expected = np.sin(record["hparams"]["job.x"]) * record["hparams"]["scale.by"]

@@ -84,8 +84,8 @@ def test_a_job_may_be_decorated_in_any_way(project, definition):
 
 def test_the_jobs_arrays_are_freed_but_not_what_its_module_holds(project):
     job = """
-        import functools, jax.numpy as jnp
-        @functools.cache
+        import launcher, jax.numpy as jnp
+        @launcher.cached
         def data(): return jnp.ones(1000)
         def f(x=1):
             cycle = [jnp.ones(12345)]

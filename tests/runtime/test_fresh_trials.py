@@ -1,502 +1,403 @@
-"""Each trial in a warm worker gives what a new process would."""
+"""Each trial in a warm worker gives what a new process would.
 
+Every case is a module with a function `f(x)`. The job calls the one that its `case` names.
+"""
+
+import json
 import textwrap
-from pathlib import Path
 
+import numpy as np
 import pytest
 
 import launcher
 
-CACHING = """
-    import functools, os, gin, jax, jax.numpy as jnp, launcher
+CONFIGURABLE = "import gin\n@gin.configurable\ndef {name}(value=0): return value\n"
 
-    TRACES = []
-
-    @gin.configurable
-    def rate(lr=0.0): return lr
-
-    @gin.configurable
-    def rows(n=0): return n
-
-    @jax.jit
-    def jitted(x): return x * rate()
-
-    @jax.jit
-    def queried(x): return x * gin.query_parameter("%Q")
-
-    @jax.jit
-    def keyed(): return jax.random.key_data(launcher.current_run().key)[1]
-
-    def body(carry, _): return carry + rate(), None
-
-    @functools.cache
-    def load(): return jnp.ones(rows())
-
-    @functools.cache
-    def total(): return load().sum()
-
-    def f(x=1.0):
-        load()
-        return {"jit": jitted(x), "scan": jax.lax.scan(body, 0.0, length=2)[0], "cache": total(),
-                "query": queried(1), "key": keyed(), "pid": os.getpid()}
-"""
-
-
-def test_values_read_under_jit_scan_and_a_cache_are_this_trials(project):
-    project.write("job.py", CACHING)
-    base = {"LR": 1.0, "n": 1, "%Q": 1, "seed": 0, "x": 1.0}
-    points = [base]
-    for change in ({"LR": 2.0}, {"n": 3}, {"%Q": 4}, {"seed": 5}, {"x": 6.0}):
-        points.append({**points[-1], **change})
-    runs = launcher.sweep("job.py:f", points, gin_bindings="rate.lr = %LR", workers=1, strict=True)
-    for point, run in zip(points, runs, strict=True):
-        expected = [point["x"] * point["LR"], 2 * point["LR"], point["n"], point["%Q"], point["seed"]]
-        assert [run.metrics[name] for name in ("jit", "scan", "cache", "query", "key")] == expected
-        assert run.status == "done"
-        operative = (run.dir / "operative_config.gin").read_text()
-        assert f"LR = {point['LR']}" in operative and f"rows.n = {point['n']}" in operative
-    assert len({run.metrics["pid"] for run in runs}) == 1
-
-
-def test_caches_that_read_nothing_swept_are_kept(project):
-    job = """
-        import gin, jax, jax.numpy as jnp
-        DATA, COUNTS = None, {"loads": 0, "traces": 0}
-
-        @gin.configurable
-        def size(n=3): return n
-
-        @gin.configurable
-        def rate(lr=0.0): return lr
-
-        def data():
-            global DATA
-            if DATA is None:
-                DATA = jnp.ones(size())
-                COUNTS["loads"] += 1
+PLAIN = {
+    "counter": "SEEN = []\ndef f(x):\n    SEEN.append(x)\n    return len(SEEN)",
+    "kept_argument": """
+        MODEL = None
+        def f(x):
+            global MODEL
+            MODEL = MODEL or [x]
+            return MODEL[0]
+    """,
+    "own_generator": "import numpy as np\nRNG = np.random.default_rng(0)\ndef f(x): return RNG.normal()",
+    "drawn_at_import": "import numpy as np, random\nDATA = np.random.rand(), random.random()\ndef f(x): return DATA",
+    "shuffled_data": """
+        import numpy as np
+        DATA = np.arange(8)
+        def f(x):
+            np.random.shuffle(DATA)
             return DATA
+    """,
+    "mutable_default": """
+        import gin
+        @gin.configurable
+        def grow(layers=[4, 4]):
+            layers.append(10)
+            return len(layers)
+        def f(x): return grow()
+    """,
+    "class_attribute": """
+        class Layer:
+            count = 0
+            def __init__(self): Layer.count += 1
+        def f(x): return Layer().count
+    """,
+    "functools_cache": """
+        import functools, numpy as np
+        from shared import setting
+        @functools.cache
+        def load(): return setting() + np.random.rand()
+        def f(x): return [load(), np.random.rand()]
+    """,
+    "closure": """
+        from shared import setting
+        def once(function, memory=[]): return lambda: (memory or memory.append(function()) or memory)[0]
+        get = once(setting)
+        def f(x): return get()
+    """,
+    "thread_local": """
+        import threading
+        LOCAL = threading.local()
+        def f(x): return vars(LOCAL).setdefault("x", x)
+    """,
+    "iterator": "import itertools\nIDS = itertools.count()\ndef f(x): return next(IDS)",
+    "late_import": "def f(x):\n    from tools.deep import late\n    late.SEEN.append(x)\n    return late.SEEN",
+    "loaded_by_path": """
+        import importlib.util, sys
+        def f(x):
+            if "by_path" not in sys.modules:
+                spec = importlib.util.spec_from_file_location("by_path", __file__.replace("loaded_by_path", "counter"))
+                sys.modules["by_path"] = importlib.util.module_from_spec(spec)
+                spec.loader.exec_module(sys.modules["by_path"])
+            return sys.modules["by_path"].f(x)
+    """,
+    "run_folder": """
+        import functools, launcher
+        folder = functools.cache(lambda: launcher.current_run().dir)
+        def f(x): return folder().name
+    """,
+    "gin_definitions": """
+        import enum, gin, typing
+        @gin.constants_from_enum
+        class Mode(enum.Enum):
+            FAST = 1
+        gin.constant("WIDTHS", [1])
+        @gin.configurable
+        def pick(mode: typing.Optional["Mode"] = None, widths=None):
+            return [mode is Mode.FAST, len(gin.query_parameter("WIDTHS"))]
+        gin.parse_config("pick.mode = 'FAST'")
+        def f(x):
+            gin.query_parameter("WIDTHS").append(x)
+            gin.constant("LOCAL", x)
+            gin.finalize()
+            return pick()
+    """,
+    "absl_flags": """
+        from absl import flags, logging
+        STEPS = flags.DEFINE_integer("steps", 10, "", short_name="s")
+        def f(x):
+            flags.FLAGS.steps += x
+            logging.set_verbosity(before := logging.get_verbosity() + 1)
+            return [STEPS.value, before]
+    """,
+    "loggers": """
+        import logging, launcher, sys
+        log = logging.getLogger("named")
+        log.addHandler(logging.StreamHandler(sys.stdout))
+        def f(x):
+            log.addHandler(logging.FileHandler(launcher.current_run().dir / "own.log"))
+            logging.basicConfig(format=f"{x} %(message)s")
+            log.setLevel(log.level + 1)
+            log.error("once")
+            logging.disable()
+            return [len(log.handlers), log.level]
+    """,
+    "warnings_shown": """
+        import warnings, numpy as np
+        def f(x):
+            np.ones(1) / 0
+            np.mean([])
+            warnings.simplefilter("error")
+            np.seterr(all="raise")
+    """,
+    "print_options": """
+        import builtins, functools, numpy as np
+        builtins.print = functools.partial(print, ">")
+        def f(x):
+            print(np.array([np.pi]))
+            np.set_printoptions(precision=x)
+    """,
+    "start_method": """
+        import multiprocessing
+        def f(x): multiprocessing.set_start_method("spawn")
+    """,
+    "process_settings": """
+        import gc, os, signal, sys
+        sys.path.insert(0, "/nowhere")
+        os.environ["GROWS"] = os.environ.get("GROWS", "") + "x"
+        def f(x):
+            seen = {"cwd": os.getcwd(), "umask": os.umask(0o7), "limit": sys.getrecursionlimit(), "gc": gc.isenabled(),
+                    "path": sys.path.count("/nowhere"), "env": os.environ["GROWS"] + os.environ.get("SET", ""),
+                    "handler": str(signal.signal(signal.SIGUSR1, signal.SIG_IGN)), "alarm": signal.alarm(1000)}
+            os.chdir("/")
+            os.environ["SET"] = "y"
+            sys.setrecursionlimit(5000)
+            gc.disable()
+            return seen
+    """,
+    "library_that_draws": "import random\ndef f(x):\n    import draws\n    return random.random()",
+}
 
-        @jax.jit
-        def step(x):
-            COUNTS["traces"] += 1
-            return x.sum() * size()
+WITH_JAX = {
+    "argument_in_global": """
+        import jax
+        LR = 0
+        step = jax.jit(lambda: LR * 1.0)
+        def f(x):
+            global LR
+            LR = x
+            return step()
+    """,
+    "read_while_traced": """
+        import gin, jax, launcher
+        from shared import setting
+        jitted = jax.jit(lambda: [setting(), gin.query_parameter("%VALUE"), launcher.current_run().key])
+        def body(total, _): return total + setting(), None
+        def f(x): return {"jit": jitted(), "scan": jax.lax.scan(body, 0, length=2)[0]}
+    """,
+    "bound_or_scoped_in_the_job": """
+        import gin, jax
+        @gin.configurable
+        def penalty(weight=0, bias=0): return weight + 10 * bias
+        loss = jax.jit(lambda: penalty())
+        def f(x):
+            gin.bind_parameter("penalty.weight", x)
+            gin.bind_parameter("scope2/penalty.bias", 1)
+            with gin.config_scope(f"scope{x}"):
+                return loss()
+    """,
+    "jax_settings": """
+        import jax
+        def f(x):
+            before = jax.numpy.ones(1)
+            jax.config.update("jax_enable_x64", True)
+            jax.set_mesh(jax.make_mesh((1,), ("data",)))
+            return [str(before.dtype), str(before.sharding)]
+    """,
+    "flax_and_equinox": """
+        import equinox as eqx, flax, gin, jax
+        from flax import linen as nn, nnx
+        from shared import setting
+        RNGS = nnx.Rngs(0)
+        @flax.struct.dataclass
+        class State:
+            w: jax.Array
+        @gin.configurable
+        class Net(nn.Module):
+            @nn.compact
+            def __call__(self, x): return nn.Dense(1)(x) * setting()
+        class Scale(eqx.Module):
+            def __call__(self, state): return state.w * setting()
+        scale, apply = eqx.filter_jit(Scale()), jax.jit(lambda key, x: Net().init_with_output(key, x)[0])
+        def f(x):
+            w = jax.numpy.ones(1)
+            return {"flax": apply(RNGS(), w), "equinox": scale(State(w))}
+    """,
+    "donated_global": """
+        import jax
+        W = jax.numpy.ones(2)
+        def f(x): return jax.jit(lambda w: w + x, donate_argnums=0)(W)
+    """,
+}
 
-        def f(): return {"y": step(data()) * rate(), **COUNTS}
+
+def outcome(run):
+    record = json.loads((run.dir / "run.json").read_text())
+    found = {name: record[name] for name in ("status", "error", "unused", "jax", "code", "hparams")}
+    for name in ("operative_config.gin", "config.gin", "log.txt", "own.log"):
+        found[name] = (run.dir / name).exists() and (run.dir / name).read_text()
+    with np.printoptions(precision=17):
+        return {**found, "results": repr(run.results)}
+
+
+@pytest.mark.parametrize("cases", [PLAIN, WITH_JAX], ids=["plain", "with JAX"])
+def test_stateful_jobs_give_the_same_warm_and_isolated(project, site_packages, subtests, cases):
+    for name, text in cases.items():
+        project.write(f"{name}.py", text)
+    project.write("shared.py", CONFIGURABLE.format(name="setting"))
+    project.write("tools/deep/late.py", "SEEN = []")
+    (site_packages / "draws.py").write_text("import random\nrandom.random()")
+    job = f"""
+        import sys, shared, {", ".join(cases)}
+        def job(case, x): return sys.modules[case].f(x)
     """
-    project.write("job.py", job)
-    runs = launcher.sweep("job.py:f", grid={"lr": [1.0, 2.0, 3.0]}, hparams="n: 2", workers=1, strict=True)
-    assert [run.metrics for run in runs] == [{"y": y, "loads": 1, "traces": 1} for y in (4, 8, 12)]
+    project.write("job.py", textwrap.dedent(job))
+
+    def sweep(values, **options):
+        points = [{"case": case, "x": x, "VALUE": x, "seed": x} for case in cases for x in values]
+        return launcher.sweep("job.py:job", points, gin_bindings="setting.value = %VALUE", **options)
+
+    warm = sweep([1, 2], workers=1)
+    assert len({run._record["pid"] for run in warm}) == 1
+    assert not any((run.dir / "previous").exists() for run in warm)
+    by_id = {run.id: run for run in warm}
+    isolated = sweep([2], isolate=True, output_dir="isolated")
+    assert len(isolated) == len(cases)
+    for run in isolated:
+        with subtests.test(run.hparams["case"]):
+            assert run.status == "done", (run.dir / "log.txt").read_text()
+            assert outcome(by_id[run.id]) == outcome(run)
+
+
+COUNTS = "SEEN = []\ndef f(x=0):\n    SEEN.append(x)\n    return len(SEEN)\n"
+
+
+@pytest.mark.parametrize("way", ["module", "editable", "installed", "main"])
+def test_a_job_starts_afresh_however_it_is_named(project, site_packages, tmp_path, way):
+    package = {"module": project.path, "installed": site_packages}.get(way, tmp_path / "checkout") / "lab"
+    project.write(package / "__init__.py", "import numpy as np\nDRAWN = np.random.rand()")
+    project.write(package / "counts.py", COUNTS)
+    job = "import lab.counts\ndef f(x=0): return {'count': lab.counts.f(x), 'drawn': lab.DRAWN}\n"
+    project.write(package / "jobs.py", job)
+    # As pip's editable installs do, with a finder and no entry on the path.
+    finder = f"""
+        import importlib.machinery, sys
+        class Finder:
+            def find_spec(name, path=None, target=None):
+                if name == "lab":
+                    return importlib.machinery.PathFinder.find_spec(name, [{str(package.parent)!r}])
+        sys.meta_path.append(Finder)
+    """
+    if way in ("editable", "main"):
+        project.write(site_packages / "sitecustomize.py", finder)
+    arguments = "sweep", "--grid=x: range(3)", "--workers=1"
+    if way == "main":
+        project.python(project.write("script.py", f"import launcher\n{job}launcher.main(f)"), *arguments)
+    else:
+        project.launcher(*arguments, "lab.jobs:f")
+    runs = launcher.load_runs("runs")
+    assert [run.metrics for run in runs] == [{"count": 1, "drawn": np.random.RandomState(0).rand()}] * 3
     assert len({run._record["pid"] for run in runs}) == 1
 
 
-def test_a_global_filled_from_a_swept_binding_gets_a_new_worker(project, capsys):
-    job = """
-        import gin
-        CACHE = {}
-
-        @gin.configurable
-        def load(size=0): return size
-
-        def f(x=0):
-            if "data" not in CACHE:
-                CACHE["data"] = load()
-            return CACHE["data"]
-    """
-    project.write("job.py", job)
-    runs = launcher.sweep("job.py:f", grid={"size": [1, 2], "x": [0, 1]}, workers=1)
-    assert [run.results["value"] for run in runs] == [1, 1, 2, 2]
-    assert len({run._record["pid"] for run in runs}) == 2
-    assert "the global CACHE" in capsys.readouterr().err
-
-
-def test_settings_environment_directory_and_gin_state_are_reset(project):
-    job = """
-        import os, gin
-        def f(meddle, x):
-            import jax
-
-            @gin.configurable
-            def local(a=0): return a
-
-            gin.constant("C", 1)
-            seen = {"x64": jax.config.jax_enable_x64, "env": "MEDDLED" in os.environ, "cwd": os.getcwd(), "a": local()}
-            if meddle:
-                jax.config.update("jax_enable_x64", True)
-                os.environ["MEDDLED"] = "1"
-                os.chdir("/")
-                gin.bind_parameter("local.a", 1)
-            return {**seen, "pid": os.getpid()}
-    """
-    project.write("job.py", job)
-    first, second = launcher.sweep("job.py:f", zip={"meddle": [True, False], "x": [0, 1]}, workers=1)
-    assert first.metrics == second.metrics and first.status == "done"
-    assert (first._record["jax"]["jax_enable_x64"], second._record["jax"]["jax_enable_x64"]) == (True, False)
-
-
-def test_a_setting_made_by_a_late_import_holds_in_every_trial(project):
-    project.write("late.py", "import jax\njax.config.update('jax_enable_x64', True)")
-    project.write("job.py", "def f(x):\n    import late\n    return late.jax.config.jax_enable_x64")
-    assert [run.results["value"] for run in launcher.sweep("job.py:f", grid={"x": [0, 1]}, workers=1)] == [
-        True
-    ] * 2
-
-
-def test_isolate_cures_state_that_the_job_keeps_itself(project):
-    project.write("job.py", "SEEN = []\ndef f(x):\n    SEEN.append(x)\n    return len(SEEN)")
-    runs = launcher.sweep("job.py:f", grid={"x": range(3)}, workers=1, isolate=True)
-    assert [run.results["value"] for run in runs] == [1, 1, 1]
-
-
-def test_runs_in_one_process_do_not_see_each_others_traces(project):
-    project.write("job.py", CACHING)
-    runs = [launcher.run("job.py:f", {"lr": lr, "n": int(lr), "%Q": 1}) for lr in (1.0, 2.0, 3.0)]
-    assert [(run.metrics["jit"], run.metrics["cache"]) for run in runs] == [(1, 1), (2, 2), (3, 3)]
-
-
-HAND_MADE = """
-    import functools, gin, launcher
-
-    G, STATE = None, {"data": None}
-
-    @gin.configurable
-    def width(n=0): return n
-
-    @gin.configurable
-    def keeps(n=0):
-        global G
-        G = G or n
-        return G
-
-    def in_dict():
-        STATE["data"] = STATE["data"] or width()
-        return STATE["data"]
-
-    def memo(function, cache={}):
-        return lambda: cache.get(0) or cache.setdefault(0, function())
-
-    @functools.cache
-    def folder(): return launcher.current_run().dir
-
-    def f(kind):
-        assert folder() == launcher.current_run().dir
-        return {"body": keeps, "dict": in_dict, "memo": memo(width)}[kind]()
-"""
-
-
-def test_hand_made_caches_never_leave_a_trial_with_an_earlier_value(project):
-    project.write("job.py", HAND_MADE)
-    keys = {"body": "keeps.n", "dict": "width.n", "memo": "width.n"}
-    runs = launcher.sweep(
-        "job.py:f", [{"kind": kind, keys[kind]: n} for kind in keys for n in (1, 2)], workers=1
-    )
-    assert [run.results["value"] for run in runs] == [1, 2] * 3
-    assert [(run.dir / "previous").exists() for run in runs] == [False] * 5 + [True]
-
-
-SHAPES = """
-    import functools, threading, gin
-
-    @gin.configurable
-    def load(size=0): return size
-
-    def once(function):
-        value = None
-        def get():
-            nonlocal value
-            if value is None: value = function()
-            return value
-        return get
-
-    class Data:
-        shared = None
-        @classmethod
-        def get(cls):
-            if cls.shared is None: cls.shared = load()
-            return cls.shared
-        @functools.cached_property
-        def own(self): return load()
-
-    @functools.cache
-    def instance(): return Data()
-
-    def keyed(name, cache={}):
-        if name not in cache: cache[name] = load()
-        return cache[name]
-
-    def per_thread(local=threading.local()):
-        if not hasattr(local, "value"): local.value = load()
-        return local.value
-
-    def late():
-        import late
-        return late.get()
-
-    closure = once(load)
-    LOG = []
-    def log(): LOG.append(0)
-
-    def f(shape, width=0, name="a"):
-        log()
-        get = {"closure": closure, "class": Data.get, "property": lambda: instance().own, "late": late,
-               "keyed": lambda: keyed(name), "thread": per_thread, "none": lambda: -1,
-               "also direct": lambda: min(load(), closure())}[shape]
-        return get()
-"""
-
-
-def redone(runs):
-    return sum((run.dir / "previous").exists() for run in runs)
-
-
-@pytest.mark.parametrize("shape", ["closure", "class", "property", "thread", "late", "also direct"])
-def test_a_hand_made_cache_is_found_whatever_else_varies(project, shape):
-    project.write("job.py", SHAPES)
-    project.write("late.py", "import job\nget = job.once(job.load)")
-    runs = launcher.sweep(
-        "job.py:f", zip={"size": [1, 2], "width": [8, 16]}, hparams={"shape": shape}, workers=1
-    )
-    assert [run.results["value"] for run in runs] == [1, 2]
-
-
-@pytest.mark.parametrize(
-    ("points", "expected"),
-    [
-        ([{"shape": "closure"}, {"shape": "closure", "size": 2}], [0, 2]),
-        ([{"shape": "keyed", "name": n, "size": s} for n, s in [("a", 1), ("b", 2), ("a", 2)]], [1, 2, 2]),
-        ([{"shape": k, "size": s} for s, k in enumerate(["none", "closure", "closure"])], [-1, 1, 2]),
-    ],
-    ids=["filled from a default", "filled before the latest read", "behind a branch"],
-)
-def test_a_hand_made_cache_is_found_whatever_came_before(project, points, expected):
-    project.write("job.py", SHAPES)
-    assert [run.results["value"] for run in launcher.sweep("job.py:f", points, workers=1)] == expected
-
-
-def test_a_trial_that_fails_on_a_kept_value_is_redone_and_a_true_failure_stands(project):
-    job = """
-        from job import closure
-        def g(width):
-            if closure() * 8 != width: raise ValueError(f"{closure()} does not fit {width}")
-    """
-    project.write("job.py", SHAPES)
-    project.write("fit.py", job)
-    runs = launcher.sweep("fit.py:g", zip={"size": [1, 2, 3], "width": [8, 16, 7]}, workers=1)
-    assert [run.status for run in runs] == ["done", "done", "failed"]
-    assert "3 does not fit 7" in (runs[2].dir / "log.txt").read_text()
-
-
-@pytest.mark.parametrize(
-    ("data", "keeper", "varied"),
-    [
-        ("[[[i, j] for j in range(100)] for i in range(600)]", "once(load)", {"width": [8, 16]}),
-        ("[once(load) for _ in range(2000)]", "DATA[-1]", {"lr": [0.1, 0.2], "seed": [0, 1]}),
-        (
-            "[[0] * 99 for _ in range(900)], [once(load) for _ in range(40)]",
-            "DATA[1][-1]",
-            {"width": [8, 16]},
-        ),
-    ],
-    ids=["beside it", "inside it", "in a smaller container"],
-)
-def test_a_large_dataset_does_not_hide_a_cache(project, data, keeper, varied):
-    job = f"""
-        DATA = {data}
-        get = {keeper}
-        def g(lr=0.0, width=0, seed=0): return get()
-    """
-    project.write("job.py", SHAPES.rstrip() + textwrap.indent(textwrap.dedent(job), "    "))
-    runs = launcher.sweep("job.py:g", zip={"size": [1, 2], **varied}, workers=1)
-    assert [run.results["value"] for run in runs] == [1, 2]
-
-
-RESUMING = """
-    import os, launcher
-    from job import closure, load
-
-    def g(cached, width=0):
-        checkpoints = launcher.current_run().checkpoints
-        saved = checkpoints.restore()
-        state = saved.state if saved else closure() if cached else load()
-        if os.path.exists("crash"):
-            checkpoints.save(0, state)
-            raise RuntimeError
-        return {"size": state, "resumed": saved is not None}
-"""
-
-
-@pytest.mark.parametrize(
-    ("cached", "points"),
-    [(False, [(2, 0), (1, 0)]), (True, [(2, 0), (1, 0)]), (True, [(1, 0), (1, 8), (2, 0)])],
-    ids=["no cache", "after a cache is filled", "before it is"],
-)
-def test_a_resumed_trial_keeps_its_progress_and_hides_no_cache(project, cached, points):
-    project.write("job.py", SHAPES)
-    project.write("long.py", RESUMING)
-
-    def sweep(points):
-        space = [{"size": size, "width": width, "cached": cached} for size, width in points]
-        return launcher.sweep("long.py:g", space, workers=1)
-
-    Path("crash").touch()
-    assert sweep([(1, 0)])[0].status == "failed"
-    Path("crash").unlink()
-    found = [(run.metrics["size"], run.metrics["resumed"]) for run in sweep(points)]
-    assert found == [(point[0], point == (1, 0)) for point in points]
-
-
-def test_what_a_trial_saved_from_a_cached_value_is_never_resumed(project):
-    job = """
-        import os, signal, sys, launcher
-        if os.path.exists("suspected"):  # The new worker that is to redo the trial ends the sweep.
-            os.remove("suspected")
-            os.kill(os.getppid(), signal.SIGKILL)
-            os._exit(0)
-        from job import closure
-
-        def g(size):
-            checkpoints = launcher.current_run().checkpoints
-            saved = checkpoints.restore()
-            state = saved.state if saved else closure()
-            if state != size and not saved:
-                checkpoints.save(0, state)
-                open("suspected", "w").close()
-                sys.exit(3)
-            return state
-    """
-    project.write("job.py", SHAPES)
-    project.write("long.py", job)
-    command = "sweep", "long.py:g", "--zip=load.size: [1, 2], g.size: [1, 2]", "--workers=1"
-    project.launcher(*command, status=-9)
-    project.launcher(*command)
-    assert sorted(run.results["value"] for run in launcher.load_runs("runs")) == [1, 2]
-
-
-def test_strict_does_not_fail_a_resumed_trial_for_the_set_up_that_it_skips(project):
-    project.write("job.py", SHAPES)
-    project.write("long.py", RESUMING)
-    command = "run", "long.py:g", "--hparams=size: 1, cached: false", "--strict"
-    Path("crash").touch()
-    project.launcher(*command, status=1)
-    Path("crash").unlink()
-    assert "load.size (--hparams) since the run was resumed" in project.launcher(*command).stderr
-
-
-def test_strict_does_not_fail_a_trial_that_got_its_binding_through_a_cache(project):
-    project.write("job.py", SHAPES)
-    points = [{"shape": "closure", "width": 8}, {"shape": "closure", "width": 16}, {"shape": "none"}]
-    runs = launcher.sweep("job.py:f", points, hparams={"size": 3}, strict=True, workers=1)
-    assert [run.status for run in runs] == ["done", "done", "failed"]
-
-
-def test_watching_does_not_wake_a_lazy_proxy(project):
-    job = """
-        import gin
-
-        @gin.configurable
-        def load(size=0): return size
-
-        class Lazy:
-            @property
-            def __class__(self):
-                open("woken", "w").close()
-                return dict
-
-        DATA = Lazy()
-        def f(use=False): return DATA.rows if use else load()
-    """
-    project.write("job.py", job)
-    runs = launcher.sweep("job.py:f", grid={"size": [1, 2]}, workers=1)
-    assert [run.results["value"] for run in runs] == [1, 2] and not Path("woken").exists()
-
-
-@pytest.mark.parametrize(("keeps", "most"), [("nothing", 0), ("data", 1), ("log", 1)])
-def test_a_branch_around_a_swept_configurable_costs_at_most_one_trial(project, keeps, most):
-    job = """
-        import gin
-        DATA, LOG = None, []
-
-        @gin.configurable
-        def adam(b1=0.0): return b1
-
-        @gin.configurable
-        def load(size=3): return [0] * size
-
-        def data():
-            global DATA
-            if DATA is None: DATA = load()
-
-        def log(): LOG.append(0)
-
-        def f(lr, width, keeps):
-            b1 = adam() if lr > 0.5 else 0
-            {"nothing": int, "data": data, "log": log}[keeps]()
-            return b1
-    """
-    project.write("job.py", job)
-    points = [{"lr": (0.9, 0.1)[i % 2] + i / 100, "b1": 1.0 + i, "width": i // 4} for i in range(12)]
-    runs = launcher.sweep("job.py:f", points, hparams={"keeps": keeps, "size": 2}, workers=1)
-    assert [run.results["value"] for run in runs] == [point["b1"] * (point["lr"] > 0.5) for point in points]
-    assert redone(runs) <= most
-
-
-def test_a_functools_cache_beside_a_global_and_a_log_runs_nothing_twice(project):
-    job = """
-        import functools, gin
-        DATA, LOG = None, []
-
-        @gin.configurable
-        def rows(n=0): return n
-
-        @functools.cache
-        def load(): return rows()
-
-        def rest():
-            global DATA
-            DATA = DATA or [1]
-            LOG.append(0)
-
+def test_a_notebooks_function_starts_afresh_and_may_be_large(project):
+    notebook = """
+        import launcher, numpy as np
+        DATA, SEEN = np.ones(2**20), []
+        class Model:
+            pass
         def f(x):
-            rest()
-            return load()
+            SEEN.append(x)
+            DATA[0] += 1
+            Model.made = getattr(Model, "made", 0) + 1
+            return {"counts": len(SEEN) + DATA[0] + Model.made}
+        print({run.metrics["counts"] for run in launcher.sweep(f, grid={"x": range(6)}, workers=2)})
+    """
+    assert project.python("-c", textwrap.dedent(notebook), timeout=120).stdout == "{4.0}\n"
+
+
+def test_an_enum_member_from_the_caller_is_the_present_imports(project, monkeypatch):
+    job = """
+        import enum, numpy as np
+        DRAWN = np.random.rand()
+        class Mode(enum.Enum):
+            A, B = 1, 2
+        def f(mode: Mode): return {"own": isinstance(mode, Mode), "drawn": DRAWN}
     """
     project.write("job.py", job)
-    runs = launcher.sweep("job.py:f", grid={"n": [1, 2, 3], "x": [0, 1]}, workers=1)
-    assert [run.results["value"] for run in runs] == [1, 1, 2, 2, 3, 3]
-    assert not redone(runs)
+    script = "import job, launcher\nlauncher.sweep(job.f, grid={'mode': list(job.Mode)}, workers=1)"
+    project.python("-c", script)
+    expected = {"own": True, "drawn": np.random.RandomState(0).rand()}
+    assert [run.metrics for run in launcher.load_runs("runs")] == [expected] * 2
 
 
-def test_a_configurable_that_only_some_trials_call_runs_nothing_twice(project):
+def test_a_default_that_the_job_changes_is_recorded_as_it_was(project):
     job = """
-        import functools, gin
-        @functools.cache
-        @gin.configurable
-        def adam(b1=0.0): return b1
-        def f(opt): return adam() if opt == "adam" else 0
+        import dataclasses
+        @dataclasses.dataclass
+        class Config:
+            lr: float = 0.1
+        def f(layers=[4, 4], config=Config()):
+            layers.append(10)
+            config.lr = 5
     """
     project.write("job.py", job)
-    runs = launcher.sweep("job.py:f", grid={"b1": [0.1, 0.2], "opt": ["adam", "sgd"]}, workers=1, strict=True)
-    assert [run.status for run in runs] == ["done", "failed"] * 2
-    assert not any((run.dir / "previous").exists() for run in runs)
+    operative = (launcher.run("job.py:f").dir / "operative_config.gin").read_text()
+    assert "f.layers = [4, 4]\n" in operative and "Config(lr=0.1)" in operative
 
 
-def test_logging_threads_and_late_imports_of_one_trial_do_not_affect_the_next(project):
+@pytest.mark.parametrize("isolate", [False, True])
+def test_editing_and_deleting_files_changes_no_trial(project, isolate):
     job = """
-        import logging, os, threading, time, launcher
-        def chatter():
-            while True: time.sleep(0.01)
+        import pathlib, shutil, helper
         def f(x):
-            threads = threading.active_count()
-            logging.basicConfig(filename=launcher.current_run().dir / "own.log")
-            logging.error("trial %s", x)
-            if x == 1: threading.Thread(target=chatter, daemon=True).start(); time.sleep(0.05)
-            if x > 1: import late
-            return {"threads": threads, "env": "LATE" in os.environ}
+            if x == 0:
+                for name in ("job.py", "helper.py", "late.py", "c.gin"):
+                    pathlib.Path(name).write_text("edited(")
+                shutil.rmtree("package")
+                return 0
+            import late, package.inner.part
+            assert x == 1, "as launched"
+            return helper.value() + late.A + package.A + package.inner.part.A
     """
     project.write("job.py", job)
-    project.write("late.py", "import os\nos.environ['LATE'] = '1'")
-    runs = launcher.sweep("job.py:f", grid={"x": range(4)}, workers=1)
-    assert [(run.dir / "own.log").read_text() for run in runs] == [
-        f"ERROR:root:trial {x}\n" for x in range(4)
+    project.write("helper.py", CONFIGURABLE.format(name="value"))
+    project.write("c.gin", "value.value = 1")
+    for name, value in {"late.py": 10, "package/__init__.py": 100, "package/inner/part.py": 1000}.items():
+        project.write(name, f"A = {value}")
+    _, second, third = launcher.sweep(
+        "job.py:f", grid={"x": range(3)}, gin_files="c.gin", workers=1, isolate=isolate
+    )
+    assert second.results["value"] == 1111
+    assert 'assert x == 1, "as launched"' in (third.dir / "log.txt").read_text()
+    sources = second.dir.parent / ".launcher/sources" / second._record["code"]["fingerprint"]
+    assert (sources / "late.py").read_text() == "A = 10"
+
+
+def test_a_module_that_the_job_writes_is_imported_as_it_is_and_named(project, capsys):
+    job = """
+        import importlib, pathlib
+        def f(x):
+            pathlib.Path("made.py").write_text(f"X = {x}")
+            importlib.invalidate_caches()
+            return importlib.import_module("made").X
+    """
+    project.write("job.py", job)
+    assert [run.results["value"] for run in launcher.sweep("job.py:f", grid={"x": [1, 2]}, workers=1)] == [
+        1,
+        2,
     ]
-    assert len({run.metrics["threads"] for run in runs}) == 1
-    assert [run.metrics["env"] for run in runs] == [False, False, True, True]
+    assert "made.py was written after the sweep began" in capsys.readouterr().err
+
+
+def test_the_data_of_earlier_imports_is_freed(project):
+    job = """
+        import gin, jax, numpy as np, psutil
+        DATA, ON_DEVICE = np.ones(2**21), jax.numpy.ones(2**22)
+
+        @jax.tree_util.register_pytree_node_class
+        class Node:
+            def tree_flatten(self): return [], None
+            @classmethod
+            def tree_unflatten(cls, *_): return cls()
+
+        @gin.configurable
+        class Holder:
+            data = np.ones(2**21)
+            def __init__(self, data=np.ones(2**21)): pass
+
+        @jax.jit
+        def step(node): return ON_DEVICE[0] + jax.numpy.asarray(DATA)[0]
+
+        def f(x, default=np.ones(2**21)):
+            Holder(), step(Node())
+            return {"mib": psutil.Process().memory_info().rss / 2**20}
+    """
+    project.write("job.py", job)
+    runs = launcher.sweep("job.py:f", grid={"x": range(12)}, workers=1)
+    assert len({run._record["pid"] for run in runs}) == 1
+    sizes = [run.metrics["mib"] for run in runs]
+    assert min(sizes[-3:]) - max(sizes[1:4]) < 48  # To keep any one of the arrays would add 96 MiB or more.

@@ -11,7 +11,7 @@ from launcher.runtime.fuse.check import difference, stored
 from launcher.runtime.fuse.program import Program
 from launcher.runtime.fuse.search import Search
 from launcher.runtime.fuse.slots import Slot, find_slots, least_alike
-from launcher.runtime.session import open_session
+from launcher.runtime.in_process import open_session
 
 XS = [1.0, 4.0, -1.0, 9.0, 16.0, 25.0]
 
@@ -36,7 +36,8 @@ def opened(project, name, job):
 
 def search(session, points):
     configurations = [session.plan(point).configuration for point in points]
-    return Search(session, configurations, find_slots(configurations), 2).run()
+    same_import = contextlib.nullcontext((session, configurations[0]))
+    return Search(lambda: same_import, len(points), find_slots(configurations), 2).run()
 
 
 @contextlib.contextmanager

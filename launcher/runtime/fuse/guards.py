@@ -3,8 +3,6 @@
 import contextlib
 import functools
 import os
-import pickle
-import random
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -12,7 +10,6 @@ from types import ModuleType
 from typing import Any
 
 import jax
-import numpy as np
 from jax._src.interpreters.partial_eval import DynamicJaxprTracer, JaxprStackFrame
 from jax._src.lax import lax
 from jax._src.numpy import array_constructors
@@ -27,20 +24,11 @@ from launcher.runtime.fuse.obstacles import (
     present_line,
 )
 from launcher.runtime.fuse.swept import LOOP_REMEDY, Ledger, Swept
+from launcher.runtime.patching import replaced
 
 MOST_OPERATIONS = 4000
 _WRITING = os.O_WRONLY | os.O_RDWR
 _on_write: list[Callable[[], None]] = []
-
-
-@contextlib.contextmanager
-def replaced(owner: Any, name: str, method: Callable[..., Any]) -> Iterator[None]:
-    own = vars(owner).get(name)
-    setattr(owner, name, method)
-    try:
-        yield
-    finally:
-        setattr(owner, name, own) if own else delattr(owner, name)
 
 
 @contextlib.contextmanager
@@ -149,10 +137,3 @@ def hearing_writes(listener: Callable[[], None]) -> Iterator[None]:
         yield
     finally:
         _on_write.pop()
-
-
-def generator_states() -> bytes:
-    """Changes when one of the generators that the seed sets is drawn from."""
-    torch = sys.modules.get("torch")
-    states = random.getstate(), np.random.get_state(), torch and torch.get_rng_state().numpy()
-    return pickle.dumps(states)

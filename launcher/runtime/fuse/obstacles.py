@@ -28,10 +28,6 @@ class Obstacle(BaseException):
         )
 
 
-class MissedRead(Obstacle):
-    """May be the doing of this process's earlier trials."""
-
-
 def is_users(file: str) -> bool:
     return is_user_file(file) or file.startswith(f"{PACKAGE}examples")
 

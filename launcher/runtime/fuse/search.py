@@ -2,7 +2,7 @@
 
 import contextlib
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 import jax
@@ -16,6 +16,9 @@ from launcher.runtime.session import Session
 
 _NEEDS_A_VALUE = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
 _MOST_GUESSES = 4
+
+NewImport = Callable[[], contextlib.AbstractContextManager[tuple[Session, Configuration]]]
+"""Goes around one call of the job, and gives an unused import of it with the first trial's configuration."""
 
 
 @dataclass(frozen=True)
@@ -48,19 +51,16 @@ def _suspects(error: BaseException, ledger: Ledger) -> frozenset[Slot]:
 
 
 class Search:
-    """For configurations of one outline, which `slots` tell apart. A group has at least `least` trials."""
+    """For `count` trials of one outline, which `slots` tell apart. A group has at least `least` trials."""
 
-    def __init__(
-        self, session: Session, configurations: Sequence[Configuration], slots: Sequence[Slot], least: int
-    ) -> None:
-        self._session, self._configurations, self._slots, self._least = session, configurations, slots, least
-        self.leaked = False
-        self.reusable = True
+    def __init__(self, new_import: NewImport, count: int, slots: Sequence[Slot], least: int) -> None:
+        self._new_import, self._count, self._slots, self._least = new_import, count, slots, least
         self._terms = _Terms()
+        self._definition = ""
 
     def _try(self, terms: _Terms) -> Trace:
         self._terms = terms
-        ledger = Ledger(range(len(self._configurations)), self._least, exact_text=terms.exact_text)
+        ledger = Ledger(range(self._count), self._least, exact_text=terms.exact_text)
         with contextlib.suppress(Obstacle):
             for slot, line in terms.plain.items():
                 why = needs_plain(frozenset([slot]), line)
@@ -68,17 +68,16 @@ class Search:
         if ledger.obstacle:
             return Trace(ledger, ledger.obstacle)
         slots = [slot for slot in self._slots if slot not in terms.plain]
-        trace = trace_job(self._session, self._configurations, slots, ledger, fold=terms.fold)
-        self.leaked |= trace.leaked
-        self.reusable &= trace.reusable and not trace.leaked
-        return trace
+        with self._new_import() as (session, configuration):
+            self._definition = definition_line(session)
+            return trace_job(session, configuration, slots, ledger, fold=terms.fold)
 
     def _follow_errors(self, terms: _Terms) -> tuple[Trace, _Terms]:
         """Traces again for as long as the error shows what to change."""
         while True:
             trace = self._try(terms)
             error = trace.error
-            if error is None or not self.reusable:
+            if error is None:
                 return trace, terms
             if isinstance(error, Obstacle) and not isinstance(error, NeedsExactText):
                 return trace, terms
@@ -112,14 +111,11 @@ class Search:
         error = trace.error
         if error is None or isinstance(error, Obstacle):
             return trace
-        line = failing_line(error) or definition_line(self._session)
+        line = failing_line(error) or self._definition
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
         may_be_tracing = isinstance(error, TypeError) or any(map(is_jax, frames[-1:]))
         for guess in self._guesses(trace.ledger) if may_be_tracing else ():
-            if (
-                self.reusable
-                and (other := self._follow_errors(terms.with_plain(guess, line))[0]).error is None
-            ):
+            if (other := self._follow_errors(terms.with_plain(guess, line))[0]).error is None:
                 return other
         if isinstance(error, _NEEDS_A_VALUE):
             what = f"the job needs the value of a traced array ({type(error).__name__})"

@@ -2,13 +2,10 @@
 
 import contextlib
 import copy
-import gc
 import inspect
-import sys
 import tempfile
 import time
-import uuid
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FunctionType, ModuleType
@@ -21,16 +18,16 @@ from jax._src.interpreters.partial_eval import DynamicJaxprTracer
 from launcher.config import registry
 from launcher.config.active import Usage, activated
 from launcher.config.configuration import Configuration
-from launcher.runtime import holders, stale, tracebacks, unread
+from launcher.runtime import holders, tracebacks
 from launcher.runtime.capture import captured
 from launcher.runtime.current import RunContext, running
-from launcher.runtime.fuse import guards, reads
-from launcher.runtime.fuse.obstacles import MissedRead, Obstacle, line_of, present_line
+from launcher.runtime.fuse import guards
+from launcher.runtime.fuse.obstacles import Obstacle, line_of, present_line
 from launcher.runtime.fuse.slots import Slot, filled
 from launcher.runtime.fuse.swept import SPARE, Column, Ledger
-from launcher.runtime.process_state import restored
+from launcher.runtime.patching import replaced
 from launcher.runtime.session import Session
-from launcher.seeds import seed_generators
+from launcher.seeds import generator_states, seed_generators
 from launcher.storage.journal import Journal
 from launcher.storage.plain_tree import to_tree
 from launcher.storage.plain_write import leaves
@@ -62,16 +59,13 @@ class Trace:
     """The line at which the job first wrote a file or started a program."""
     seconds: float = 0
     """How long the job's Python code took."""
-    reusable: bool = True
-    leaked: bool = False
-    """Whether the job's modules now hold tracers."""
 
     def result_of(self, index: int, outputs: Sequence[Any]) -> Any:
         """What the job returns in one trial. Unlike JAX's flattening, a copy keeps any container as it was."""
         values = {id(tracer): value for tracer, value in zip(self.outputs, outputs, strict=True)}
         values.update({key: column.values[index] for key, column in self.numbers.items()})
         # Not through `deepcopy`'s own memo, which some classes do not pass on.
-        with guards.replaced(DynamicJaxprTracer, "__deepcopy__", lambda tracer, _: values[id(tracer)]):
+        with replaced(DynamicJaxprTracer, "__deepcopy__", lambda tracer, _: values[id(tracer)]):
             return copy.deepcopy(self.result)
 
     def python_part_of(self, index: int) -> Any:
@@ -107,11 +101,6 @@ def _tracers_in(value: Any) -> list[Any]:
     return list(found.values())
 
 
-def _holds_tracers(modules: Collection[ModuleType]) -> bool:
-    ids = {id(item) for item in gc.get_objects() if _is_tracer(item)}
-    return bool(ids and holders.held_by_modules(ids, modules))
-
-
 @contextlib.contextmanager
 def _whole_tracebacks() -> Iterator[None]:
     """JAX's own frames show which value it stumbled over."""
@@ -127,27 +116,19 @@ class _Try:
     def __init__(
         self,
         session: Session,
-        configurations: Sequence[Configuration],
+        configuration: Configuration,
         slots: Sequence[Slot],
         ledger: Ledger,
         fold: bool,
     ) -> None:
-        self._session, self._configurations, self._slots, self._fold = session, configurations, slots, fold
-        self._configuration, self._ledger = configurations[0], ledger
-        self._reads: set[unread.Read] = set()
+        self._session, self._slots, self._fold = session, slots, fold
+        self._configuration, self._ledger = configuration, ledger
         self.trace = Trace(ledger)
-        # To the caches, each traced number is a value that no trial has had, and none will.
-        self._marked = filled(self._configuration, dict.fromkeys(slots, uuid.uuid4().int / 2**128))
-
-    def _on_read(self, scope: str, selector: str) -> None:
-        self._reads.add((selector, scope if selector == registry.MACRO else ""))
-        self._watch.on_read(scope, selector)
 
     def _on_use(self, attribute: str) -> None:
         if attribute != "key":
             what = f"the job uses current_run().{attribute}, which belongs to one trial"
             raise self._ledger.stop(Obstacle(what, "Return the values instead.", present_line()))
-        self._on_read("seed", registry.MACRO)
 
     def _on_write(self) -> None:
         self.trace.wrote_at = self.trace.wrote_at or present_line()
@@ -157,16 +138,14 @@ class _Try:
 
     def _call(self, *spare: Any) -> list[Any]:
         ledger, trace = self._ledger, self.trace
-        self._watch = stale.Watch(self._marked, sys._getframe())
         ledger.open(spare)
         values = {
             slot: ledger.number(dict(enumerate(slot.values)), frozenset([slot])) for slot in self._slots
         }
         seed = next((values[slot] for slot in values if slot.key is None), self._configuration.seed)
         with contextlib.ExitStack() as stack:
-            stack.callback(lambda: self._watch.finish(trace.usage))
             configuration = filled(self._configuration, values)
-            trace.usage = stack.enter_context(activated(configuration, self._on_read))
+            trace.usage = stack.enter_context(activated(configuration))
             self._supplied = gin_internals._OPERATIVE_CONFIG
             stack.enter_context(running(RunContext(None, seed, Journal(None), on_use=self._on_use)))
             stack.enter_context(guards.bounded(spare[0], ledger))
@@ -194,8 +173,6 @@ class _Try:
             self.trace.jaxpr = jax.make_jaxpr(self._call)(*SPARE)
         finally:
             self._ledger.close()
-            # Even a try that fails may have filled a cache.
-            reads.remember(self._reads, [self._configurations[member] for member in self._ledger.members])
             if changed := [name for name in settings if jax.config.values[name] != settings[name]]:
                 what = f"the job changes {changed[0]} while it runs"
                 self._ledger.obstacle = self._obstacle(what, "Set it at the top of the module.")
@@ -209,12 +186,8 @@ class _Try:
             if slot.key is None:
                 self._ledger.keep_alike(slot.values.__getitem__, lambda: obstacle)
 
-    def _check_leftovers(self) -> None:
+    def _check_result(self) -> None:
         trace, texts = self.trace, self._ledger.texts
-        if missed := reads.missing(self._reads, self._marked):
-            trace.reusable = False
-            what = f"the job did not read {missed} again, so a cache may have kept its earlier value"
-            raise MissedRead(what, "Make what depends on it inside the job.", definition_line(self._session))
         own_bindings = [
             value
             for call, arguments in self._supplied.items()
@@ -231,38 +204,31 @@ class _Try:
                 raise NeedsExactText
 
     def run(self) -> None:
-        if holder := stale.clear_outdated(self._marked):
-            raise self._obstacle(
-                f"{holder} keeps a value made with swept bindings", "Make it inside the job."
-            )
         with tempfile.NamedTemporaryFile(prefix="launcher-") as log, _whole_tracebacks():
             seed_generators(self._configuration.seed)
-            states = guards.generator_states()
-            try:
-                with restored(self._session.sources) as restoration, captured(Path(log.name), echo=False):
-                    self._make_jaxpr()
-            finally:
-                self.trace.reusable = restoration.complete
+            states = generator_states()
+            with captured(Path(log.name), echo=False):
+                self._make_jaxpr()
             self.trace.printed = log.read().decode(errors="backslashreplace")
-        if guards.generator_states() != states:
+        if generator_states() != states:
             self._keep_one_seed()
-        self._check_leftovers()
+        self._check_result()
 
 
 def trace_job(
     session: Session,
-    configurations: Sequence[Configuration],
+    configuration: Configuration,
     slots: Sequence[Slot],
     ledger: Ledger,
     *,
     fold: bool,
 ) -> Trace:
-    """Traces the job in the first of `configurations`, which go by member, with `slots` as swept numbers.
+    """Traces the job in the first member's `configuration`, with `slots` as swept numbers.
 
     With `fold`, what depends on no swept number is computed on the spot, so that Python can look at it.
     """
-    attempt = _Try(session, configurations, slots, ledger, fold)
-    trace, known = attempt.trace, set(sys.modules)
+    attempt = _Try(session, configuration, slots, ledger, fold)
+    trace = attempt.trace
     try:
         attempt.run()
     except KeyboardInterrupt:
@@ -270,9 +236,4 @@ def trace_job(
     except BaseException as error:
         trace.error = tracebacks.original(error)
     trace.error = ledger.obstacle or trace.error
-    modules = [*session.sources.modules(), *(sys.modules[name] for name in sys.modules.keys() - known)]
-    modules = [module for module in modules if type(module) is ModuleType]
-    if _holds_tracers(modules):
-        stale.clear_users_caches()
-        trace.leaked = _holds_tracers(modules)
     return trace

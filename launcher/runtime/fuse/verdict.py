@@ -1,12 +1,13 @@
 """Decides whether a program may stand in for the job, given one trial's ordinary result."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from launcher.runtime.fuse.check import NUDGES, Stored, difference, python_difference, stored
-from launcher.runtime.fuse.guards import generator_states
 from launcher.runtime.fuse.program import Program
 from launcher.runtime.fuse.trace import Trace
+from launcher.seeds import generator_states
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ def verdict(
     program: Program,
     member: int,
     ordinary: Stored,
-    trace_again: Callable[[], Trace],
+    trace_again: Callable[[], AbstractContextManager[Trace]],
     on_step: Callable[[], None],
 ) -> Verdict:
     """`on_step` is called before each step that may take as long as a trial."""
@@ -45,10 +46,10 @@ def verdict(
     def is_repeatable() -> bool:
         """Chaos would also excuse a key from the clock, which all fused trials would then share."""
         on_step()
-        other = trace_again()
-        if other.error or other.ledger.members != trace.ledger.members:
-            return False
-        return not difference(result, result_of(program.like(other)))
+        with trace_again() as other:
+            if other.error or other.ledger.members != trace.ledger.members:
+                return False
+            return not difference(result, result_of(program.like(other)))
 
     states = generator_states()
     result = result_of(program)
