@@ -86,7 +86,9 @@ class LocalBackend(WorkerPool):
         taken = time.time()
         imported = {os.path.realpath(file): text for file, text in (checked.setup.sources or {}).items()}
         sources = {**take(checked.setup, lambda message: None).files, **imported}
-        setup = replace(checked.setup, sources=sources, sources_taken=taken)
+        setup = replace(
+            checked.setup, hparams=self.workers[0].setup.hparams, sources=sources, sources_taken=taken
+        )
         for worker in self.workers:
             worker.use(setup)
         return setup, checked.ids, notices

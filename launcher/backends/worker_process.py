@@ -111,7 +111,11 @@ class Server:
             ids = [self._checked(point).id for point in request.points]
         except NeedsNewProcess:
             return self._report_idle()
-        setup = replace(session.setup, sources=session.sources.texts()) if request.wants_setup else None
+        setup = (
+            replace(session.setup, hparams=(), sources=session.sources.texts())
+            if request.wants_setup
+            else None
+        )
         self.send(Checked(ids, setup))
 
     def _checked(self, point: Any) -> Plan:

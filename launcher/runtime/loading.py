@@ -58,8 +58,9 @@ def _is_from(module: Any, file: str | None) -> bool:
     return (own := module_file(module)) is not None and os.path.realpath(own) == file
 
 
-def is_imported(job: Job) -> bool:
-    return any(_is_from(sys.modules.get(name), job.file) for name in (job.module, "__main__"))
+def imported_module(job: Job) -> ModuleType | None:
+    modules = (sys.modules.get(name) for name in (job.module, f"{job.module}_job", "__main__"))
+    return next((module for module in modules if _is_from(module, job.file)), None)
 
 
 def _import(job: Job) -> ModuleType:
@@ -68,9 +69,8 @@ def _import(job: Job) -> ModuleType:
     if parent:
         with contextlib.suppress(_EndOfDefinitions):
             importlib.import_module(parent)
-    for name in (job.module, "__main__"):
-        if _is_from(sys.modules.get(name), job.file):
-            return sys.modules[name]
+    if module := imported_module(job):
+        return module
     name = job.module if job.module not in sys.modules else f"{job.module}_job"
     spec = importlib.util.spec_from_file_location(name, job.file)
     assert spec is not None and spec.loader is not None

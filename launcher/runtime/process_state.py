@@ -19,6 +19,7 @@ import numpy as np
 from absl import flags
 
 from launcher.config import registry
+from launcher.runtime.provenance import environment
 
 ABSENT: Any = object()
 State = dict[str, Mapping[Any, Any]]
@@ -186,7 +187,7 @@ def _write_setting(name: str, value: Any) -> None:
 
 
 _TABLES = {
-    "environment": _mapping(lambda: os.environb),
+    "environment": _mapping(lambda: os.environb)._replace(read=environment),
     "jax": _options("jax", "values"),
     "flax": _options("flax", "_values"),
     "settings": _Table(_read_settings, _write_setting),

@@ -26,7 +26,7 @@ from launcher.runs.spec import Setup
 from launcher.runtime import cached
 from launcher.runtime.patching import replaced
 from launcher.runtime.process_state import ABSENT, Changes
-from launcher.runtime.provenance import is_device_variable
+from launcher.runtime.provenance import device_variables, is_device_variable
 from launcher.runtime.session import Session, is_tracing, load_session
 from launcher.runtime.user_code import Unloaded, UserCode, library_patch
 
@@ -185,7 +185,7 @@ class Reloader:
 
     def _check_import(self) -> None:
         """A library that is imported already does not repeat what it did between the job's own lines."""
-        variables = {name: os.environ[name] for name in filter(is_device_variable, os.environ)}
+        variables = device_variables()
         settings = _jax_settings()
         first_settings, first_variables = self._after_import = self._after_import or (settings, variables)
         changed = [name for name, value in first_settings.items() if settings[name] != value]

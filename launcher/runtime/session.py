@@ -145,7 +145,11 @@ def is_tracing() -> bool:
 
 
 def load_session(
-    setup: Setup, warn: Warn, sources: UserCode, function: Callable[..., Any] | None = None
+    setup: Setup,
+    warn: Warn,
+    sources: UserCode,
+    function: Callable[..., Any] | None = None,
+    on_import: Callable[[], None] = lambda: None,
 ) -> Session:
     """Imports the job and reads its configuration. `function` is the job's, if this process has it already."""
     loading.prepare_absl()
@@ -156,6 +160,7 @@ def load_session(
     traced: set[bool] = set()
     with watching_reads(lambda *read: traced.add(is_tracing())):
         job, function = _function_of(job, function)
+    on_import()
     if True in traced:  # The import has traced a function with no bindings, and the job must trace it again.
         sys.modules["jax"].clear_caches()
     caller.adopt_flags(setup.caller, function, warn)

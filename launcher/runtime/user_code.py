@@ -6,6 +6,7 @@ between trials is the one that it started with, plus whatever the libraries chan
 
 import contextlib
 import importlib.machinery
+import itertools
 import os
 import sys
 import threading
@@ -66,15 +67,17 @@ class UserCode:
         """The state to which `unload` returns."""
         self.launch_copy = LaunchCopy()
         self._job: Job | None = None
-        self._staying: set[str] = set()
-        self._not_own: set[str] = set()
+        self._earlier: set[str] = set()
+        """The modules from before `installed`, which stay whoever's they are."""
+        self._libraries: set[str] = set()
+        self._extensions: set[str] = set()
+        self._searched = 0, ""
+        self._found: dict[str, Any] = {}
         self._importing = threading.local()
         self._compiled: dict[tuple[type, str], tuple[bytes, CodeType]] = {}
         self._codes: dict[Any, Code] = {}
 
     def use(self, job: Job) -> None:
-        if self._job is None:
-            self._not_own.clear()
         self._job = job
 
     def is_own(self, name: str, file: str) -> bool:
@@ -99,8 +102,8 @@ class UserCode:
         frame = sys._current_frames().get(thread.ident or 0)
         return frame is not None and any(self.owns(each) for each, _ in traceback.walk_stack(frame))
 
-    def _is_renewed(self, name: str, file: str) -> bool:
-        return self.renews and name.partition(".")[0] not in _NEVER_RENEWED and self.is_own(name, file)
+    def _renews(self, name: str) -> bool:
+        return self.renews and name.partition(".")[0] not in _NEVER_RENEWED
 
     @property
     def library_in_import(self) -> str | None:
@@ -109,7 +112,7 @@ class UserCode:
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        self.baseline, self._staying = process_state.read(), set(sys.modules)
+        self.baseline, self._earlier = process_state.read(), set(sys.modules)
         get_code, exec_module = SourceFileLoader.get_code, SourceFileLoader.exec_module
 
         def own_code(loader: SourceFileLoader, name: str) -> CodeType | None:
@@ -137,7 +140,7 @@ class UserCode:
 
     def _import(self, module: ModuleType, file: str) -> contextlib.AbstractContextManager[Any]:
         name = getattr(module, "__name__", "")
-        if self._is_renewed(name, file):
+        if self._renews(name) and self.is_own(name, file):
             if "__path__" in vars(module):
                 self._attach_extensions(module)
             return self._around_own(name)
@@ -149,9 +152,9 @@ class UserCode:
 
     def _attach_extensions(self, package: ModuleType) -> None:
         """A compiled module stays imported, and Python would not attach it to its new package."""
-        prefix = f"{package.__name__}."
-        for name in [name for name in self._staying if name.startswith(prefix) and name in sys.modules]:
-            if (last := name.removeprefix(prefix)).isidentifier():
+        for name in self._extensions:
+            parent, _, last = name.rpartition(".")
+            if parent == package.__name__ and name in sys.modules:
                 setattr(package, last, sys.modules[name])
 
     @contextlib.contextmanager
@@ -169,16 +172,31 @@ class UserCode:
                 changes.update(process_state.changes(before, process_state.read()))
                 self.baseline = process_state.with_changes(self.baseline, changes)
 
+    def _imported_since(self, count: int, last: str) -> list[str] | None:
+        """The modules added since there were `count`, ending in `last`. None if others have gone or moved."""
+        with contextlib.suppress(RuntimeError):  # Another thread is importing.
+            names = list(itertools.islice(reversed(sys.modules), max(len(sys.modules) - count + 1, 0)))
+            return names[:-1] if names[-1:] == [last] else None
+        return None
+
+    def _candidates(self) -> dict[str, Any]:
+        """The user's modules and namespace packages. To go through all modules would take a trial's time."""
+        new, self._searched = self._imported_since(*self._searched), _end_of_modules()
+        if new is None:
+            new, self._found = list(sys.modules.keys() - self._libraries), {}
+        for name in sorted(new):
+            file = module_file(module := sys.modules.get(name))
+            if file.endswith(".py") and self.is_own(name, file) if file else _is_users_namespace(module):
+                self._found[name] = module
+            else:
+                self._libraries.add(name)
+                if file and self.is_own(name, file):
+                    self._extensions.add(name)
+        return self._found
+
     def modules(self) -> dict[str, ModuleType]:
         """The user's modules that are imported now, by name."""
-        found = {}
-        for name in sys.modules.keys() - self._not_own:
-            module: Any = sys.modules.get(name)
-            if (file := module_file(module)) and file.endswith(".py") and self.is_own(name, file):
-                found[name] = module
-            elif not _is_users_namespace(module):
-                self._not_own.add(name)
-        return found
+        return {name: module for name, module in self._candidates().items() if module_file(module)}
 
     def texts(self) -> dict[str, bytes]:
         """By file: what the job's file and the user's modules said when they were imported."""
@@ -206,31 +224,44 @@ class UserCode:
 
     def renewed_modules(self) -> dict[str, ModuleType]:
         """Those that `unload` drops."""
-        found = {}
-        for name in sorted(sys.modules.keys() - self._staying):
-            module: Any = sys.modules.get(name)
-            file = module_file(module)
-            if self._is_renewed(name, file) and file.endswith(".py") if file else _is_users_namespace(module):
-                found[name] = module
-            else:
-                self._staying.add(name)
-        return found if self.renews else {}
+        new = {name: module for name, module in self._candidates().items() if name not in self._earlier}
+        return {name: module for name, module in new.items() if self._renews(name)}
 
     def unload(self) -> Unloaded:
         """Drops the user's modules, and undoes the changes to the process that no library's import made."""
         modules = self.renewed_modules()
-        for name in modules:
-            del sys.modules[name]
-        for name, module in modules.items():
-            parent, _, last = name.rpartition(".")
-            if parent in sys.modules and getattr(sys.modules[parent], "__dict__", {}).get(last) is module:
-                delattr(sys.modules[parent], last)
+        remove_modules(modules)
+        self._found = {name: module for name, module in self._found.items() if name not in modules}
+        self._searched = _end_of_modules()
         return Unloaded(modules, *process_state.restore(self.baseline))
+
+    def loaded(self) -> Unloaded:
+        """What `unload` would take out now."""
+        return Unloaded(
+            self.renewed_modules(), process_state.changes(self.baseline, process_state.read()), []
+        )
 
     def put_back(self, unloaded: Unloaded) -> None:
         """Reverses `unload`."""
         sys.modules.update(unloaded.modules)
+        for name, module in unloaded.modules.items():
+            parent, _, last = name.rpartition(".")
+            if parent in sys.modules:
+                vars(sys.modules[parent]).setdefault(last, module)
         process_state.restore(process_state.with_changes(self.baseline, unloaded.changes))
+
+
+def remove_modules(modules: Mapping[str, ModuleType]) -> None:
+    for name in modules:
+        del sys.modules[name]
+    for name, module in modules.items():
+        parent, _, last = name.rpartition(".")
+        if getattr(sys.modules.get(parent), "__dict__", {}).get(last) is module:
+            delattr(sys.modules[parent], last)
+
+
+def _end_of_modules() -> tuple[int, str]:
+    return len(sys.modules), next(reversed(sys.modules))
 
 
 def _is_users_namespace(module: Any) -> bool:

@@ -187,6 +187,11 @@ remembered_scale = remembering(scale)
 def hidden_cache(x, **_):
     return jnp.sin(x) * remembered_scale()
 
+remembered_count = remembering(lambda: int(scale()))
+
+def cache_filled_by_a_failed_trace(x, n, **_):
+    return remembered_count() * x * jnp.ones(int(jnp.abs(n)))
+
 def binds_in_gin(x, **_):
     gin.bind_parameter("scale.by", 2 * x)
     return jnp.sin(scale())
@@ -252,6 +257,7 @@ FUSED = {
     "host_randomness": (grid(x=XS, seed=[1, 2]), 2),
     "looks_at_its_data": (grid(x=XS), 1),
     "cached_data": (grid(x=XS), 1),
+    "cache_filled_by_a_failed_trace": (grid(x=XS, n=[2, 3], **{"scale.by": [2.0, 3.0]}), 4),
 }
 # What the message says, and the line that it quotes.
 REFUSED = {
@@ -284,7 +290,7 @@ POINTS = {
     "chaotic_and_unseeded": grid(x=XS),
 }
 POINTS["branch"] = [{"x": -1.0}, *POINTS["branch"]]
-NOT_COMPARED = ("hidden_cache", "chaotic_and_unseeded")
+NOT_COMPARED = ("chaotic_and_unseeded",)
 
 
 @dataclass

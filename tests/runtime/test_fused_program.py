@@ -87,41 +87,6 @@ def test_a_chunk_is_halved_until_it_fits_in_memory(project):
     assert program.size == 2 * jax.local_device_count()
 
 
-REMEMBERING = """
-    import gin, jax.numpy as jnp
-
-    def remembering(function):
-        memory = []
-        return lambda: memory[0] if memory else memory.append(function()) or memory[0]
-
-    @remembering
-    @gin.configurable
-    def size(count=1):
-        return int(count)
-
-    def f(x, n):
-        return size() * x * jnp.ones(int(jnp.abs(n)))
-"""
-
-
-def test_what_a_hand_made_cache_kept_in_a_failed_try_is_not_compiled_in(project):
-    points = [{"x": x, "n": n, "size.count": count} for count in (2, 3) for n in (2, 3) for x in XS[:2]]
-    with opened(project, "retried_job", REMEMBERING) as session:
-        trace = search(session, points)
-    assert trace.error or {points[member]["size.count"] for member in trace.ledger.members} == {2}
-
-
-def test_what_a_hand_made_cache_kept_from_another_group_is_not_compiled_in(project):
-    with opened(project, "regrouped_job", REMEMBERING.replace("size", "extent")) as session:
-
-        def error(n, count):
-            return search(session, [{"x": x, "n": n, "extent.count": count} for x in XS[:2]]).error
-
-        assert error(n=2, count=2) is None
-        assert error(n=3, count=2) is None
-        assert "did not read extent.count again" in error(n=4, count=3).message()
-
-
 def test_the_check_trial_is_the_least_like_the_traced_one():
     slots = [Slot("lr", None, 0, [1, 1, 2, 2, 9, 9]), Slot("seed", None, 0, [0, 1, 0, 1, 0, 1])]
     assert least_alike(slots, range(6), to=0)[:2] == [5, 3]

@@ -251,10 +251,12 @@ def test_run_imports_a_named_job_anew_and_calls_a_function_as_it_is_with_empty_c
             print([tuple(launcher.run(job, {"lr": x, "n": x}, strict=True).metrics.values()) for x in (2, 3)])
         show("job.py:f")
         import job
+        show("job.py:f")
+        job.SEEN.clear()
         show(job.f)
     """
     lines = project.python("-c", textwrap.dedent(program)).stdout.splitlines()
-    assert lines == ["[(2, 4, 1), (3, 9, 1)]", "[(2, 4, 1), (3, 9, 2)]"]
+    assert lines == ["[(2, 4, 1), (3, 9, 1)]"] * 2 + ["[(2, 4, 1), (3, 9, 2)]"]
 
 
 @pytest.mark.parametrize("case", ["patch", "registration at import"])
