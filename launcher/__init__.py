@@ -12,45 +12,45 @@ if TYPE_CHECKING:
     from launcher.analysis.study import load_runs as load_runs
     from launcher.cli.app import main as main
     from launcher.config.bind import bind_hparams as bind_hparams
-    from launcher.config.flag import YAMLDictParser as YAMLDictParser
+    from launcher.config.text.flag import YAMLDictParser as YAMLDictParser
     from launcher.driver.run import run as run
     from launcher.driver.sweep import sweep as sweep
-    from launcher.runtime.buffers import BufferIdSet as BufferIdSet
-    from launcher.runtime.buffers import delete_device_buffers as delete_device_buffers
-    from launcher.runtime.cached import cached as cached
-    from launcher.runtime.current import current_run as current_run
+    from launcher.job.cached import cached as cached
+    from launcher.job.current import current_run as current_run
+    from launcher.job.process.buffers import BufferIdSet as BufferIdSet
+    from launcher.job.process.buffers import delete_device_buffers as delete_device_buffers
     from launcher.storage.checkpoints import Checkpoints as Checkpoints
-    from launcher.storage.logger import H5Logger as H5Logger
-    from launcher.storage.plain import h5_to_dict as h5_to_dict
-    from launcher.storage.plain import load_h5py as load_h5py
-    from launcher.storage.plain import save_h5py as save_h5py
-    from launcher.storage.pytree import load_pytree as load_pytree
-    from launcher.storage.pytree import save_pytree as save_pytree
-    from launcher.sweeps.spaces import grid as grid
-    from launcher.sweeps.spaces import sampled as sampled
-    from launcher.sweeps.spaces import zipped as zipped
+    from launcher.storage.metrics.logger import H5Logger as H5Logger
+    from launcher.storage.pytrees.api import load_pytree as load_pytree
+    from launcher.storage.pytrees.api import save_pytree as save_pytree
+    from launcher.storage.results.api import h5_to_dict as h5_to_dict
+    from launcher.storage.results.api import load_h5py as load_h5py
+    from launcher.storage.results.api import save_h5py as save_h5py
+    from launcher.sweeps.spaces.space import grid as grid
+    from launcher.sweeps.spaces.space import sampled as sampled
+    from launcher.sweeps.spaces.space import zipped as zipped
 
 _HOMES = {
-    "BufferIdSet": "runtime.buffers",
+    "BufferIdSet": "job.process.buffers",
     "Checkpoints": "storage.checkpoints",
-    "H5Logger": "storage.logger",
-    "YAMLDictParser": "config.flag",
+    "H5Logger": "storage.metrics.logger",
+    "YAMLDictParser": "config.text.flag",
     "bind_hparams": "config.bind",
-    "cached": "runtime.cached",
-    "current_run": "runtime.current",
-    "delete_device_buffers": "runtime.buffers",
-    "grid": "sweeps.spaces",
-    "h5_to_dict": "storage.plain",
-    "load_h5py": "storage.plain",
-    "load_pytree": "storage.pytree",
+    "cached": "job.cached",
+    "current_run": "job.current",
+    "delete_device_buffers": "job.process.buffers",
+    "grid": "sweeps.spaces.space",
+    "h5_to_dict": "storage.results.api",
+    "load_h5py": "storage.results.api",
+    "load_pytree": "storage.pytrees.api",
     "load_runs": "analysis.study",
     "main": "cli.app",
     "run": "driver.run",
-    "sampled": "sweeps.spaces",
-    "save_h5py": "storage.plain",
-    "save_pytree": "storage.pytree",
+    "sampled": "sweeps.spaces.space",
+    "save_h5py": "storage.results.api",
+    "save_pytree": "storage.pytrees.api",
     "sweep": "driver.sweep",
-    "zipped": "sweeps.spaces",
+    "zipped": "sweeps.spaces.space",
 }
 __all__ = list(_HOMES)
 

@@ -5,18 +5,18 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, overload
 
-from launcher.analysis.export import flat_columns
-from launcher.analysis.frame import Frame
-from launcher.analysis.listing import Listing, Query, list_runs
-from launcher.analysis.scan import scan
-from launcher.analysis.standing import tally
-from launcher.analysis.table import table_html, table_text
-from launcher.analysis.values import counted, is_finite, listing
-from launcher.analysis.where import Condition, parse_conditions, select
+from launcher.analysis.load.frame import Frame
+from launcher.analysis.load.run_quality import tally
+from launcher.analysis.load.scan import scan
+from launcher.analysis.load.values import counted, is_finite, listing
+from launcher.analysis.load.where import Condition, parse_conditions, select
+from launcher.analysis.tables.export import flat_columns
+from launcher.analysis.tables.listing import Listing, Query, list_runs
+from launcher.analysis.tables.render import table_html, table_text
 from launcher.errors import UsageError
 from launcher.extras import require
 from launcher.runs.run import Run
-from launcher.storage.paths import Location
+from launcher.storage.files.paths import Location
 
 if TYPE_CHECKING:
     import pandas
@@ -112,7 +112,7 @@ class Runs(Sequence[Run]):
     def to_xarray(self, name: str) -> "xarray.DataArray":
         """A result or logged metric, labelled by what varies, with NaN for missing and failed runs."""
         require("xarray", "analysis")
-        from launcher.analysis.labelled import labelled_array
+        from launcher.analysis.to_xarray import labelled_array
 
         problems: list[str] = []
         try:

@@ -1,1 +1,1 @@
-"""Where trials execute: local workers, Dask and Slurm."""
+"""Where trials run: on this machine, on Dask or on Slurm."""

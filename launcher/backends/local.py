@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from launcher.backends import compilation_cache, machine
-from launcher.backends.interface import Event, Task
-from launcher.backends.protocol import Check
-from launcher.backends.snapshot import take
-from launcher.backends.worker import Worker, stop, wait
+from launcher.backends.source_files import read_sources
+from launcher.backends.worker.handle import Worker, stop, wait
+from launcher.backends.worker.messages import Check
+from launcher.runs.events import Event, Task
 from launcher.runs.spec import Setup
 
 _SECONDS_BETWEEN_PRUNINGS = 60
@@ -61,16 +61,16 @@ class LocalBackend(WorkerPool):
         isolate: bool = False,
     ) -> None:
         cache = compilation_cache.environment()
-        slots = machine.slots(workers, most)
+        shares = machine.shares(workers, most)
         super().__init__(
             [
                 Worker(
                     setup,
-                    replace(slot, environment={**slot.environment, **cache}),
+                    replace(share, environment={**share.environment, **cache}),
                     timeout=timeout,
                     isolate=isolate,
                 )
-                for slot in slots
+                for share in shares
             ]
         )
 
@@ -85,7 +85,7 @@ class LocalBackend(WorkerPool):
         assert checked.setup is not None
         taken = time.time()
         imported = {os.path.realpath(file): text for file, text in (checked.setup.sources or {}).items()}
-        sources = {**take(checked.setup, lambda message: None).files, **imported}
+        sources = {**read_sources(checked.setup, lambda message: None).files, **imported}
         setup = replace(
             checked.setup, hparams=self.workers[0].setup.hparams, sources=sources, sources_taken=taken
         )

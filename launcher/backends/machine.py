@@ -16,7 +16,7 @@ _MEMORY_PER_WORKER = 2**30
 
 
 @dataclass(frozen=True)
-class Slot:
+class MachineShare:
     """One worker's share."""
 
     environment: Mapping[str, str] = field(default_factory=dict)
@@ -52,8 +52,8 @@ def visible_gpus() -> list[str]:
         return []
 
 
-def slots(workers: int | None, most: int) -> list[Slot]:
-    """Slots for `workers` workers, or for as many as suit the machine, but for no more than `most`."""
+def shares(workers: int | None, most: int) -> list[MachineShare]:
+    """Shares for `workers` workers, or for as many as suit the machine, but for no more than `most`."""
     can_pin = hasattr(os, "sched_getaffinity")
     cores = sorted(os.sched_getaffinity(0)) if can_pin else list(range(os.cpu_count() or 1))
     usable = int(min(len(cores), _core_limit()))
@@ -66,7 +66,7 @@ def slots(workers: int | None, most: int) -> list[Slot]:
         workers = min(usable, psutil.virtual_memory().available // _MEMORY_PER_WORKER)
     count = max(min(workers, most), 1)
 
-    def slot(index: int) -> Slot:
+    def share(index: int) -> MachineShare:
         defaults = dict.fromkeys(_THREAD_VARIABLES, str(max(usable // count, 1))) if count > 1 else {}
         if gpus and count > len(gpus):  # The first would otherwise take most of the shared GPU's memory.
             defaults["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
@@ -74,9 +74,11 @@ def slots(workers: int | None, most: int) -> list[Slot]:
         if gpus:
             environment["CUDA_VISIBLE_DEVICES"] = gpus[index % len(gpus)]
         own = cores[index * len(cores) // count : (index + 1) * len(cores) // count]
-        return Slot(environment, tuple(own) if can_pin and not gpus and 1 < count <= len(cores) else ())
+        return MachineShare(
+            environment, tuple(own) if can_pin and not gpus and 1 < count <= len(cores) else ()
+        )
 
-    return [slot(index) for index in range(count)]
+    return [share(index) for index in range(count)]
 
 
 def _has_other_accelerator() -> bool:

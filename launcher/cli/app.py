@@ -126,7 +126,7 @@ def _exit_status(args: list[str], function: Callable[..., Any] | None) -> int:
         sys.stdout.flush()
     except (UsageError, flags.Error) as error:
         if isinstance(error, UsageError) and error.__cause__ is not None:
-            from launcher.runtime.tracebacks import formatted
+            from launcher.job.code.tracebacks import formatted
 
             print(formatted(error.__cause__), end="", file=sys.stderr)
         print(f"launcher: {error}", file=sys.stderr)
@@ -172,7 +172,7 @@ def console() -> NoReturn:
 
 def main(job: Callable[..., Any]) -> NoReturn:
     """Makes a script its own `launcher` command, with `job` as the job: `python train.py sweep --grid ...`."""
-    from launcher.runtime.loading import stop_if_importing
+    from launcher.job.code.importing import stop_if_importing
 
     stop_if_importing()
     _run_app(job)

@@ -10,9 +10,9 @@ import sys
 
 from absl.flags import FlagValues
 
-from launcher.analysis.compare import diff_text
-from launcher.analysis.scan import find_run
-from launcher.analysis.table import write
+from launcher.analysis.load.scan import find_run
+from launcher.analysis.reports.compare import diff_text
+from launcher.analysis.tables.render import write
 from launcher.errors import UsageError
 
 

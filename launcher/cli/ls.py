@@ -13,13 +13,13 @@ import sys
 
 from absl.flags import DEFINE_enum, DEFINE_integer, DEFINE_list, DEFINE_multi_string, FlagValues
 
-from launcher.analysis.export import csv_text, json_text
-from launcher.analysis.frame import Frame, NoSuchColumn
-from launcher.analysis.listing import Listing, Query, list_runs, list_settings
-from launcher.analysis.scan import scan, without_collections
-from launcher.analysis.table import print_table, write
-from launcher.analysis.values import counted
-from launcher.analysis.where import parse_conditions, select
+from launcher.analysis.load.frame import Frame, NoSuchColumn
+from launcher.analysis.load.scan import scan, without_collections
+from launcher.analysis.load.values import counted
+from launcher.analysis.load.where import parse_conditions, select
+from launcher.analysis.tables.export import csv_text, json_text
+from launcher.analysis.tables.listing import Listing, Query, list_runs, list_settings
+from launcher.analysis.tables.render import print_table, write
 from launcher.errors import UsageError
 
 

@@ -22,7 +22,7 @@ def define(values: flags.FlagValues) -> None:
 
 def _rows(configuration: "Configuration") -> Iterator[tuple[str, str, str, str]]:
     from launcher.config import registry
-    from launcher.config.annotations import describe
+    from launcher.config.convert.annotations import describe
     from launcher.config.literals import gin_text
 
     names, bindings = configuration.names, configuration.bindings
@@ -48,9 +48,9 @@ def _rows(configuration: "Configuration") -> Iterator[tuple[str, str, str, str]]
 
 
 def main(args: list[str], values: flags.FlagValues, function: Callable[..., Any] | None) -> int:
-    from launcher.driver.setup import make_setup
-    from launcher.runtime.in_process import open_session
-    from launcher.runtime.locate import job_of
+    from launcher.driver.arguments import make_setup
+    from launcher.job.code.locate import job_of
+    from launcher.job.in_process import open_session
 
     job = job_flags.job_argument(args, function)
     setup = make_setup(job if isinstance(job, str) else job_of(job)[0], **job_flags.keywords(values))

@@ -11,12 +11,12 @@ Only --over is averaged. Whatever else varies gets its own lines, or panels wher
 
 from absl.flags import DEFINE_list, DEFINE_string, FlagValues
 
-from launcher.analysis.chart import chart
+from launcher.analysis.plots.chart import chart
 from launcher.cli.ls import chosen_runs, define_where, report
 from launcher.errors import UsageError
 from launcher.extras import require
-from launcher.storage.atomic import write_bytes
-from launcher.storage.paths import as_path
+from launcher.storage.files.atomic import write_bytes
+from launcher.storage.files.paths import as_path
 
 
 def define(flags: FlagValues) -> None:
@@ -34,7 +34,7 @@ def main(args: list[str], flags: FlagValues) -> int:
     if file_format not in ("png", "svg", "pdf"):
         raise UsageError(f"--out: {flags.out} must end in .png, .svg or .pdf.")
     require("matplotlib", "analysis")
-    from launcher.analysis.draw import picture
+    from launcher.analysis.plots.draw import picture
 
     drawn = picture(
         chart(chosen_runs(args, flags), flags.y, flags.x, flags.by, flags.over, report), file_format

@@ -31,9 +31,9 @@ def _debug(error: BaseException) -> None:
 
 
 def main(args: list[str], values: flags.FlagValues, function: Callable[..., Any] | None) -> int:
+    from launcher.driver.arguments import make_setup
     from launcher.driver.run import run_once
-    from launcher.driver.setup import make_setup
-    from launcher.runtime.locate import job_of
+    from launcher.job.code.locate import job_of
 
     job = job_flags.job_argument(args, function)
     setup = make_setup(job if isinstance(job, str) else job_of(job)[0], **job_flags.keywords(values))

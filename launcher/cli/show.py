@@ -9,9 +9,9 @@ import sys
 
 from absl.flags import FlagValues
 
-from launcher.analysis.describe import describe
-from launcher.analysis.scan import find_run
-from launcher.analysis.table import write
+from launcher.analysis.load.scan import find_run
+from launcher.analysis.reports.describe import describe
+from launcher.analysis.tables.render import write
 from launcher.errors import UsageError
 
 

@@ -87,27 +87,29 @@ def define(values: flags.FlagValues) -> None:
 
 
 def main(args: list[str], values: flags.FlagValues, function: Callable[..., Any] | None) -> int:
-    from launcher.driver.control import Control
-    from launcher.driver.setup import make_setup
+    from launcher.driver.arguments import make_setup
     from launcher.driver.sweep import collect, run_sweep
-    from launcher.sweeps.search import parse_search
-    from launcher.sweeps.spaces import collect_points
+    from launcher.sweeps.options import SweepOptions
+    from launcher.sweeps.spaces.search import parse_search
+    from launcher.sweeps.spaces.space import collect_points
 
     job = job_flags.job_argument(args, function)
-    control = Control(**{field.name: getattr(values, field.name) for field in dataclasses.fields(Control)})
+    options = SweepOptions(
+        **{field.name: getattr(values, field.name) for field in dataclasses.fields(SweepOptions)}
+    )
     setup = make_setup(job if isinstance(job, str) else "", **job_flags.keywords(values))
     aim = {name: values[name].value for name in ("minimize", "maximize", "samples", "random")}
     search = parse_search(values.search, **aim)
     draws = None if search else values.samples
     points = collect_points(None, samples=draws, **{name: values[name].value for name in _SPACES})
     if function:
-        from launcher.driver.handover import handed_over
+        from launcher.driver.python_values import for_workers
 
-        setup = handed_over(setup, function, [])[0]
-    outcome = run_sweep(setup, points, control, search)
+        setup = for_workers(setup, function, [])[0]
+    outcome = run_sweep(setup, points, options, search)
     ids = outcome.ids
-    if ids and not control.dry_run and not control.detach:
-        from launcher.analysis.table import print_summary
+    if ids and not options.dry_run and not options.detach:
+        from launcher.analysis.tables.render import print_summary
 
         if len(ids) > _MOST_SUMMARISED:
             print(f"The first {_MOST_SUMMARISED} of {len(ids)} trials:")

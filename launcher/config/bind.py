@@ -9,7 +9,7 @@ from launcher.config.configuration import Configuration
 from launcher.config.hparams import Binding, Resolver
 from launcher.config.macros import for_uses, uses_of_macros
 from launcher.config.names import Names
-from launcher.config.text import as_typed
+from launcher.config.text.parse import as_typed
 from launcher.config.values import map_leaves, untyped
 from launcher.seeds import seed_generators
 

@@ -21,7 +21,7 @@ from launcher.config.names import Names
 from launcher.config.registry import Key
 from launcher.config.values import Macro, Reference, map_leaves
 from launcher.errors import UsageError, did_you_mean
-from launcher.storage.paths import absolute, as_path, list_names
+from launcher.storage.files.paths import absolute, as_path, list_names
 
 DYNAMIC = "__gin__.dynamic_registration"
 

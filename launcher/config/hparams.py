@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from launcher.config import registry
-from launcher.config.convert import convert
+from launcher.config.convert.to_parameter import convert
 from launcher.config.literals import stored
 from launcher.config.names import Names, links
 from launcher.config.registry import Key

@@ -1,1 +1,1 @@
-"""Runs and sweeps: plan, dispatch, collect."""
+"""`run`, `sweep` and `rerun`, from their arguments to their results."""

@@ -6,8 +6,8 @@ Only the points are known here. Which of their numbers the job needs as plain va
 from collections.abc import Sequence
 from typing import Any
 
-from launcher.backends.interface import Task
 from launcher.config.values import untyped
+from launcher.runs.events import Task
 from launcher.runs.spec import Trial
 
 

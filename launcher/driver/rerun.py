@@ -10,7 +10,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from launcher.analysis.compare import (
+from launcher.analysis.load.result_leaves import result_leaves
+from launcher.analysis.load.values import listing, printable
+from launcher.analysis.reports.compare import (
     SAME_INPUTS,
     Comparison,
     compare_inputs,
@@ -18,18 +20,16 @@ from launcher.analysis.compare import (
     compare_results,
     sections_text,
 )
-from launcher.analysis.leaves import result_leaves
-from launcher.analysis.sources import recovery
-from launcher.analysis.values import listing, printable
+from launcher.analysis.reports.recover_sources import recovery
 from launcher.config.hparams import Warn
+from launcher.driver.arguments import make_setup
 from launcher.driver.run import run_once
-from launcher.driver.setup import make_setup
 from launcher.errors import UsageError
+from launcher.job.code.locate import BUILT_IN, job_in_file, locate
 from launcher.runs.code import digest
 from launcher.runs.folder import CONFIG
 from launcher.runs.run import Run
 from launcher.runs.spec import Job
-from launcher.runtime.locate import BUILT_IN, job_in_file, locate
 
 
 @dataclass(frozen=True)

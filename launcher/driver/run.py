@@ -5,18 +5,18 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from launcher.config.hparams import Warn
-from launcher.driver.setup import Hparams, Locations, make_setup
+from launcher.driver.arguments import Hparams, Locations, make_setup
 from launcher.errors import UsageError
+from launcher.job.attempt import Attempt, Busy
+from launcher.job.code.importing import stop_if_importing
+from launcher.job.code.locate import job_of
+from launcher.job.execute import execute
+from launcher.job.in_process import clear_caches, open_session
+from launcher.job.process import signals
 from launcher.runs.folder import writable_output_dir
 from launcher.runs.run import Run
 from launcher.runs.spec import Setup
-from launcher.runtime import signals
-from launcher.runtime.attempt import Attempt, Busy
-from launcher.runtime.execute import execute
-from launcher.runtime.in_process import clear_caches, open_session
-from launcher.runtime.loading import stop_if_importing
-from launcher.runtime.locate import job_of
-from launcher.storage.paths import Location
+from launcher.storage.files.paths import Location
 
 
 def run_once(

@@ -4,26 +4,26 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from launcher.backends.interface import Backend
 from launcher.backends.local import LocalBackend
-from launcher.driver.control import Control
-from launcher.driver.dispatch import Dispatcher
-from launcher.driver.plan import parse_shard, plan_sweep
-from launcher.driver.progress import Progress
-from launcher.driver.report import Outcome, announce, say
-from launcher.driver.setup import Hparams, Locations, make_setup
+from launcher.driver.arguments import Hparams, Locations, make_setup
 from launcher.errors import warn
+from launcher.job.process import signals
+from launcher.runs.events import Backend
 from launcher.runs.folder import earlier_record, true_record, writable_output_dir
 from launcher.runs.run import Run
 from launcher.runs.spec import Setup
-from launcher.runtime import signals
-from launcher.storage.paths import Location, as_path, list_names
-from launcher.sweeps.search import Search, parse_search
-from launcher.sweeps.spaces import collect_points
+from launcher.storage.files.paths import Location, as_path, list_names
+from launcher.sweeps.announce import Outcome, announce, say
+from launcher.sweeps.loop import Dispatcher
+from launcher.sweeps.options import SweepOptions
+from launcher.sweeps.planner import parse_shard, plan_sweep
+from launcher.sweeps.progress import Progress
+from launcher.sweeps.spaces.search import Search, parse_search
+from launcher.sweeps.spaces.space import collect_points
 
 if TYPE_CHECKING:
     from launcher.analysis.study import Runs
-    from launcher.backends.dask import DaskBackend
+    from launcher.backends.dask.backend import DaskBackend
 
 Points = Sequence[Mapping[str, Any]]
 
@@ -33,114 +33,116 @@ def _close(backend: Backend) -> None:
         backend.close()
 
 
-def _reach_cluster(setup: Setup, control: Control, stack: contextlib.ExitStack) -> Any:
+def _reach_cluster(setup: Setup, options: SweepOptions, stack: contextlib.ExitStack) -> Any:
     """Fails before the job has been imported, which may be slow. For Dask, returns the client."""
-    if control.backend == "slurm":
-        from launcher.backends import slurm, slurm_ledger
+    if options.backend == "slurm":
+        from launcher.backends.slurm import commands, ledger
 
-        slurm.check_available(slurm_ledger.ledger_folder(setup.output_dir))
-    if control.backend == "dask" and not control.dry_run:
-        from launcher.backends.dask import connected
+        commands.check_available(ledger.ledger_folder(setup.output_dir))
+    if options.backend == "dask" and not options.dry_run:
+        from launcher.backends.dask.backend import connected
 
-        return stack.enter_context(connected(control.scheduler))
+        return stack.enter_context(connected(options.scheduler))
     return None
 
 
-def _dask_backend(client: Any, setup: Setup, control: Control, stack: contextlib.ExitStack) -> "DaskBackend":
-    from launcher.backends.dask import DaskBackend
-    from launcher.backends.shipment import pack
+def _dask_backend(
+    client: Any, setup: Setup, options: SweepOptions, stack: contextlib.ExitStack
+) -> "DaskBackend":
+    from launcher.backends.dask.backend import DaskBackend
+    from launcher.backends.source_bundle import pack
 
-    packed = pack(setup, warn, timeout=control.timeout, isolate=control.isolate)
-    backend = DaskBackend(client, setup.output_dir, packed, workers=control.workers)
+    packed = pack(setup, warn, timeout=options.timeout, isolate=options.isolate)
+    backend = DaskBackend(client, setup.output_dir, packed, workers=options.workers)
     stack.callback(_close, backend)
     backend.start()
     return backend
 
 
 @contextlib.contextmanager
-def _dispatching(backend: Backend, progress: Progress, control: Control) -> Iterator[Dispatcher]:
-    dispatcher = Dispatcher(backend, progress, retries=control.retries, fail_fast=control.fail_fast)
+def _dispatching(backend: Backend, progress: Progress, options: SweepOptions) -> Iterator[Dispatcher]:
+    dispatcher = Dispatcher(backend, progress, retries=options.retries, fail_fast=options.fail_fast)
     with progress:
         try:
             yield dispatcher
         except KeyboardInterrupt:
-            progress.say(f"Interrupted after {progress.done} of {progress.total}. {control.how_to_go_on}")
+            progress.say(f"Interrupted after {progress.done} of {progress.total}. {options.how_to_go_on}")
             raise
         if dispatcher.stopped and (unfinished := progress.total - progress.done - progress.failed):
             progress.say(f"--fail_fast: stopped with {unfinished} of {progress.total} unfinished.")
 
 
-def _planner(setup: Setup, control: Control, most: int, stack: contextlib.ExitStack) -> LocalBackend:
+def _planner(setup: Setup, options: SweepOptions, most: int, stack: contextlib.ExitStack) -> LocalBackend:
     """The local workers. A sweep on a cluster has one too, which only checks its points."""
     local = LocalBackend(
         setup,
-        workers=control.workers,
-        most=most if control.backend == "local" else 1,
-        timeout=control.timeout,
-        isolate=control.isolate,
+        workers=options.workers,
+        most=most if options.backend == "local" else 1,
+        timeout=options.timeout,
+        isolate=options.isolate,
     )
     stack.callback(_close, local)
-    if not control.dry_run and len(list_names(setup.output_dir)) < most:
+    if not options.dry_run and len(list_names(setup.output_dir)) < most:
         local.warm_up()
     return local
 
 
-def _run_points(setup: Setup, points: Points, control: Control, stack: contextlib.ExitStack) -> Outcome:
-    client = _reach_cluster(setup, control, stack)
-    local = _planner(setup, control, len(points), stack)
+def _run_points(setup: Setup, points: Points, options: SweepOptions, stack: contextlib.ExitStack) -> Outcome:
+    client = _reach_cluster(setup, options, stack)
+    local = _planner(setup, options, len(points), stack)
     setup, ids, notices = local.check(points)
     for notice in notices:
         warn(notice)
-    if control.backend != "local":
+    if options.backend != "local":
         _close(local)
-    plan = plan_sweep(setup, points, ids, rerun=control.rerun, shard=parse_shard(control.shard))
-    if control.backend == "slurm":
-        from launcher.driver.slurm import sweep_on_slurm
+    plan = plan_sweep(setup, points, ids, rerun=options.rerun, shard=parse_shard(options.shard))
+    if options.backend == "slurm":
+        from launcher.backends.slurm.backend import sweep_on_slurm
 
-        return sweep_on_slurm(setup, plan, control, notices)
-    if not plan.trials or control.dry_run:
-        announce(plan, setup.output_dir, dry_run=control.dry_run)
+        return sweep_on_slurm(setup, plan, options, notices)
+    if not plan.trials or options.dry_run:
+        announce(plan, setup.output_dir, dry_run=options.dry_run)
         return Outcome(list(plan.points), True)
 
     output_dir = writable_output_dir(setup.output_dir)
-    backend = local if client is None else _dask_backend(client, setup, control, stack)
+    backend = local if client is None else _dask_backend(client, setup, options, stack)
     announce(plan, setup.output_dir, dry_run=False)
     progress = Progress(len(plan.trials), output_dir, said=notices)
-    with _dispatching(backend, progress, control) as dispatcher:
-        dispatcher.add(control.tasks(plan.trials, backend.size))
+    with _dispatching(backend, progress, options) as dispatcher:
+        dispatcher.add(options.tasks(plan.trials, backend.size))
         dispatcher.run()
     return Outcome(list(plan.points), not progress.failed)
 
 
 def _run_search(
-    setup: Setup, search: Search, points: Points, control: Control, stack: contextlib.ExitStack
+    setup: Setup, search: Search, points: Points, options: SweepOptions, stack: contextlib.ExitStack
 ) -> Outcome:
-    from launcher.driver.search import Searcher, check_search
+    from launcher.sweeps.search_sampler import Searcher, check_search
 
-    examples = check_search(search, points, control)
-    client = _reach_cluster(setup, control, stack)
-    local = _planner(setup, control, search.samples * len(points), stack)
+    examples = check_search(search, points, options)
+    client = _reach_cluster(setup, options, stack)
+    local = _planner(setup, options, search.samples * len(points), stack)
     setup, _, notices = local.check(examples)
     for notice in notices:
         warn(notice)
-    searcher = Searcher(setup, search, points, control, local.identify)
-    if not searcher.trials_left or control.dry_run:
+    searcher = Searcher(setup, search, points, options, local.identify)
+    if not searcher.trials_left or options.dry_run:
         return searcher.outcome(succeeded=True)
 
     output_dir = writable_output_dir(setup.output_dir)
-    backend = local if client is None else _dask_backend(client, setup, control, stack)
+    backend = local if client is None else _dask_backend(client, setup, options, stack)
     progress = Progress(searcher.trials_left, output_dir, said=notices)
-    with _dispatching(backend, progress, control) as dispatcher:
+    with _dispatching(backend, progress, options) as dispatcher:
         searcher.run(backend, dispatcher, progress)
     return searcher.outcome(succeeded=not progress.failed)
 
 
-def run_sweep(setup: Setup, points: Points, control: Control, search: Search | None = None) -> Outcome:
+def run_sweep(setup: Setup, points: Points, options: SweepOptions, search: Search | None = None) -> Outcome:
     """Runs what is left of the sweep. With a `search`, each of its settings is tried at all of `points`."""
     with signals.interruptible(), contextlib.ExitStack() as stack:
         if search:
-            return _run_search(setup, search, points, control, stack)
-        return _run_points(setup, points, control, stack)
+            return _run_search(setup, search, points, options, stack)
+        return _run_points(setup, points, options, stack)
 
 
 def collect(output_dir: Location, ids: Iterable[str]) -> "Runs":
@@ -193,11 +195,11 @@ def sweep(
     that fails is reported and comes back with its status; it raises nothing. `scheduler` may also be a
     `distributed.Client`. With `detach`, only the runs that have begun come back.
     """
-    from launcher.driver.handover import handed_over
-    from launcher.runtime.loading import stop_if_importing
+    from launcher.driver.python_values import for_workers
+    from launcher.job.code.importing import stop_if_importing
 
     stop_if_importing()
-    control = Control(
+    options = SweepOptions(
         workers=workers,
         isolate=isolate,
         fuse=fuse,
@@ -229,9 +231,9 @@ def sweep(
     draws = None if searched else samples
     listed = collect_points(space, grid=grid, zip=zip, random=random, samples=draws, points=points)
     # The options of a search travel to the workers as the values of points do.
-    options = searched.options if searched else {}
-    setup, (options, *fit) = handed_over(setup, job, [options, *listed])
-    outcome = run_sweep(setup, fit, control, searched and searched.with_options(options))
+    choices = searched.options if searched else {}
+    setup, (choices, *fit) = for_workers(setup, job, [choices, *listed])
+    outcome = run_sweep(setup, fit, options, searched and searched.with_options(choices))
     if outcome.conclusion:
         say(outcome.conclusion)
     return collect(setup.output_dir, outcome.ids)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.runs.folder import HIDDEN
-from launcher.storage.atomic import write_bytes
+from launcher.storage.files.atomic import write_bytes
 
 SESSION = "<session>"
 """Stands for the code of a notebook or a prompt, which has no file."""

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from launcher.errors import UsageError
 from launcher.runs.record import RECORD, DamagedRecord, NewerRecord, Record, now, read_record, write_record
-from launcher.storage.atomic import move, remove, write_bytes
+from launcher.storage.files.atomic import move, remove, write_bytes
+from launcher.storage.files.locks import is_locked, try_lock
+from launcher.storage.files.paths import Location, absolute, as_path, list_names
 from launcher.storage.journal import CHECKPOINTS as CHECKPOINTS
-from launcher.storage.journal import METRICS as METRICS
-from launcher.storage.locks import is_locked, try_lock
-from launcher.storage.paths import Location, absolute, as_path, list_names
+from launcher.storage.metrics.run_log import METRICS as METRICS
 
 RESULTS = "results.h5"
 CONFIG = "config.gin"

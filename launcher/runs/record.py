@@ -9,7 +9,7 @@ from typing import Any
 
 from launcher.config.values import Text
 from launcher.errors import UsageError
-from launcher.storage.atomic import write_bytes
+from launcher.storage.files.atomic import write_bytes
 
 FORMAT = 1
 RECORD = "run.json"

@@ -112,7 +112,7 @@ class Run:
     @cached_property
     def results(self) -> dict[str, Any]:
         """What the job returned, as `h5_to_dict` reads it."""
-        from launcher.storage.plain import h5_to_dict
+        from launcher.storage.results.api import h5_to_dict
 
         path = self.dir / folder.RESULTS
         if self.status != "done" and not path.exists():
@@ -124,7 +124,7 @@ class Run:
     @cached_property
     def history(self) -> dict[str, dict[str, Any]]:
         """What the job logged: for each metric, its `step` and `value` arrays."""
-        from launcher.storage.journal import read_history
+        from launcher.storage.metrics.run_log import read_history
 
         return read_history(self.dir / folder.METRICS)
 

@@ -15,12 +15,14 @@ from typing import Any, Literal
 import numpy as np
 
 from launcher.errors import UsageError
-from launcher.storage import atomic, exact, journal
-from launcher.storage.hdf5 import BadFile, open_h5
-from launcher.storage.hosts import is_first_process
-from launcher.storage.nodes import build
-from launcher.storage.paths import Location, absolute, list_names
-from launcher.storage.templates import fill
+from launcher.storage.files import atomic
+from launcher.storage.files.hdf5 import BadFile, open_h5
+from launcher.storage.files.paths import Location, absolute, list_names
+from launcher.storage.files.writing_process import is_first_process
+from launcher.storage.metrics import run_log
+from launcher.storage.pytrees import encoding
+from launcher.storage.pytrees.nodes import build
+from launcher.storage.pytrees.templates import fill
 
 _NAME = re.compile(r"(\d+)_step(-?\d+)(?:_(min|max)(nan|-?inf|-?\d+(?:\.\d+)?(?:e[+-]\d+)?))?\.h5")
 _UNFINISHED = re.compile(r"\.\d+_step.*\.tmp")
@@ -72,7 +74,7 @@ class Checkpoints:
         """Saves the pytrees `state` and `metadata`, in place of any checkpoint of the same step."""
         step = _whole_number(step, "step")
         metric = None if metric is None else _real_number(metric)
-        rows = journal.before_checkpoint(step)
+        rows = run_log.before_checkpoint(step)
         if self._directory is None or not is_first_process():
             return
         names = list_names(self._directory)
@@ -84,7 +86,9 @@ class Checkpoints:
         serial = entries[-1].serial + 1 if entries else 0
         name = f"{serial:06d}_step{step}{'' if metric is None else f'_{self._mode}{metric!r}'}.h5"
         about = {"step": step, "metric": metric, "rows": rows}
-        exact.write_trees(self._directory / name, {"tree": state, "metadata": metadata, "checkpoint": about})
+        encoding.write_trees(
+            self._directory / name, {"tree": state, "metadata": metadata, "checkpoint": about}
+        )
 
         sound = _current([entry for entry in entries if entry.name not in self._damaged] + _parse([name]))
         kept = {*sound[-self._keep :], *_ranked(sound)[:1]}
@@ -156,13 +160,13 @@ class Checkpoints:
 
 def _load(path: Path, like: Any) -> Checkpoint:
     with open_h5(path) as file:
-        trees = exact.read_trees(file, path)
+        trees = encoding.read_trees(file, path)
         if "checkpoint" not in trees:
             raise BadFile(f"{path} is a pytree, but not a checkpoint.")
         about = build(trees["checkpoint"], path)
         state = build(trees["tree"], path) if like is None else fill(trees["tree"], like, path)
         metadata = build(trees["metadata"], path)
-    journal.after_restore(about["rows"])
+    run_log.after_restore(about["rows"])
     return Checkpoint(about["step"], state, about["metric"], metadata)
 
 

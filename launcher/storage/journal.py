@@ -1,115 +1,19 @@
-"""What a job keeps as it goes: `current_run().log` and `current_run().checkpoints`.
-
-Most jobs use neither, so NumPy and h5py are imported only by those that do.
-"""
+"""What a job keeps in its folder as it goes: logged metrics and checkpoints."""
 
 import functools
-import os
-import threading
-import weakref
-from collections.abc import Mapping
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from launcher.errors import UsageError
-from launcher.storage.paths import Location, absolute, as_path
+from launcher.storage.metrics.run_log import RunLog
 
 if TYPE_CHECKING:
-    import numpy as np
-
     from launcher.storage.checkpoints import Checkpoints
-    from launcher.storage.recorder import Recorder
 
-METRICS = "metrics.h5"
 CHECKPOINTS = "checkpoints"
 
-_open_journals: "weakref.WeakSet[Journal]" = weakref.WeakSet()
-os.register_at_fork(after_in_child=_open_journals.clear)
 
-
-class Journal:
-    """The metrics and checkpoints in a run's folder. Any that are there belong to the attempt being resumed.
-
-    Without a folder everything works and nothing is written.
-    """
-
-    def __init__(self, directory: Path | None) -> None:
-        self._directory = None if directory is None else absolute(directory)
-        self._metrics = None if self._directory is None else self._directory / METRICS
-        self._recorder: Recorder | None = None
-        self._saved_step: int | None = None
-        self._lock = threading.RLock()
-        self._pid = os.getpid()
-        _open_journals.add(self)
-
-    def log(self, /, step: Any = None, **values: Any) -> None:
-        """Records `values` at `step`, or with no step, each at the step after its own last one."""
-        if self._directory is not None and self._pid != os.getpid():
-            raise UsageError("A forked process cannot log to its parent's run. Send the parent the values.")
-        (self._recorder or self._start()).log(step, values)
-
+class Journal(RunLog):
     @functools.cached_property
     def checkpoints(self) -> "Checkpoints":
         from launcher.storage.checkpoints import Checkpoints
 
         return Checkpoints(None if self._directory is None else self._directory / CHECKPOINTS)
-
-    def close(self) -> dict[str, bool | int | float | str]:
-        """Writes what is left, or warns that it cannot, and returns the last value of each scalar metric."""
-        _open_journals.discard(self)
-        recorder = self._in_use() if self._pid == os.getpid() else None
-        return {} if recorder is None else recorder.close()
-
-    def _start(self) -> "Recorder":
-        from launcher.storage.recorder import Recorder
-
-        with self._lock:
-            if self._recorder is None:
-                self._recorder = Recorder(self._metrics)
-                if self._saved_step is not None:  # The job saved before it first logged.
-                    self._recorder.checkpoint(self._saved_step)
-                if self not in _open_journals:
-                    self._recorder.close()
-            return self._recorder
-
-    def _in_use(self) -> "Recorder | None":
-        if self._recorder is None and self._metrics is not None and self._metrics.exists():
-            return self._start()
-        return self._recorder
-
-
-def read_history(path: Location) -> "dict[str, dict[str, np.ndarray]]":
-    """The `step` and `value` arrays of each metric, by '/'-joined name; {} if there is no file."""
-    from launcher.storage.history import read
-
-    return read(as_path(path))
-
-
-def fetch_logged_arrays() -> None:
-    """Brings to the host each logged value that is still on a device. Call it before deleting new arrays."""
-    for journal in list(_open_journals):
-        if journal._recorder is not None:
-            journal._recorder.fetch()
-
-
-def before_checkpoint(step: int) -> dict[str, dict[str, int]]:
-    """Writes every open log, and returns each metric's number of rows, by run, for the checkpoint to keep."""
-    rows = {name: recorder.checkpoint(step) for name, recorder in _recorders()}
-    for journal in list(_open_journals):
-        journal._saved_step = step
-    return rows
-
-
-def after_restore(rows: Mapping[str, Mapping[str, int]]) -> None:
-    """Makes a resumed run's log continue from `rows`, which `before_checkpoint` once returned."""
-    for name, recorder in _recorders():
-        if name in rows:  # Or the checkpoint is another run's, such as pretrained weights.
-            recorder.restored(rows[name])
-
-
-def _recorders() -> "list[tuple[str, Recorder]]":
-    return [
-        (journal._directory.name, recorder)
-        for journal in list(_open_journals)
-        if journal._directory is not None and (recorder := journal._in_use())
-    ]

@@ -1,1 +1,1 @@
-"""Spaces of points, and adaptive search."""
+"""The sweep loop, and what feeds it: samplers and the planner."""

@@ -10,9 +10,9 @@ from launcher.cli import app
 from launcher.runs.code import Code
 from launcher.runs.record import write_record
 from launcher.runs.spec import run_id
-from launcher.storage.atomic import write_bytes
+from launcher.storage.files.atomic import write_bytes
 from launcher.storage.journal import Journal
-from launcher.storage.plain import save_results
+from launcher.storage.results.api import save_results
 
 
 @dataclass

@@ -16,14 +16,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from launcher import load_runs
-from launcher.analysis.listing import Field, Listing
-from launcher.analysis.table import print_summary, table_text
-from launcher.analysis.where import parse_conditions
+from launcher.analysis.load.where import parse_conditions
+from launcher.analysis.tables.listing import Field, Listing
+from launcher.analysis.tables.render import print_summary, table_text
 from launcher.config.values import untyped
 from launcher.errors import UsageError
-from launcher.storage.atomic import write_bytes
-from launcher.storage.locks import try_lock
-from launcher.storage.paths import as_path
+from launcher.storage.files.atomic import write_bytes
+from launcher.storage.files.locks import try_lock
+from launcher.storage.files.paths import as_path
 
 QUICK = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 from launcher import load_runs
-from launcher.analysis.axes import setting_scale, wants_log
-from launcher.analysis.chart import chart
-from launcher.analysis.draw import figure
-from launcher.analysis.frame import Frame
+from launcher.analysis.load.frame import Frame
+from launcher.analysis.plots.axes import setting_scale, wants_log
+from launcher.analysis.plots.chart import chart
+from launcher.analysis.plots.draw import figure
 
 
 def drawn(y=(), x=(), by=(), over=("seed",), notes=None):

@@ -4,7 +4,7 @@ import shutil
 import numpy as np
 import pytest
 
-from launcher.analysis.compare import difference
+from launcher.analysis.reports.compare import difference
 from launcher.runs.code import Code
 
 

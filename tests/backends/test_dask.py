@@ -273,8 +273,8 @@ def test_the_job_runs_where_its_project_and_working_directory_are_not(project, c
 def test_a_fused_sweep_gives_the_results_of_an_ordinary_one(project, cluster):
     job = """
         import jax.numpy as jnp
-        from launcher.backends import fused_task
-        fused_task._SECONDS_OF_A_LONG_TRIAL *= 100  # A busy machine must not make a trial count as long.
+        from launcher.fuse import runner
+        runner._SECONDS_OF_A_LONG_TRIAL *= 100  # A busy machine must not make a trial count as long.
         def f(x=1.0):
             return {"y": jnp.arange(3.0) * x}
     """

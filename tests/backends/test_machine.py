@@ -31,8 +31,8 @@ def test_each_visible_gpu_gets_a_worker_that_sees_only_it(tmp_path, monkeypatch)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delenv("JAX_PLATFORMS")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,5,7")
-    assert [slot.environment["CUDA_VISIBLE_DEVICES"] for slot in machine.slots(None, 100)] == ["2", "5", "7"]
-    shared = machine.slots(4, 100)[3].environment
+    assert [slot.environment["CUDA_VISIBLE_DEVICES"] for slot in machine.shares(None, 100)] == ["2", "5", "7"]
+    shared = machine.shares(4, 100)[3].environment
     assert (shared["CUDA_VISIBLE_DEVICES"], shared["XLA_PYTHON_CLIENT_PREALLOCATE"]) == ("2", "false")
 
 

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 import launcher
-from launcher.backends.interface import Finished, Notice, Started
-from launcher.backends.slurm_ledger import Report, as_event, read_manifest, write_manifest
-from launcher.backends.slurm_options import parse_options, seconds
+from launcher.backends.slurm.ledger import Report, as_event, read_manifest, write_manifest
+from launcher.backends.slurm.options import parse_options, seconds
+from launcher.runs.events import Finished, Notice, Started
 from launcher.runs.spec import Trial
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "slurm_v1"

@@ -15,8 +15,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from typing_extensions import TypeAliasType
 
-from launcher.config.convert import convert
-from launcher.config.text import parse_typed
+from launcher.config.convert.to_parameter import convert
+from launcher.config.text.parse import parse_typed
 from launcher.config.values import Macro, Reference
 from launcher.errors import UsageError
 

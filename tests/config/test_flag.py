@@ -7,7 +7,7 @@ import yaml
 from absl import flags
 
 import launcher
-from launcher.config.text import as_typed
+from launcher.config.text.parse import as_typed
 from launcher.config.values import Typed
 
 

@@ -9,7 +9,7 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from launcher.config.text import as_typed, parse_typed
+from launcher.config.text.parse import as_typed, parse_typed
 from launcher.config.values import Macro, Reference, untyped
 from launcher.errors import UsageError
 
@@ -152,9 +152,11 @@ def test_as_typed_takes_text_mappings_and_none():
 
 
 def test_parsing_and_spaces_load_nothing_heavy():
-    code = "import sys, launcher.config.convert, launcher.sweeps.spaces; print(*sys.modules)"
+    code = (
+        "import sys, launcher.config.convert.to_parameter, launcher.sweeps.spaces.space; print(*sys.modules)"
+    )
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert "launcher.config.text" in loaded and not {"absl", "gin", "jax", "numpy"} & set(loaded)
+    assert "launcher.config.text.parse" in loaded and not {"absl", "gin", "jax", "numpy"} & set(loaded)
 
 
 def data(text):

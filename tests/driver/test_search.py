@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import launcher
-from launcher.sweeps.search import Study, parse_search
+from launcher.sweeps.spaces.search import Study, parse_search
 
 BOWL = """
     import math

@@ -261,7 +261,7 @@ def test_a_function_redefined_in_a_notebook_makes_its_results_stale(project):
 
 
 def test_a_sweep_resumes_on_an_object_store_with_its_gin_file_there(project, job, s3_url):
-    from launcher.storage.atomic import write_bytes
+    from launcher.storage.files.atomic import write_bytes
 
     write_bytes(f"{s3_url}/base.gin", b"f.name = 'remote'")
     options = {"output_dir": f"{s3_url}/runs", "gin_files": [f"{s3_url}/base.gin"], "workers": 1}

@@ -6,9 +6,9 @@ import random
 
 import pytest
 
-from launcher.analysis.values import identity
+from launcher.analysis.load.values import identity
 from launcher.config.literals import recorded_value
-from launcher.config.scalars import read_scalar
+from launcher.config.text.scalars import read_scalar
 from launcher.config.values import Macro, Reference, Text, is_link, map_leaves
 from launcher.runs.record import DamagedRecord, parse_record, read_record, to_json, write_record
 from launcher.runs.run import Run

@@ -3,8 +3,8 @@ import tempfile
 
 import pytest
 
-from launcher.storage import atomic
-from launcher.storage.paths import as_path, is_remote, list_names
+from launcher.storage.files import atomic
+from launcher.storage.files.paths import as_path, is_remote, list_names
 
 
 @pytest.fixture(params=["local", "s3"])

@@ -10,8 +10,8 @@ import pytest
 
 from launcher import Checkpoints, load_pytree
 from launcher.errors import UsageError
-from launcher.storage.hdf5 import BadFile
-from launcher.storage.paths import list_names
+from launcher.storage.files.hdf5 import BadFile
+from launcher.storage.files.paths import list_names
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "run_v1" / "checkpoints"
 

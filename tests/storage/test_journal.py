@@ -13,9 +13,10 @@ import pytest
 
 from launcher import Checkpoints, H5Logger, delete_device_buffers, h5_to_dict
 from launcher.errors import UsageError
-from launcher.storage import recorder
-from launcher.storage.journal import Journal, read_history
-from launcher.storage.paths import as_path
+from launcher.storage.files.paths import as_path
+from launcher.storage.journal import Journal
+from launcher.storage.metrics import recorder
+from launcher.storage.metrics.run_log import read_history
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "run_v1"
 
@@ -51,7 +52,8 @@ def test_metrics_keep_their_own_steps_and_close_gives_the_last_scalars(tmp_path)
 def test_an_unused_journal_costs_no_import_file_or_thread(project):
     code = """if True:
         import pathlib, sys, threading
-        from launcher.storage.journal import Journal, read_history
+        from launcher.storage.journal import Journal
+        from launcher.storage.metrics.run_log import read_history
         journal = Journal(pathlib.Path("run"))
         assert threading.active_count() == 1 and journal.close() == {}
         assert not {"numpy", "h5py", "jax"} & set(sys.modules)

@@ -13,15 +13,15 @@ from pathlib import Path
 import pytest
 
 from launcher.errors import UsageError
-from launcher.storage import leases
-from launcher.storage.atomic import write_bytes
-from launcher.storage.locks import is_locked, try_lock
-from launcher.storage.paths import as_path, list_names
+from launcher.storage.files import leases
+from launcher.storage.files.atomic import write_bytes
+from launcher.storage.files.locks import is_locked, try_lock
+from launcher.storage.files.paths import as_path, list_names
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "lease_v1.json"
 HOLDER = """
 import errno, fcntl, os, sys
-from launcher.storage.locks import try_lock
+from launcher.storage.files.locks import try_lock
 
 def refuse(*args):
     raise OSError(errno.ENOLCK, "No locks available")
@@ -145,7 +145,7 @@ def test_one_of_many_rivals_takes_over_a_dead_lease(tmp_path):
 
 
 def test_the_store_lets_only_the_first_writer_create_a_lease(s3_url):
-    from launcher.storage import remote
+    from launcher.storage.files import remote
 
     path = as_path(s3_url) / "lock"
     remote.create(path, b"first")

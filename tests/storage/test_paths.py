@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from launcher.errors import UsageError
-from launcher.storage.atomic import write_bytes
-from launcher.storage.paths import absolute, as_path, is_remote, list_names
+from launcher.storage.files.atomic import write_bytes
+from launcher.storage.files.paths import absolute, as_path, is_remote, list_names
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 
 from launcher import h5_to_dict, load_h5py, save_h5py
 from launcher.errors import UsageError
-from launcher.storage.atomic import write_bytes
+from launcher.storage.files.atomic import write_bytes
 
 
 @pytest.fixture

@@ -21,7 +21,7 @@ from hypothesis.extra import numpy as arrays
 
 from launcher import h5_to_dict, load_h5py, load_pytree, save_h5py, save_pytree
 from launcher.errors import UsageError
-from launcher.storage.hdf5 import BadFile
+from launcher.storage.files.hdf5 import BadFile
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "pytree_v1.h5"
 Point = collections.namedtuple("Point", "z a m")
@@ -395,7 +395,7 @@ def test_a_template_recovers_the_bfloat16_that_numpy_saved_as_bytes(tmp_path):
 
 
 def test_pytrees_and_pairs_on_an_object_store(s3_url, tmp_path):
-    from launcher.storage.atomic import write_bytes
+    from launcher.storage.files.atomic import write_bytes
 
     assert fingerprint(round_trip(f"{s3_url}/tree.h5", golden_tree())) == fingerprint(golden_tree())
     write_pair(tmp_path, [np.ones(2)])

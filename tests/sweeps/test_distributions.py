@@ -4,8 +4,8 @@ import pytest
 from launcher import sampled
 from launcher.config.values import untyped
 from launcher.errors import UsageError
-from launcher.sweeps.distributions import Choice, LogUniform, RandInt, Uniform, parse_distributions
-from launcher.sweeps.spaces import collect_points
+from launcher.sweeps.spaces.distributions import Choice, LogUniform, RandInt, Uniform, parse_distributions
+from launcher.sweeps.spaces.space import collect_points
 
 TEXT = "lr: loguniform(1e-4, 1e-1), u: uniform(0, 1), n: randint(0, 100), act: choice(a, b, c)"
 

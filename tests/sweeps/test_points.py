@@ -6,10 +6,10 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from launcher.config.convert import convert
+from launcher.config.convert.to_parameter import convert
 from launcher.config.values import untyped
 from launcher.errors import UsageError
-from launcher.sweeps.spaces import collect_points
+from launcher.sweeps.spaces.space import collect_points
 
 POINTS = [{"lr": 0.001, "name": "café"}, {"lr": 2, "sizes": [1, None]}]
 YAML = "# Two points\n- lr: 1e-3\n  name: café\n- lr: 2\n  sizes:\n  - 1\n  - None\n"

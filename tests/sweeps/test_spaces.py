@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from launcher import YAMLDictParser, grid, sampled, zipped
-from launcher.config.convert import convert
+from launcher.config.convert.to_parameter import convert
 from launcher.config.values import Reference, untyped
 from launcher.errors import UsageError
-from launcher.sweeps.spaces import collect_points
+from launcher.sweeps.spaces.space import collect_points
 
 
 def axis(text):

@@ -179,7 +179,7 @@ def test_gin_knows_them_once_a_file_imports_the_toolkit_and_jax_stays_unloaded(p
         '''
         import sys
         import gin
-        import launcher.runtime.buffers, launcher.seeds
+        import launcher.job.process.buffers, launcher.seeds
         assert "launcher.toolkit" not in sys.modules
 
         @gin.configurable

@@ -1,0 +1,1 @@
+"""Reading runs from disk into columns, and selecting and ranking them."""

@@ -1,0 +1,317 @@
+"""Runs as columns: their hparams, their metrics and a few facts, with the names that these go by."""
+
+import math
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+from launcher.analysis.load.defaults import Defaults
+from launcher.analysis.load.run_quality import Quality, error_text, quality_of
+from launcher.analysis.load.values import ABSENT, distinct_texts, factorize, listing
+from launcher.errors import UsageError, did_you_mean
+from launcher.runs.code import changed_files
+from launcher.runs.run import Run, followed, function_name, readings
+
+Kind = Literal["hparams", "metrics", "run"]
+
+FACTS = ("id", "status", "stale", "non_finite", "job", "seconds", "started", "error")
+_RESERVED = {*FACTS[:5], "seed"}
+"""The other facts give their bare names up to a metric or an hparam."""
+
+
+class NoSuchColumn(UsageError):
+    """A name that no run has."""
+
+
+@dataclass(frozen=True, eq=False)
+class Column:
+    kind: Kind
+    key: str
+    label: str
+    """The shortest name that means this column alone."""
+    compute: Callable[[Kind, str], list[Any]]
+
+    @cached_property
+    def values(self) -> list[Any]:
+        return self.compute(self.kind, self.key)
+
+    @cached_property
+    def _factors(self) -> tuple[list[Any], list[int]]:
+        return factorize(self.values)
+
+    @property
+    def distinct(self) -> list[Any]:
+        """The values, each once, in order."""
+        return self._factors[0]
+
+    @property
+    def codes(self) -> list[int]:
+        """Each run's place in `distinct`."""
+        return self._factors[1]
+
+    @cached_property
+    def texts(self) -> list[str]:
+        """How to write each of `distinct`."""
+        return distinct_texts(self.distinct)
+
+    @property
+    def is_setting(self) -> bool:
+        return self.kind == "hparams" or (self.kind, self.key) == ("run", "job")
+
+    @property
+    def is_result(self) -> bool:
+        """Whether a crash can flatter it."""
+        return self.kind == "metrics" or (self.kind, self.key) == ("run", "seconds")
+
+
+class Frame:
+    """Columns are computed when first used. A subset still knows the columns that only its `parent` has."""
+
+    def __init__(self, runs: Sequence[Run], parent: "Frame | None" = None) -> None:
+        self.runs = runs
+        self._parent = parent
+        self._records = [run._record for run in runs]
+        self._as_written: dict[str, list[Any]] = {}
+        self._defaults: Defaults = parent._defaults if parent else Defaults()
+        self._changed: dict[tuple[str, str], list[str]] = parent._changed if parent else {}
+
+    def subset(self, rows: Iterable[int]) -> "Frame":
+        return Frame([self.runs[row] for row in rows], self)
+
+    @property
+    def whole(self) -> "Frame":
+        """The frame that this one is a subset of, however often it was narrowed."""
+        return self._parent.whole if self._parent else self
+
+    def changed_files(self, row: int) -> list[str]:
+        """The source files that differ from what a run loaded."""
+        code = self._records[row]["code"]
+        if not code:
+            return []
+        if (place := (code["fingerprint"], code["root"])) not in self._changed:
+            self._changed[place] = changed_files(code)
+        return self._changed[place]
+
+    @cached_property
+    def standings(self) -> list[Quality]:
+        standings = []
+        for row, record in enumerate(self._records):
+            non_finite = bool(record.get("non_finite"))
+            for value in record["metrics"].values():
+                if type(value) is float and not math.isfinite(value):
+                    non_finite = True
+            stale = record["status"] == "done" and bool(self.changed_files(row))
+            standings.append(quality_of(record["status"], non_finite, stale))
+        return standings
+
+    @cached_property
+    def _functions(self) -> set[str]:
+        jobs = {record["job"]["name"]: record["job"] for record in self._records}
+        return set(map(function_name, jobs.values()))
+
+    def _readings(self, name: str, keys: Collection[str]) -> list[str]:
+        return readings(name, keys, self._functions)
+
+    def _short(self, key: str, keys: Sequence[str], taken: set[str]) -> str:
+        bare = key[1:] if key.startswith("%") else key.rpartition(".")[2]
+        return bare if bare not in taken and "/" not in key and self._readings(bare, keys) == [key] else key
+
+    @cached_property
+    def _columns(self) -> dict[Kind, dict[str, Column]]:
+        bound: dict[str, Any] = {}
+        metrics: dict[str, Any] = {}
+        for record in self._records:
+            bound.update(record["hparams"])
+            metrics.update(record["metrics"])
+        # The seed comes last, so that the runs of one setting stand together.
+        keys = sorted(bound, key=lambda key: (key == "seed", key.lstrip("%")))
+        taken = {*metrics, *_RESERVED}
+        labels: dict[Kind, dict[str, str]] = {"hparams": {key: self._short(key, keys, taken) for key in keys}}
+        shadowed = {name for name in metrics if name in _RESERVED or self._readings(name, bound)}
+        labels["metrics"] = {name: f"metrics.{name}" if name in shadowed else name for name in metrics}
+        given_up = {name for name in FACTS if name in metrics or self._readings(name, bound)} - _RESERVED
+        labels["run"] = {name: f"run.{name}" if name in given_up else name for name in FACTS}
+        return {
+            kind: {key: Column(kind, key, label, self._values) for key, label in names.items()}
+            for kind, names in labels.items()
+        }
+
+    def fact(self, name: str) -> Column:
+        return self._columns["run"][name]
+
+    @property
+    def metrics(self) -> list[Column]:
+        return list(self._columns["metrics"].values())
+
+    @cached_property
+    def hparams(self) -> list[Column]:
+        """The hparams, with one column for a macro and the parameters that only pass it on."""
+        columns = self._columns["hparams"]
+        written = {key: self._written(key) for key in columns}
+        macros = {key: key for key in columns if key.startswith("%")}
+        if "seed" in columns:
+            macros.setdefault("%seed", "seed")
+        doubled = set()
+        for macro, key in macros.items():
+            holders = [value is not ABSENT for value in written[key]]
+            users = [
+                user
+                for user, values in written.items()
+                if macro in values and [value == macro for value in values] == holders
+            ]
+            # Where some runs lack the macro, its user may still have a value, and then says more.
+            partial = [user for user in users if not all(holders) and self._fills_gaps(user, holders)]
+            if partial and key != "seed":
+                shown = columns[partial[0]].values
+                doubled |= {key, *users} - {user for user in partial if columns[user].values != shown}
+                doubled.discard(partial[0])
+            else:
+                doubled |= set(users)
+        return [column for key, column in columns.items() if key not in doubled]
+
+    def _fills_gaps(self, key: str, holders: list[bool]) -> bool:
+        values = self._columns["hparams"][key].values
+        return any(value is not ABSENT and not held for value, held in zip(values, holders, strict=True))
+
+    @cached_property
+    def varied(self) -> list[Column]:
+        """The job and the hparams, as far as they differ between runs."""
+        job = self.fact("job")
+        if len(job.distinct) == 1:
+            return [column for column in self.hparams if _varies(column)]
+        return [job, *(column for column in self.hparams if self._varies_among_jobs(column))]
+
+    def _varies_among_jobs(self, column: Column) -> bool:
+        """One job's constant is not worth a column only because another job lacks it."""
+        pairs = set(zip(self.fact("job").codes, column.codes, strict=True))
+        present = {code for _, code in pairs if column.distinct[code] is not ABSENT}
+        return len(present) > 1 or len(pairs) > len(self.fact("job").distinct)
+
+    def in_order(self) -> list[int]:
+        """The rows by what varies, and otherwise as they are."""
+        keys = self.settings(self.varied)
+        return sorted(range(len(keys)), key=keys.__getitem__)
+
+    def settings(self, columns: Sequence[Column]) -> list[tuple[int, ...]]:
+        """For each run, its place among the distinct values of each column."""
+        if not columns:
+            return [()] * len(self.runs)
+        return list(zip(*(column.codes for column in columns), strict=True))
+
+    def setting(self, name: str, flag: str) -> Column:
+        """The hparam called `name`, in the form that `hparams` lists it."""
+        column = self.column(name, flag, "hparams")
+        if not column.is_setting:
+            known = listing(column.label for column in self.varied) or "none"
+            raise UsageError(f"{flag}: '{name}' is not an hparam. Those that vary here are: {known}.")
+        return self.stand_in(column)
+
+    def stand_in(self, column: Column) -> Column:
+        """`column`, or the macro or parameter that takes its place in `hparams`."""
+        if column.kind != "hparams" or column in self.hparams:
+            return column
+        tied = (
+            other
+            for other in self.varied
+            if any(_is_tied(record["hparams"], column.key, other.key) for record in self._records)
+        )
+        return next((other for other in tied if _covers(other, column)), column)
+
+    def column(self, name: str, flag: str, prefer: Kind | None = None) -> Column:
+        """The column called `name`. `prefer` settles it where an hparam and a metric share the name."""
+        found = self._candidates(name)
+        if not found and self._parent:
+            return self.counterpart(self._parent.column(name, flag, prefer))
+        if not found:
+            known = [column.label for kind in self._columns.values() for column in kind.values()]
+            raise NoSuchColumn(
+                f"{flag}: no hparam or metric '{name}' in these runs.{did_you_mean(name, known)}\n"
+                f"They have: {listing(known, 30)}."
+            )
+        found = [column for column in found if column.kind == prefer] or found
+        if any(not _agree(found[0], other) for other in found[1:]):
+            raise UsageError(
+                f"{flag}: '{name}' is ambiguous. Write {' or '.join(repr(column.label) for column in found)}."
+            )
+        return found[0]
+
+    def counterpart(self, column: Column) -> Column:
+        """Another frame's column, for these runs."""
+        return Column(column.kind, column.key, column.label, self._values)
+
+    def _candidates(self, name: str) -> list[Column]:
+        columns = self._columns
+        hparams, metrics, facts = columns["hparams"], columns["metrics"], columns["run"]
+        if name in _RESERVED and (column := facts.get(name) or hparams.get(name)):
+            return [column]
+        found = [hparams[key] for key in self._readings(name, hparams)]
+        if name in metrics:
+            found.append(metrics[name])
+        if found:
+            return found
+        kind, _, rest = name.partition(".")
+        if kind == "hparams":
+            return [hparams[key] for key in self._readings(rest, hparams)]
+        qualified = {"metrics": metrics, "run": facts}.get(kind, {})
+        return [column] if (column := facts.get(name) or qualified.get(rest)) else []
+
+    def _values(self, kind: Kind, key: str) -> list[Any]:
+        records = self._records
+        if kind == "metrics":
+            return [record["metrics"].get(key, ABSENT) for record in records]
+        if kind == "hparams":
+            return self._bound_values(key)
+        if key in ("stale", "non_finite"):
+            return [getattr(standing, key) for standing in self.standings]
+        if key == "job":
+            return [record["job"]["name"] for record in records]
+        if key == "error":
+            return [error_text(record.get("error")) or ABSENT for record in records]
+        return [ABSENT if (value := record.get(key)) is None else value for record in records]
+
+    def _written(self, key: str) -> list[Any]:
+        if key not in self._as_written:
+            self._as_written[key] = [record["hparams"].get(key, ABSENT) for record in self._records]
+        return self._as_written[key]
+
+    def _bound_values(self, key: str) -> list[Any]:
+        values = list(self._written(key))
+        if not {str, type(ABSENT)} & set(map(type, values)):
+            return values
+        unbound = []
+        for row, value in enumerate(values):
+            if value is ABSENT:
+                unbound.append(row)
+            elif type(value) is str and value.startswith("%"):
+                values[row] = followed(value, self._records[row]["hparams"])
+        # A finished run has used the most parameters, and what it shows then serves the others.
+        for row in sorted(unbound, key=lambda row: self._records[row]["status"] != "done"):
+            self._defaults.value(self.runs[row], key)
+        for row in unbound:
+            values[row] = self._defaults.value(self.runs[row], key)
+        return values
+
+
+def _is_tied(bound: dict[str, Any], one: str, other: str) -> bool:
+    def source(key: str) -> str:
+        for _ in bound:
+            if not (isinstance(value := bound.get(key), str) and value.startswith("%")):
+                break
+            key = value
+        return "seed" if key == "%seed" else key
+
+    return source(one) == source(other)
+
+
+def _covers(one: Column, other: Column) -> bool:
+    return all(b is ABSENT or a == b for a, b in zip(one.values, other.values, strict=True))
+
+
+def _varies(column: Column) -> bool:
+    return len(column.distinct) > 1
+
+
+def _agree(one: Column, other: Column) -> bool:
+    """Whether it makes no difference which is meant, as when a job returns one of its own parameters."""
+    return _covers(one, other) if other.kind == "metrics" else one.values == other.values

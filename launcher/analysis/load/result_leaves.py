@@ -1,0 +1,65 @@
+"""The leaves of a run's results, one at a time: a curve is wanted, and the parameters beside it are large."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import h5py
+import numpy as np
+
+from launcher.runs.folder import RESULTS
+from launcher.runs.run import Run
+from launcher.storage.files.hdf5 import BadFile
+from launcher.storage.results.api import load_h5py
+
+
+@contextlib.contextmanager
+def result_leaves(run: Run, only: str | None = None) -> Iterator[dict[str, h5py.Dataset]]:
+    """The datasets of `results.h5` by path, or `only` that one. A run that did not finish may have none."""
+    path = run.dir / RESULTS
+    if run.status != "done" and not path.exists():
+        yield {}
+        return
+    with load_h5py(path) as file:
+        try:
+            yield dict(_walk(file["/"], "", only, set()))
+        except BadFile:
+            raise
+        except (OSError, KeyError, RuntimeError) as error:
+            raise BadFile(f"{path} is damaged: {error}") from None
+
+
+def _walk(
+    group: h5py.Group, prefix: str, only: str | None, seen: set[Any]
+) -> Iterator[tuple[str, h5py.Dataset]]:
+    """Follows no link out of the file. The launcher writes none."""
+    seen.add(group)
+    names = list(group) if only is None else [only.removeprefix(prefix).partition("/")[0]]
+    if all(name.isdecimal() for name in names):
+        names.sort(key=int)
+    for name in names:
+        if name in ("", ".") or not isinstance(group.get(name, getlink=True), h5py.HardLink):
+            continue
+        node, path = group[name], prefix + name
+        if isinstance(node, h5py.Group) and node not in seen and path != only:
+            yield from _walk(node, f"{path}/", only, seen)
+        elif only in (None, path) and _is_leaf(node):
+            yield path, node
+
+
+def _is_leaf(node: Any) -> bool:
+    return (
+        isinstance(node, h5py.Dataset) and node.shape is not None and not (node.external or node.is_virtual)
+    )
+
+
+def read_leaf(dataset: h5py.Dataset) -> np.ndarray:
+    if h5py.check_string_dtype(dataset.dtype):
+        return np.asarray(dataset.asstr(errors="replace")[()], object)
+    return np.asarray(dataset[()])
+
+
+def type_text(array: np.ndarray | h5py.Dataset) -> str:
+    """Such as `float32[16, 32]`."""
+    name = "str" if array.dtype.kind in "OSU" else array.dtype.name
+    return f"{name}{list(array.shape) if array.shape else ''}"

@@ -1,0 +1,43 @@
+"""How a run ended, and whether its results can be trusted."""
+
+from collections import Counter
+from collections.abc import Iterable
+from functools import cache
+from typing import Any, NamedTuple
+
+
+class Quality(NamedTuple):
+    """How far a run's results can be trusted. Standings sort from the most trusted."""
+
+    unfinished: bool
+    non_finite: bool
+    stale: bool
+    status: str
+
+    @property
+    def flaws(self) -> list[str]:
+        if self.unfinished:
+            return [self.status]
+        return ["non-finite"] * self.non_finite + ["stale"] * self.stale
+
+    @property
+    def text(self) -> str:
+        return self.status if self.unfinished or not self.flaws else f"done ({', '.join(self.flaws)})"
+
+
+@cache
+def quality_of(status: str, non_finite: bool, stale: bool) -> Quality:
+    return Quality(status != "done", non_finite and status == "done", stale, status)
+
+
+def error_text(error: dict[str, Any] | None) -> str:
+    return ": ".join(str(error[part]) for part in ("type", "message") if error.get(part)) if error else ""
+
+
+def tally(standings: Iterable[Quality]) -> str:
+    """Such as `10 done, 2 failed`."""
+    counts = Counter(standings)
+    texts = Counter[str]()
+    for standing in sorted(counts):
+        texts[standing.text] += counts[standing]
+    return ", ".join(f"{count:,} {text}" for text, count in texts.items())

@@ -1,0 +1,204 @@
+"""Conditions on runs, such as `lr < 0.01, opt: adam`. They are parsed, and never evaluated."""
+
+import enum
+import operator
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from launcher.analysis.load.frame import Column, Frame
+from launcher.analysis.load.values import ABSENT, SETTING_DIGITS, identity, is_number, listing, setting_text
+from launcher.config.values import Macro, Reference, Text, Typed, blurred, leaves, marked, unmarked
+from launcher.errors import UsageError, did_you_mean
+from launcher.runs.record import STATUSES
+
+_ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+_CONDITION = re.compile(r"""("[^"]+"|'[^']+'|[^<>=!:]+)\s*(<=|>=|==|!=|<|>|=|:)(.*)""", re.DOTALL)
+_PIECE = re.compile(r"""(?<![^\s:=<>,(\[{])(?:"(?:[^"\\]|\\.)*"|'[^']*')|.""", re.DOTALL)
+_JOINED = re.compile(r"[<>]|[=!]=|^=|\s(?:and|or)\s|&&|\|\|")
+_EXAMPLE = "Write conditions like 'lr < 0.01, opt: adam'; the operators are : != < <= > >=."
+
+
+@dataclass(frozen=True)
+class Condition:
+    name: str
+    operator: str
+    wanted: Any
+    """Plain data, or `Typed` if someone typed it."""
+
+
+def parse_conditions(text: str, flag: str) -> list[Condition]:
+    from launcher.config.text.parse import parse_typed
+
+    conditions = []
+    for part in _parts(text):
+        match = _CONDITION.fullmatch(part)
+        if not match or not (written := match[3].strip()):
+            raise UsageError(f"{flag}: '{part}' is not a condition. {_EXAMPLE}")
+        if written[0] not in "'\"[({" and _JOINED.search(written):
+            raise UsageError(
+                f"{flag}: '{part}' is not one condition. Separate them with commas, as in 'lr > 0, lr < 1'; "
+                "give alternatives as a list, as in 'opt: [adam, sgd]'; quote text with an operator in it."
+            )
+        wanted = parse_typed(f"value: {written}", f"{flag} '{part}'")["value"]
+        sign = ":" if match[2] in ("=", "==") else match[2]
+        conditions.append(Condition(match[1].strip().strip("'\""), sign, wanted))
+    return conditions
+
+
+def _parts(text: str) -> Iterator[str]:
+    """Splits at the commas and line breaks that are outside quotes and brackets."""
+    depth = start = 0
+    for piece in _PIECE.finditer(text):
+        depth += (piece[0] in ("(", "[", "{")) - (piece[0] in (")", "]", "}"))
+        if piece[0] in (",", "\n") and depth <= 0:
+            if part := text[start : piece.start()].strip():
+                yield part
+            start = piece.end()
+    if part := text[start:].strip():
+        yield part
+
+
+def select(frame: Frame, conditions: Iterable[Condition], flag: str) -> Frame:
+    """The runs that meet every condition."""
+    # The job goes first, since a bare key may be ambiguous only between jobs.
+    for condition in sorted(conditions, key=lambda condition: condition.name != "job"):
+        column = frame.column(condition.name, flag)
+        if column.key != condition.name:
+            column = frame.stand_in(column)
+        _check_kind(frame.whole, column, condition, flag)
+        meets = _test(column, condition, flag)
+        verdicts = [meets(value) for value in column.distinct]
+        frame = frame.subset(row for row, code in enumerate(column.codes) if verdicts[code])
+    return frame
+
+
+def _check_kind(study: Frame, column: Column, condition: Condition, flag: str) -> None:
+    """Text among numbers is a slip, such as `range(3)`, and with != it would keep every run."""
+    wanted = unmarked([_plain(each) for each in _alternatives(column, condition.wanted)])
+    texts = [each for each in wanted if isinstance(each, str)]
+    if not texts or condition.operator in _ORDERINGS:
+        return
+    everywhere = study.counterpart(column)
+    present = [value for value in everywhere.distinct if value is not ABSENT]
+    if present and all(isinstance(value, int | float) for value in present):
+        raise UsageError(
+            f"{flag}: {texts[0]!r} is text, and the values of {column.label} are "
+            f"{listing(everywhere.texts, 5)}. Write one, or several as a list in brackets."
+        )
+
+
+def _test(column: Column, condition: Condition, flag: str) -> Callable[[Any], bool]:
+    if condition.operator in _ORDERINGS:
+        return _ordering(column, condition, flag)
+    equal = {
+        each for wanted in _alternatives(column, condition.wanted) for each in _equals(column, wanted, flag)
+    }
+    if condition.operator == "!=":
+        return lambda value: identity(value) not in equal
+    return lambda value: identity(value) in equal
+
+
+def _ordering(column: Column, condition: Condition, flag: str) -> Callable[[Any], bool]:
+    compare, bound = _ORDERINGS[condition.operator], unmarked(_plain(condition.wanted))
+    present = [value for value in column.distinct if value is not ABSENT]
+    if present and all(isinstance(value, str | Text) for value in present) and isinstance(bound, str):
+        return lambda value: isinstance(value, str | Text) and compare(unmarked(value), bound)
+    if not is_number(bound) or bound != bound or (present and not any(map(is_number, present))):
+        raise UsageError(
+            f"{flag}: cannot tell whether {column.label} {condition.operator} {bound!r}. "
+            f"Its values are {listing(column.texts, 5)}."
+        )
+    same = _rounding_to(column, bound)
+    return lambda value: is_number(value) and compare(bound if value in same else value, bound)
+
+
+def _alternatives(column: Column, wanted: Any) -> list[Any]:
+    """A list offers a choice, unless the column's own values are lists like it."""
+    items = wanted.value if isinstance(wanted, Typed) else wanted
+    if not isinstance(plain := _plain(wanted), list | tuple):
+        return [wanted]
+    lists = [value for value in column.distinct if isinstance(value, list | tuple)]
+    if lists and _depth(plain) <= max(map(_depth, lists)):
+        return [wanted]
+    return list(items if isinstance(wanted, Typed) else plain)
+
+
+def _depth(value: Any) -> int:
+    return 1 + max(map(_depth, value), default=0) if isinstance(value, list | tuple) else 0
+
+
+def _equals(column: Column, wanted: Any, flag: str) -> set[Any]:
+    """The identities of the values that `wanted` stands for."""
+    plain = _plain(wanted) if column.kind == "hparams" else unmarked(_plain(wanted))
+    if column.kind == "run" and column.key == "status" and plain not in STATUSES:
+        hint = did_you_mean(str(plain), STATUSES) or " Marks have their own keys, as in 'stale: true'."
+        raise UsageError(f"{flag}: {plain!r} is not a status: {', '.join(STATUSES)}.{hint}")
+    equal = {identity(plain), *(_rounding_to(column, plain) if is_number(plain) else ())}
+    if column.kind == "hparams" and not is_number(plain) and equal.isdisjoint(map(identity, column.distinct)):
+        equal |= set(map(identity, _resembling(column, plain)))
+    # Only the parameter could tell whether 1.10 or no was text, and its recorded value shows which it was.
+    text = plain if isinstance(plain, str) else wanted.text if isinstance(wanted, Typed) else None
+    if text and not isinstance(plain, Text):
+        texts = [value for value in column.distinct if isinstance(value, str)]
+        equal |= {text} if text in texts else {value for value in texts if _abbreviates(text, value, column)}
+    return equal
+
+
+def _resembling(column: Column, plain: Any) -> list[Any]:
+    """The values that `plain` may have become, as a list becomes a tuple. Quoted text never becomes a link."""
+    likeness, quoted = identity(blurred(plain)), {leaf for leaf in leaves(plain) if isinstance(leaf, Text)}
+    return [
+        value
+        for value in column.distinct
+        if identity(blurred(value)) == likeness and quoted <= set(leaves(value))
+    ]
+
+
+def _abbreviates(text: str, value: str, column: Column) -> bool:
+    if column.kind == "run":
+        return (
+            (column.key == "id" and value.startswith(text))
+            or (column.key == "job" and value.endswith((f":{text}", f"/{text}")))
+            or (column.key == "error" and value.startswith(f"{text}:"))
+        )
+    name = f".{text.removeprefix('@').removesuffix('()')}"
+    return value.startswith("@") and f".{value[1:].removesuffix('()')}".endswith(name)
+
+
+def _rounding_to(column: Column, number: float) -> list[float]:
+    """The values of an hparam that a table shows as `number`, unless one is exactly that."""
+    floats = [value for value in column.distinct if type(value) is float]
+    if column.kind != "hparams" or number in column.distinct:
+        return []
+    for digits in (12, 9, SETTING_DIGITS):
+        if close := [value for value in floats if float(setting_text(value, digits)) == number]:
+            return close
+    return []
+
+
+def _plain(value: Any) -> Any:
+    """`value` as a record would hold it. Python has no unquoted text, so its `'@relu'` is left a reference."""
+    if isinstance(value, Typed):
+        if isinstance(value.value, dict):
+            return {marked(key): _plain(item) for key, item in value.value.items()}
+        return marked(value.value) if isinstance(value.value, str) else _plain(value.value)
+    if isinstance(value, enum.Enum):
+        return value.name
+    if isinstance(value, Reference | Macro):
+        return repr(value)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, tuple):
+        return tuple(map(_plain, value))
+    if isinstance(value, list | range | set | frozenset):
+        return [_plain(item) for item in value]
+    if isinstance(value, Mapping):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if callable(value):
+        raise UsageError(f"where: {value!r} is not a value. For a comparison write text, as in 'lr < 0.01'.")
+    return value

@@ -1,0 +1,1 @@
+"""`launcher plot`: runs as curves, points and heat maps."""

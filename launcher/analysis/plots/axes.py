@@ -1,0 +1,102 @@
+"""The scales, ticks and labels that suit some values."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib import ticker
+from matplotlib.axes import Axes
+
+from launcher.analysis.load.frame import Column
+from launcher.analysis.load.values import is_finite, is_number, printable, setting_text
+
+MAX_TICKS = 9
+_MAX_NAMED_TICKS = 24
+
+
+def wants_log(values: Sequence[float] | np.ndarray, least_ratio: float = 20) -> bool:
+    """Whether the values are positive, span a wide range, and would crowd the low end of a linear axis."""
+    finite = np.asarray(values, float)
+    finite = finite[np.isfinite(finite)]
+    if finite.size < 2 or finite.min() <= 0:
+        return False
+    low, high = float(finite.min()), float(finite.max())
+    if high / low < least_ratio:
+        return False
+    geometric, arithmetic = math.sqrt(low) * math.sqrt(high), low / 2 + high / 2
+    return finite.size == 2 or bool(np.quantile(finite, 0.5, method="lower") < (geometric + arithmetic) / 2)
+
+
+def setting_scale(values: Sequence[float] | np.ndarray) -> tuple[str, dict[str, Any]]:
+    """The arguments of `set_xscale` for an hparam. Zero beside a geometric series gets symlog."""
+    distinct = np.unique(np.asarray(values, float))
+    positive = distinct[distinct > 0]
+    if len(positive) < len(distinct):
+        if distinct[0] == 0 and len(positive) > 1 and wants_log(positive, 10):
+            return "symlog", {"linthresh": float(positive[0])}
+        return "linear", {}
+    if len(distinct) > MAX_TICKS:  # Enough for a random search to show how it was drawn.
+        is_log = distinct[-1] >= 4 * distinct[0] and _unevenness(np.log(distinct)) < _unevenness(distinct) / 2
+        return ("log" if is_log else "linear"), {}
+    ratios = positive[1:] / positive[:-1]
+    is_geometric = (
+        len(ratios) > 1 and np.allclose(ratios, ratios[0], rtol=1e-3) and ratios[0] ** len(ratios) >= 4
+    )
+    return ("log" if is_geometric or wants_log(distinct, 10) else "linear"), {}
+
+
+def _unevenness(ordered: np.ndarray) -> float:
+    return float(np.abs((ordered - ordered[0]) / np.ptp(ordered) - np.linspace(0, 1, len(ordered))).mean())
+
+
+def literal(text: str) -> str:
+    """Users' text, which matplotlib must not take for mathematics."""
+    text = printable(text)
+    return (text if len(text) <= 60 else f"{text[:29]}…{text[-30:]}").replace("$", r"\$")
+
+
+def is_numeric(column: Column) -> bool:
+    return all(is_number(value) and is_finite(value) for value in column.distinct)
+
+
+def set_up_axis(axes: Axes, name: str, column: Column) -> np.ndarray:
+    """Sets an axis up for an hparam, and returns where on it each distinct value lies."""
+    if not is_numeric(column):
+        name_ticks(axes, name, column)
+        getattr(axes, f"set_{name}lim")(-0.5, len(column.distinct) - 0.5)
+        return np.arange(len(column.distinct))
+    places = np.array(column.distinct, float)
+    scale, options = setting_scale(places)
+    getattr(axes, f"set_{name}scale")(scale, **options)
+    axis = getattr(axes, f"{name}axis")
+    if len(places) <= MAX_TICKS and _are_spread_out(axis.get_transform().transform(places)):
+        axis.set_ticks(places, _tick_texts(column))
+        axis.set_minor_locator(ticker.NullLocator())
+    return places
+
+
+def _are_spread_out(places: np.ndarray) -> bool:
+    return len(places) < 2 or bool(np.diff(places).min() >= np.ptp(places) / 14)
+
+
+def _tick_texts(column: Column) -> list[str]:
+    short = [setting_text(value, 3) for value in column.distinct]
+    return [literal(text) for text in (short if len(set(short)) == len(short) else column.texts)]
+
+
+def name_ticks(axes: Axes, name: str, column: Column) -> None:
+    texts = _tick_texts(column)
+    every = math.ceil(len(texts) / (MAX_TICKS if is_numeric(column) else _MAX_NAMED_TICKS))
+    crowded = name == "x" and sum(len(text) + 2 for text in texts[::every]) > 44
+    slant = {"rotation": 35, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
+    getattr(axes, f"{name}axis").set_ticks(range(0, len(texts), every), texts[::every], **slant)
+
+
+def plain_log_ticks(axes: Axes) -> None:
+    """Over a few decades, 0.02 and 0.05 read better than powers of ten."""
+    low, high = axes.get_ylim()
+    if axes.get_yscale() == "log" and 10 <= high / low < 1000:
+        axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter(ticker.NullFormatter())

@@ -1,0 +1,135 @@
+"""A plot's lines: curves and points, each the mean of a setting's runs."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from launcher.analysis.load.frame import Column, Frame
+from launcher.analysis.load.ranking import Group, groups, spread
+from launcher.analysis.load.scan import Report
+from launcher.analysis.load.series import Series, Source, collect, last_at_each_step
+from launcher.analysis.load.values import ABSENT, counted
+from launcher.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Line:
+    """The mean and the standard deviation of each point over its runs. One run has NaN for a deviation."""
+
+    row: int
+    """One of its runs, from which to read its setting."""
+    label: str
+    x: np.ndarray
+    """For hparams, a row for each point of places among their distinct values."""
+    mean: np.ndarray
+    std: np.ndarray
+
+
+class LineMaker:
+    """Makes lines, and keeps count of the runs that are doubtful or left out."""
+
+    def __init__(self, frame: Frame, by: list[Column], setting: list[Column], report: Report) -> None:
+        self._frame, self._by, self._setting, self._report = frame, by, setting, report
+        self._offered: set[tuple[str, int]] = set()
+        self._drawn: set[tuple[str, int]] = set()
+        self.most = 0
+
+    def curves(self, rows: list[int], y: Source, x: Source | None) -> list[Line]:
+        self._offered.update((y.name, row) for row in rows)
+        ys = collect(self._frame, rows, y, self._report)
+        xs = collect(self._frame, ys, x, self._report) if x else {}
+        curves = {}
+        for row, series in ys.items():
+            if all(
+                each and each.values.ndim == 1 and each.values.size
+                for each in (series, xs.get(row) if x else series)
+            ):
+                curves[row] = _paired(series, xs.get(row))
+        lines = []
+        for group in self._groups(y.name, list(curves)):
+            steps = functools.reduce(np.union1d, (curves[row][0] for row in group.pooled))
+            x_mean, _ = _moments(steps, [(curves[row][0], curves[row][1]) for row in group.pooled])
+            mean, std = _moments(steps, [(curves[row][0], curves[row][2]) for row in group.pooled])
+            flaws = self._frame.standings[group.pooled[0]].flaws
+            label = self._label(group.rows[0]) + (f" ({', '.join(flaws)})" if flaws else "")
+            lines.append(Line(group.rows[0], label.strip(), x_mean, mean, std))
+        return lines
+
+    def points(self, rows: list[int], y: Column, against: list[Column]) -> list[Line]:
+        self._offered.update((y.key, row) for row in rows)
+        needed = [y, *(column for column in against if not column.is_setting)]
+        standings = self._frame.standings
+        rows = [
+            row
+            for row in rows
+            if not standings[row].unfinished and all(isinstance(c.values[row], int | float) for c in needed)
+        ]
+        place: Callable[[list[int]], list[float]] = (
+            (lambda pool: [column.codes[pool[0]] for column in against])
+            if against[0].is_setting
+            else (lambda pool: [spread([against[0].values[row] for row in pool]).mean])
+        )
+        lines = []
+        for line in groups(self._frame, self._by, rows):
+            pools = sorted((group.pooled for group in self._groups(y.key, line.rows)), key=place)
+            spreads = [spread([y.values[row] for row in pool]) for pool in pools]
+            mean = np.array([each.mean for each in spreads], float)
+            std = np.array([np.nan if each.std is ABSENT else each.std for each in spreads])
+            lines.append(
+                Line(line.rows[0], self._label(line.rows[0]), np.array([*map(place, pools)]), mean, std)
+            )
+        return lines
+
+    def report_flaws(self) -> None:
+        standings = self._frame.standings
+        for verb, uses in (("leaves out", self._offered - self._drawn), ("includes", self._drawn)):
+            flaws = Counter(" and ".join(standings[row].flaws) for row in {row for _, row in uses})
+            parts = [counted(count, f"{flaw} run") for flaw, count in sorted(flaws.items()) if flaw]
+            if flaws[""] and uses is not self._drawn:
+                parts.append(f"{counted(flaws[''], 'run')} without the value")
+            if parts:
+                self._report(f"The plot {verb} {', '.join(parts)}.")
+
+    def _groups(self, y: str, rows: list[int]) -> list[Group]:
+        found = groups(self._frame, self._setting, rows)
+        for group in found:
+            self._drawn.update((y, row) for row in group.pooled)
+            self.most = max(self.most, len(group.pooled))
+        return found
+
+    def _label(self, row: int) -> str:
+        return ", ".join(column.texts[column.codes[row]] for column in self._by)
+
+
+def _paired(y: Series, x: Series | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The steps of y, as far as x reaches, with x and y at those. Between its own steps x is interpolated."""
+    steps, values = last_at_each_step(y)
+    if x is None:
+        return steps, steps, values
+    if y.steps is None and len(x.values) != len(values):
+        raise UsageError(
+            f"--x has {len(x.values)} values in a run where --y has {len(values)}. They must pair up."
+        )
+    x_steps, x_values = last_at_each_step(x)
+    within = (x_steps[0] <= steps) & (steps <= x_steps[-1])
+    return steps[within], np.interp(steps[within], x_steps, x_values.astype(float)), values[within]
+
+
+def _moments(steps: np.ndarray, curves: list[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and deviation at each step, over the runs that span it. A NaN in one of them shows as a gap.
+
+    Runs that log at different steps are interpolated, or the mean would jump from one run to the next.
+    """
+    values, present = np.zeros((len(curves), len(steps))), np.zeros((len(curves), len(steps)), bool)
+    with np.errstate(all="ignore"):
+        for index, (its_steps, its_values) in enumerate(curves):
+            if len(its_steps):
+                present[index] = (its_steps[0] <= steps) & (steps <= its_steps[-1])
+                values[index] = np.interp(steps, its_steps, its_values.astype(float))
+        count = present.sum(0)
+        mean = values.sum(0, where=present) / count
+        std = np.sqrt(((values - mean) ** 2).sum(0, where=present) / (count - 1))
+    return mean, np.where(count > 1, std, np.nan)

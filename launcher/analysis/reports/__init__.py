@@ -1,0 +1,1 @@
+"""`launcher show` and `launcher diff`: one run, or two, in words."""

@@ -1,0 +1,250 @@
+"""What differs between two runs: in their results, and in what went into them."""
+
+import difflib
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from launcher.analysis.load.frame import Frame
+from launcher.analysis.load.result_leaves import read_leaf, result_leaves, type_text
+from launcher.analysis.load.run_quality import error_text
+from launcher.analysis.load.series import Series, last_at_each_step
+from launcher.analysis.load.values import ABSENT, as_text, distinct_texts, identity, printable
+from launcher.analysis.reports.recover_sources import recorded_source
+from launcher.runs.run import Run
+
+_MAX_DIFF_LINES = 60
+_MAX_LEAVES = 40
+_CACHE_SETTING = re.compile(r"JAX_\w*CACHE")  # Sweeps set these, and they change no number.
+SAME_INPUTS = "Nothing differs in the bindings, code, versions, devices or JAX settings."
+
+Sections = dict[str, list[str]]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    compared: int
+    """The number of leaves and logged metrics that either run has."""
+    differences: dict[str, str]
+
+    @property
+    def lines(self) -> list[str]:
+        lines = [f"{printable(name)}: {text}" for name, text in self.differences.items()]
+        more = [f"and {len(lines) - _MAX_LEAVES:,} more"] if len(lines) > _MAX_LEAVES else []
+        return lines[:_MAX_LEAVES] + more
+
+
+def compare_results(old: Run, new: Run) -> Comparison:
+    """Compares every stored bit, except that all NaNs are alike. Raises OSError for a damaged file."""
+    with result_leaves(old) as old_leaves, result_leaves(new) as new_leaves:
+        verdicts = dict(
+            _verdicts(old_leaves, new_leaves, lambda a, b: difference(read_leaf(a), read_leaf(b)))
+        )
+    for name, verdict in _verdicts(old.history, new.history, _log_difference):
+        verdicts[f"{name} (logged)"] = verdict
+    return Comparison(len(verdicts), {name: verdict for name, verdict in verdicts.items() if verdict})
+
+
+def _verdicts(
+    old: Mapping[str, Any], new: Mapping[str, Any], judge: Callable[[Any, Any], str | None]
+) -> Iterator[tuple[str, str | None]]:
+    for name in {**old, **new}:
+        if name in old and name in new:
+            yield name, judge(old[name], new[name])
+        else:
+            yield name, f"only in the {'first' if name in old else 'second'} run"
+
+
+def _log_difference(old: Mapping[str, np.ndarray], new: Mapping[str, np.ndarray]) -> str | None:
+    if not np.array_equal(old["step"], new["step"]):
+        text = f"logged at other steps ({len(old['step']):,} -> {len(new['step']):,} rows)"
+        (old_steps, before), (new_steps, after) = (
+            last_at_each_step(Series(log["value"], log["step"])) for log in (old, new)
+        )
+        shared, at_old, at_new = np.intersect1d(old_steps, new_steps, return_indices=True)
+        verdict = difference(before[at_old], after[at_new], shared) or "identical"
+        return f"{text}; at the {len(shared):,} that both have, {verdict}" if len(shared) else text
+    return difference(old["value"], new["value"], old["step"])
+
+
+def difference(old: np.ndarray, new: np.ndarray, steps: np.ndarray | None = None) -> str | None:
+    """How two arrays differ, if they do."""
+    types = f"{type_text(old)} -> {type_text(new)}"
+    numeric = old.dtype.kind in "biufc" and new.dtype.kind in "biufc"
+    if old.shape != new.shape or (old.dtype != new.dtype and not numeric):
+        return types
+    retyped = f"{types}, " if old.dtype != new.dtype else ""
+    unequal = _unequal(old, new)
+    if not unequal.any():
+        return f"{retyped}with equal values" if retyped else None
+    gap = _gap(old[unequal], new[unequal]) if numeric else ""
+    if not old.shape:
+        return f"{retyped}{_scalar_text(old)} -> {_scalar_text(new)}{f', by {gap}' if gap else ''}"
+    first = [int(index) for index in np.unravel_index(np.argmax(unequal), old.shape)]
+    start = f"step {steps[first[0]]}" if steps is not None else str(first)
+    text = f"{retyped}{int(unequal.sum()):,} of {old.size:,} values differ, from {start}"
+    if numeric and (odd := int((~(np.isfinite(old) & np.isfinite(new)) & unequal).sum())):
+        text += f", {odd:,} in NaN or inf"
+    return f"{text}, by up to {gap}" if gap else text
+
+
+def _unequal(old: np.ndarray, new: np.ndarray) -> np.ndarray:
+    if old.dtype.kind == new.dtype.kind == "c":
+        return np.asarray(_unequal(old.real, new.real) | _unequal(old.imag, new.imag))
+    if old.dtype.kind == new.dtype.kind == "f":
+        return np.asarray(
+            ((old != new) | (np.signbit(old) != np.signbit(new))) & ~(np.isnan(old) & np.isnan(new))
+        )
+    return np.asarray(old != new)
+
+
+def _gap(old: np.ndarray, new: np.ndarray) -> str:
+    """The largest absolute and relative difference between finite values."""
+    finite = np.isfinite(old) & np.isfinite(new)
+    old, new = old[finite], new[finite]
+    if not old.size or old.dtype.kind == "b":
+        return ""
+    wide = np.result_type(old, new, np.float64)
+    with np.errstate(all="ignore"):
+        if (
+            old.dtype.kind in "iu" and old.dtype == new.dtype
+        ):  # A float would round large neighbours together.
+            gaps = (np.maximum(old, new).astype(np.uint64) - np.minimum(old, new).astype(np.uint64)).astype(
+                float
+            )
+        else:
+            gaps = np.abs(old.astype(wide) - new.astype(wide))
+        sizes = np.maximum(np.abs(old.astype(wide)), np.abs(new.astype(wide)))
+        return f"{gaps.max():.3g} (relative {np.max(gaps / sizes, where=sizes > 0, initial=0):.2g})"
+
+
+def _scalar_text(array: np.ndarray) -> str:
+    return printable(f"{array.item()!r:.200}" if array.dtype.kind == "O" else str(array[()]))
+
+
+def compare_inputs(old: Run, new: Run) -> Sections:
+    """What differs in all that can change a result. A field that one record lacks is not compared."""
+    a, b = old._record, new._record
+
+    def changes(field: str) -> list[str]:
+        return _changes(a[field], b[field]) if a.get(field) is not None and b.get(field) is not None else []
+
+    def change(*fields: str) -> list[str]:
+        shared = [field for field in fields if field in a and field in b]
+        return _changes({field: a[field] for field in shared}, {field: b[field] for field in shared})
+
+    frame = Frame([old, new])
+    bindings = [
+        f"{printable(column.key)}: {_change(*column.values)}"
+        for column in (frame.fact("job"), *frame.hparams)
+        if len(column.distinct) > 1
+    ]
+    sections = {
+        "Bindings": bindings,
+        "Code": _code_changes(old, new) + [f"git {line}" for line in changes("git")],
+        "Versions": change("python") + _version_changes(a.get("packages") or {}, b.get("packages") or {}),
+        "Devices": change("devices", "host"),
+        "JAX settings": [
+            line for line in changes("jax") + changes("environment") if not _CACHE_SETTING.match(line)
+        ],
+        "Execution": change("fused") + changes("storage"),
+    }
+    return {title: lines for title, lines in sections.items() if lines}
+
+
+def _version_changes(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
+    """Which packages are loaded depends on how a run was launched. JAX's plugins are always listed."""
+    names = [name for name in {**old, **new} if (name in old and name in new) or name.startswith("jax")]
+    return (
+        _changes(*({name: each.get(name, ABSENT) for name in names} for each in (old, new)))
+        if old and new
+        else []
+    )
+
+
+def compare_outcomes(old: Run, new: Run) -> list[str]:
+    return _changes(
+        *(
+            {"status": run.status, "error": error_text(run._record.get("error")) or ABSENT}
+            for run in (old, new)
+        )
+    )
+
+
+def _changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    pairs = {key: (old.get(key, ABSENT), new.get(key, ABSENT)) for key in {**old, **new}}
+    return [
+        f"{printable(key)}: {_change(a, b)}" for key, (a, b) in pairs.items() if identity(a) != identity(b)
+    ]
+
+
+def _change(old: Any, new: Any) -> str:
+    texts = distinct_texts([old, new]) if type(old) is not float else [as_text(old, 17), as_text(new, 17)]
+    return " -> ".join(
+        "(none)" if value is ABSENT else text for value, text in zip((old, new), texts, strict=True)
+    )
+
+
+def _code_changes(old: Run, new: Run) -> list[str]:
+    before, after = (run._record["code"].get("files") for run in (old, new))
+    if not before or not after:
+        return []
+    lines = []
+    now = _present_names(before, after)
+    for name in sorted({*before, *now}):
+        if name not in before or name not in now:
+            lines.append(
+                f"{printable(name)}: loaded only by the {'first' if name in before else 'second'} run"
+            )
+        elif before[name] != after[now[name]]:
+            texts = recorded_source(old, name), recorded_source(new, now[name])
+            lines += [f"{printable(name)}: changed", *_source_diff(*texts)]
+    return lines
+
+
+def _present_names(before: Collection[str], after: Collection[str]) -> dict[str, str]:
+    """`after` by its former names. A loose script's files are named with their folder, which can be renamed."""
+    old, new = ({name.partition("/")[0] for name in names if name[:1] != "/"} for names in (before, after))
+    renamed = len(old) == len(new) == 1
+    return {
+        f"{min(old)}/{name.partition('/')[2]}" if renamed and name.find("/") > 0 else name: name
+        for name in after
+    }
+
+
+def _source_diff(before: str | None, after: str | None) -> list[str]:
+    if before is None or after is None:
+        return []
+    lines = list(difflib.unified_diff(before.splitlines(), after.splitlines(), lineterm="", n=1))[2:]
+    if len(lines) > _MAX_DIFF_LINES:
+        lines[_MAX_DIFF_LINES:] = [f"and {len(lines) - _MAX_DIFF_LINES:,} more lines"]
+    return [f"  {printable(line.expandtabs(4))}" for line in lines]
+
+
+def sections_text(sections: Sections) -> str:
+    blocks = [
+        "\n".join([title, *(f"  {line}".rstrip() for line in lines)])
+        for title, lines in sections.items()
+        if lines
+    ]
+    return "\n\n".join(blocks)
+
+
+def diff_text(old: Run, new: Run) -> str:
+    try:
+        results = compare_results(old, new)
+        lines = results.lines or [
+            f"identical ({results.compared:,} compared)" if results.compared else "neither has any"
+        ]
+    except OSError as error:
+        lines = [f"Cannot be compared: {error}"]
+    inputs = compare_inputs(old, new)
+    heading = f"First   {old.dir}\nSecond  {new.dir}"
+    if not inputs:
+        heading += f"\n\n{SAME_INPUTS}"
+    return (
+        f"{heading}\n\n{sections_text({**inputs, 'Outcome': compare_outcomes(old, new), 'Results': lines})}"
+    )

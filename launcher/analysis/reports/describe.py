@@ -1,0 +1,173 @@
+"""One run, in words."""
+
+import os
+import shlex
+from pathlib import Path
+from typing import Any
+
+from launcher.analysis.load.defaults import inherited_from
+from launcher.analysis.load.frame import Frame
+from launcher.analysis.load.result_leaves import read_leaf, result_leaves, type_text
+from launcher.analysis.load.run_quality import error_text
+from launcher.analysis.load.values import as_text, counted, listing, printable
+from launcher.analysis.reports.compare import sections_text
+from launcher.analysis.reports.recover_sources import recovery
+from launcher.runs import folder
+from launcher.runs.run import Run
+from launcher.storage.files.paths import list_names
+
+_LOG_LINES = 25
+_LOG_BYTES = 1 << 15
+_MAX_LEAVES = 200
+
+
+def describe(run: Run) -> str:
+    record = run._record
+    frame = Frame([run])
+    heading = {
+        "status": frame.standings[0].text,
+        "job": record["job"]["name"],
+        "seed": run.hparams.get("seed"),
+        "folder": run.dir,
+        "changed since": listing(frame.changed_files(0)),
+        "not finite": listing(map(str, record.get("non_finite") or ())),
+        "earlier attempts": listing(
+            f"{folder.PREVIOUS}/{name}" for name in list_names(run.dir / folder.PREVIOUS)
+        ),
+    }
+    sections = {
+        f"Run {printable(run.id)}": _aligned(heading),
+        "Config": _config(run),
+        "Unused bindings": [_unused(entry) for entry in record.get("unused") or ()],
+        "Results": _results(run),
+        "Not saved": _aligned(record.get("unsaved") or {}),
+        "Logged": _logged(run),
+        "Provenance": _aligned(_provenance(record)),
+        "Recorded sources": recovery(run),
+        "Error": _lines(error_text(record.get("error")))[:_LOG_LINES],
+        f"End of {folder.LOG}": [] if run.status == "done" else _log_end(run.dir / folder.LOG),
+    }
+    return sections_text(sections)
+
+
+def _aligned(entries: dict[str, Any]) -> list[str]:
+    shown = {
+        printable(key): printable(str(value)) for key, value in entries.items() if value not in (None, "")
+    }
+    width = max(map(len, shown), default=0)
+    return [f"{key:{width}}  {value}" for key, value in shown.items()]
+
+
+def _lines(text: str) -> list[str]:
+    """A progress bar's line is left as it was last drawn."""
+    lines = text.rstrip().split("\n") if text.strip() else []
+    return [printable(line.rstrip("\r").rpartition("\r")[2].expandtabs(4)) for line in lines]
+
+
+def _config(run: Run) -> list[str]:
+    """The bindings, and after them the defaults that the job used as well."""
+    texts = []
+    for name in (folder.CONFIG, folder.OPERATIVE_CONFIG):
+        try:
+            texts.append(
+                [line for line in _lines((run.dir / name).read_bytes().decode(errors="replace")) if line]
+            )
+        except OSError:
+            texts.append([])
+    bound, used = texts
+    bound = bound or [
+        f"{printable(key)} = {as_text(value, 17)}" for key, value in run._record["hparams"].items()
+    ]
+    keys = {line.partition(" = ")[0] for line in bound}
+    lines = {line.partition(" = ")[0]: line for line in used if " = " in line}
+    defaults = [line for key, line in lines.items() if key not in keys and not inherited_from(key, keys)]
+    return bound + [line if line.startswith("#") else f"{line}  # default" for line in defaults]
+
+
+def _unused(entry: Any) -> str:
+    if not isinstance(entry, dict):
+        return printable(str(entry))
+    return printable(f"{entry.get('key')}: {entry.get('reason')} (from {entry.get('origin')})")
+
+
+def _results(run: Run) -> list[str]:
+    rows: list[tuple[str, str, str]] = []
+    try:
+        with result_leaves(run) as leaves:
+            opened: list[str] = []
+            for path, leaf in list(leaves.items())[:_MAX_LEAVES]:
+                *parents, name = path.split("/")
+                shared = len(os.path.commonprefix([opened, parents]))
+                rows += [
+                    (f"{'  ' * depth}{parents[depth]}/", "", "") for depth in range(shared, len(parents))
+                ]
+                opened = parents
+                rows.append(
+                    (
+                        "  " * len(parents) + name,
+                        type_text(leaf),
+                        "" if leaf.shape else str(read_leaf(leaf)[()]),
+                    )
+                )
+            more = [f"and {len(leaves) - _MAX_LEAVES:,} more"] if len(leaves) > _MAX_LEAVES else []
+    except OSError as error:
+        return [f"Cannot be read: {error}", *_aligned(run.metrics)]
+    return _columns(rows) + more
+
+
+def _logged(run: Run) -> list[str]:
+    try:
+        history = run.history
+    except OSError as error:
+        return [f"Cannot be read: {error}"]
+    rows = []
+    for name, log in history.items():
+        steps, values = log["step"], log["value"]
+        last = f", last {values[-1]!s}" if len(steps) and values.ndim == 1 else ""
+        span = f"steps {steps[0]} to {steps[-1]}" if len(steps) else counted(0, "step")
+        rows.append((name, type_text(values), span + last))
+    return _columns(rows)
+
+
+def _columns(rows: list[tuple[str, str, str]]) -> list[str]:
+    texts = [[printable(f"{text:.200}") for text in row] for row in rows]
+    names, types = (max((len(row[index]) for row in texts), default=0) for index in (0, 1))
+    return [f"{name:{names}}  {kind:{types}}  {value}" for name, kind, value in texts]
+
+
+def _provenance(record: dict[str, Any]) -> dict[str, Any]:
+    def pairs(field: str, between: str) -> str:
+        return ", ".join(
+            f"{key}{between}{value}" for key, value in (record.get(field) or {}).items() if value is not None
+        )
+
+    git, seconds = record.get("git") or {}, record.get("seconds")
+    return {
+        "started": record.get("started"),
+        "ended": record.get("ended"),
+        "seconds": None if seconds is None else as_text(seconds),
+        "command": shlex.join(map(str, record.get("command") or ())),
+        "in": record.get("cwd"),
+        "git": f"{git.get('commit')}{', with uncommitted changes' if git.get('dirty') else ''}"
+        if git
+        else None,
+        "code": listing(record["code"].get("files", ())),
+        "host": record.get("host"),
+        "devices": listing(map(str, record.get("devices") or ())),
+        "python": record.get("python"),
+        "packages": pairs("packages", " "),
+        "jax": pairs("jax", "="),
+        "environment": pairs("environment", "="),
+        "storage": pairs("storage", "="),
+        "fused": "yes" if record.get("fused") else None,
+        "bytes held": record.get("held_bytes") or None,
+    }
+
+
+def _log_end(path: Path) -> list[str]:
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - _LOG_BYTES))
+            return _lines(file.read().decode(errors="replace"))[-_LOG_LINES:]
+    except OSError:
+        return []

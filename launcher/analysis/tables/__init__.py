@@ -1,0 +1,1 @@
+"""`launcher ls`: runs as a table, for people and for programs."""

@@ -1,0 +1,61 @@
+"""A listing for programs and spreadsheets, at full precision."""
+
+import csv
+import json
+import types
+from typing import Any
+
+from launcher.analysis.load.values import ABSENT
+from launcher.analysis.tables.listing import Listing
+from launcher.config.values import Text, unmarked
+from launcher.runs.record import to_json
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
+
+
+def flat_columns(table: Listing) -> dict[str, list[Any]]:
+    """Each field's values, with None for the absent ones. A spread takes three columns."""
+    columns: dict[str, list[Any]] = {}
+    for field in table.fields:
+        parts = {field.name: field.values}
+        if field.style == "spread":
+            names = (f"{field.name}_{part}" for part in ("mean", "std", "count"))
+            parts = {name: [spread[index] for spread in field.values] for index, name in enumerate(names)}
+        elif field.style == "setting" and {Text, list, tuple, dict} & set(map(type, field.values)):
+            parts = {field.name: list(map(unmarked, field.values))}
+        for name, values in parts.items():
+            while name in columns:
+                name += "_"
+            columns[name] = [None if value is ABSENT else value for value in values]
+    return columns
+
+
+def json_text(table: Listing) -> str:
+    """A list of objects, one a line. A tuple is a list, and what else JSON lacks is tagged as in `run.json`."""
+    columns = flat_columns(table)
+    rows = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
+    lines = ",\n".join(json.dumps(to_json(row, tuples=False), allow_nan=False) for row in rows)
+    return f"[\n{lines}\n]" if lines else "[]"
+
+
+def csv_text(table: Listing) -> str:
+    columns = flat_columns(table)
+    cells = [
+        list(map(_cell, values)) if {str, list, tuple, dict} & set(map(type, values)) else values
+        for values in columns.values()
+    ]
+    lines: list[str] = []
+    # The writer quotes only the line breaks that are in its own terminator, so it keeps its usual one.
+    writer = csv.writer(types.SimpleNamespace(write=lines.append))
+    writer.writerows([map(_cell, columns), *zip(*cells, strict=True)])
+    return "\n".join(line.removesuffix("\r\n") for line in lines)
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, list | tuple | dict):
+        return json.dumps(to_json(value, tuples=False), ensure_ascii=False)
+    if isinstance(value, str) and (
+        value.startswith(("\t", "\r")) or value.lstrip().startswith(_FORMULA_STARTS)
+    ):
+        return f"'{value}"
+    return value

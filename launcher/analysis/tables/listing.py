@@ -1,0 +1,173 @@
+"""What `launcher ls` lists: a row for each run, or for each setting."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from launcher.analysis.load.frame import Column, Frame
+from launcher.analysis.load.ranking import (
+    Group,
+    groups,
+    ranked,
+    ranked_runs,
+    representatives,
+    sort_keys,
+    spread,
+)
+from launcher.analysis.load.run_quality import tally
+from launcher.analysis.load.values import ABSENT, counted
+from launcher.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    values: Sequence[Any]
+    style: Literal["id", "text", "setting", "result", "spread"]
+    essential: bool = False
+    """Whether it is among the last to give way on a narrow terminal."""
+
+
+@dataclass(frozen=True)
+class Listing:
+    fields: list[Field]
+    total: int
+    """The number of rows, before any were cut."""
+    summary: str
+
+
+@dataclass(frozen=True)
+class Query:
+    sort: Sequence[str] = ()
+    top: int | None = None
+    columns: Sequence[str] = ()
+    complete: bool = field(default=False, kw_only=True)
+    """For programs: every hparam, and each mark in a field of its own."""
+
+
+def list_runs(frame: Frame, query: Query, rows: Sequence[int] | None = None) -> Listing:
+    keys = sort_keys(frame, query.sort)
+    rows = (ranked_runs(frame, keys) if rows is None else rows)[: query.top]
+    sorted_by = [key.column for key in keys]
+    if query.columns:
+        columns = [frame.column(name, "--columns") for name in query.columns]
+    elif query.complete:
+        columns = [frame.fact("job"), *frame.hparams, *frame.metrics, *map(frame.fact, ("seconds", "error"))]
+    else:
+        columns = [*frame.varied, *frame.metrics]
+    facts = [
+        frame.fact(name) for name in ("id", "status", "stale", "non_finite")[: 4 if query.complete else 2]
+    ]
+    columns = _each_once([*facts, *columns, *(() if query.columns else sorted_by)])
+
+    def field_of(column: Column) -> Field:
+        if column is facts[1] and not query.complete:
+            standings = frame.standings
+            texts = {standing: standing.text for standing in set(standings)}
+            return Field("status", [texts[standings[row]] for row in rows], "text", True)
+        values = column.values
+        style: Any = "id" if column is facts[0] else "setting" if column.is_setting else "result"
+        return Field(column.label, [values[row] for row in rows], style, style == "id" or column in sorted_by)
+
+    summary = f"{counted(len(frame.runs), 'run')}: {tally(frame.standings)}" if frame.runs else "No runs"
+    return Listing([field_of(column) for column in columns], len(frame.runs), summary)
+
+
+def list_settings(frame: Frame, over: Sequence[str], query: Query) -> Listing:
+    """The mean and spread of each result over the hparams `over`, for each setting of the others."""
+    pooled_over = [frame.setting(name, "--over") for name in over]
+    by = [column for column in frame.varied if column not in pooled_over]
+    found = groups(frame, by, representatives(frame))
+    standings = frame.standings
+    counts = [0 if standings[group.pooled[0]].unfinished else len(group.pooled) for group in found]
+
+    keys = sort_keys(frame, query.sort)
+    sorted_by = [key.column for key in keys]
+    constant = [column for column in (frame.fact("job"), *frame.hparams) if column not in frame.varied]
+    default = [*by, *(constant if query.complete else ()), *filter(_is_numeric, frame.metrics), *sorted_by]
+    columns = _each_once([frame.column(name, "--columns") for name in query.columns] or default)
+    columns = [column for column in columns if query.columns or column not in pooled_over]
+    if not any(column.is_setting for column in columns):  # A setting has no id to be known by.
+        columns = [*by, *columns]
+    cells: dict[Column, list[Any]] = {}
+    for column in (*columns, *sorted_by):
+        values = column.values
+        if column.is_setting and all(len({column.codes[row] for row in group.rows}) == 1 for group in found):
+            cells[column] = [values[group.rows[0]] for group in found]
+        elif not column.is_setting and _is_numeric(column):
+            cells[column] = [
+                spread([values[row] for row in group.pooled[:count]])
+                for group, count in zip(found, counts, strict=True)
+            ]
+        else:
+            raise UsageError(f"--over: '{column.label}' has no mean over {', '.join(over)}. Leave it out.")
+
+    def sort_values(column: Column) -> list[Any]:
+        return cells[column] if column.is_setting else [cell.mean for cell in cells[column]]
+
+    def lacking(row: int, column: Column) -> int:
+        """How many of a setting's runs a mean had to do without."""
+        return counts[row] - size if not column.is_setting and (size := cells[column][row].size) else 0
+
+    def trust(row: int, column: Column) -> tuple[Any, ...]:
+        """A setting that crashed, diverged or gave no value on one seed must not win on the others' luck."""
+        own = [standings[run] for run in found[row].rows]
+        lost = any(each.non_finite or each.status not in ("done", "running") for each in own)
+        return min(own), lost or lacking(row, column) > 0
+
+    everything = ranked(range(len(found)), keys, sort_values, trust)
+    rows = everything[: query.top]
+    expected = _expected_sizes(frame, found)
+    fields = [
+        Field(
+            column.label,
+            [cells[column][row] for row in rows],
+            "setting" if column.is_setting else "spread",
+            column in sorted_by,
+        )
+        for column in columns
+    ]
+    sizes = [counts[row] if query.complete else f"{counts[row]}/{expected[row]}" for row in rows]
+    notes = [
+        _shortfall(frame, found[row], expected[row], {column: lacking(row, column) for column in cells})
+        for row in rows
+    ]
+    fields.insert(sum(column.is_setting for column in columns), Field("count", sizes, "result", True))
+    if query.complete or any(notes):
+        fields.append(Field("notes", [note or ABSENT for note in notes], "text", True))
+    summary = (
+        f"{counted(len(found), 'setting')} over {', '.join(over)}, from {counted(len(frame.runs), 'run')}"
+    )
+    summary = f"{summary}: {tally(standings)}" if frame.runs else "No runs"
+    if keys and rows != ranked(range(len(found)), keys, sort_values, lambda *_: 0)[: query.top]:
+        summary += ". Settings with a lost or marked run rank after the others, whatever their mean"
+    return Listing(fields, len(found), summary)
+
+
+def _each_once(columns: Sequence[Column]) -> list[Column]:
+    first: dict[tuple[str, str], Column] = {}
+    for column in columns:
+        first.setdefault((column.kind, column.key), column)
+    return list(first.values())
+
+
+def _is_numeric(column: Column) -> bool:
+    present = [value for value in column.values if value is not ABSENT]
+    return not present or any(isinstance(value, int | float) for value in present)
+
+
+def _expected_sizes(frame: Frame, found: Sequence[Group]) -> list[int]:
+    """For each setting, the most runs that any setting of its job has."""
+    jobs = [frame.fact("job").codes[group.rows[0]] for group in found]
+    most = Counter[int]()
+    for job, group in zip(jobs, found, strict=True):
+        most[job] = max(most[job], len(group.rows))
+    return [most[job] for job in jobs]
+
+
+def _shortfall(frame: Frame, group: Group, expected: int, lacking: dict[Column, int]) -> str:
+    flaws = Counter(flaw for row in group.rows for flaw in frame.standings[row].flaws)
+    flaws["missing"] = expected - len(group.rows)
+    flaws.update({f"without {column.label}": count for column, count in lacking.items()})
+    return ", ".join(f"{count} {flaw}" for flaw, count in flaws.items() if count)

@@ -1,0 +1,185 @@
+"""A listing as a table for people: text that fits the terminal, or HTML for a notebook.
+
+The text is laid out here because rich needs seconds for ten thousand rows.
+"""
+
+import os
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TextIO
+
+from launcher.analysis.load.frame import Frame
+from launcher.analysis.load.ranking import Spread
+from launcher.analysis.load.values import (
+    ABSENT,
+    as_text,
+    counted,
+    distinct_texts,
+    factorize,
+    listing,
+    printable,
+    result_digits,
+)
+from launcher.analysis.tables.listing import Field, Listing, Query, list_runs
+from launcher.runs.run import Run
+
+_GAP = "  "
+_SHORT_ID = 8
+_CELL_LIMITS = (60, 40, 30, 24)
+
+
+@dataclass(frozen=True)
+class _Cells:
+    """A field as text, its heading first."""
+
+    texts: list[str]
+    numeric: bool
+    field: Field
+
+    @property
+    def width(self) -> int:
+        return max(map(len if "".join(self.texts).isascii() else _width, self.texts))
+
+
+def print_summary(runs: Sequence[Run], file: TextIO, limit: int = 40) -> None:
+    """A sweep's closing table."""
+    print_table(list_runs(Frame(runs), Query(top=limit)), file, "See them all with launcher ls.")
+
+
+def print_table(table: Listing, file: TextIO, when_cut: str = "") -> None:
+    write(table_text(table, _terminal_width(file), when_cut), file)
+
+
+def write(text: str, file: TextIO) -> None:
+    """Writes a text in whatever characters the file has."""
+    encoding = getattr(file, "encoding", None) or "utf-8"
+    if not encoding.lower().startswith("utf"):
+        text = text.replace("±", "+-").replace("…", "~")
+    file.write(text.encode(encoding, "backslashreplace").decode(encoding) + "\n")
+
+
+def table_text(table: Listing, width: int | None = None, when_cut: str = "") -> str:
+    """Without a `width` nothing is shortened or left out."""
+    shown = len(table.fields[0].values)
+    if not shown:
+        return f"{table.summary}."
+    columns = [_cells(field) for field in table.fields]
+    notes = [f"{table.summary}."]
+    if shown < table.total:
+        notes.append(f"Showing the first {shown:,} of {table.total:,}. {when_cut}".strip())
+    if width:
+        import textwrap
+
+        columns, hidden = _fit(columns, width)
+        if hidden:
+            notes.append(
+                f"No room for {counted(len(hidden), 'column')}: {listing(hidden, 6)}. See --columns."
+            )
+        notes = [line for note in notes for line in textwrap.wrap(note, width)]
+    lines = [_GAP.join(row).rstrip() for row in zip(*map(_padded, columns), strict=True)]
+    return "\n".join([*lines, "", *notes])
+
+
+def table_html(table: Listing) -> str:
+    from html import escape
+
+    heading, *rows = zip(*(_cells(field).texts for field in table.fields), strict=True)
+    head = "".join(f"<th>{escape(text)}</th>" for text in heading)
+    body = "".join(f"<tr>{''.join(f'<td>{escape(text)}</td>' for text in row)}</tr>" for row in rows)
+    cut = f" Showing the first {len(rows):,}." if len(rows) < table.total else ""
+    return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table><p>{table.summary}.{cut}</p>"
+
+
+def _terminal_width(file: TextIO) -> int | None:
+    if not file.isatty():
+        return None
+    if (columns := os.environ.get("COLUMNS", "")).isdecimal() and int(columns):
+        return int(columns)
+    try:
+        return os.get_terminal_size(file.fileno()).columns or 80
+    except (OSError, ValueError):
+        return 80
+
+
+def _cells(field: Field) -> _Cells:
+    values, kinds = field.values, set(map(type, field.values))
+    if field.style == "setting":
+        distinct, codes = factorize(values)
+        known = distinct_texts(distinct)
+        texts = [known[code] for code in codes]
+    elif field.style == "spread":
+        digits = result_digits(value.mean for value in values)
+        texts = [_spread_text(value, digits) for value in values]
+    elif kinds == {str} and all(values) and "".join(values).isprintable():
+        texts = list(values)
+    else:
+        digits = result_digits(values)
+        texts = [as_text(value, digits) for value in values]
+    kinds -= {type(ABSENT)}
+    return _Cells([printable(field.name), *texts], bool(kinds) and kinds <= {int, float}, field)
+
+
+def _spread_text(spread: Spread, digits: int) -> str:
+    mean = as_text(spread.mean, digits)
+    return mean if spread.std is ABSENT else f"{mean} ± {as_text(spread.std, 2)}"
+
+
+def _fit(columns: list[_Cells], width: int) -> tuple[list[_Cells], list[str]]:
+    """Shortens long texts, then leaves columns out from the right. Returns the names of those too."""
+    columns = [
+        replace(column, texts=[text[:_SHORT_ID] for text in column.texts])
+        if column.field.style == "id"
+        else column
+        for column in columns
+    ]
+    widths = [column.width for column in columns]
+
+    def room(kept: list[int], limit: int) -> int:
+        return width + len(_GAP) - sum(min(widths[index], limit) + len(_GAP) for index in kept)
+
+    kept = list(range(len(columns)))
+    limit = next(
+        (limit for limit in (max(widths), *_CELL_LIMITS) if room(kept, limit) >= 0), _CELL_LIMITS[-1]
+    )
+    # A table of settings without any result answers nothing, so one result outlasts them.
+    results = [
+        index
+        for index, column in enumerate(columns)
+        if column.field.style == "spread" or (column.field.style == "result" and column.numeric)
+    ]
+    first = min(results, key=lambda index: not columns[index].field.essential, default=None)
+    leaving = sorted(kept[1:], key=lambda index: (columns[index].field.essential, index == first, -index))
+    while leaving and room(kept, limit) < 0:
+        kept.remove(leaving.pop(0))
+    limit = min(limit, width)
+    hidden = [column.field.name for index, column in enumerate(columns) if index not in kept]
+    fitted = [
+        replace(columns[index], texts=[_shortened(text, limit) for text in columns[index].texts])
+        if widths[index] > limit
+        else columns[index]
+        for index in kept
+    ]
+    return fitted, hidden
+
+
+def _shortened(text: str, limit: int) -> str:
+    """The middle goes, since paths and names tend to differ at their ends."""
+    keep = limit - 1
+    short = text
+    while _width(short) > limit:
+        short = f"{text[: keep // 2]}…{text[len(text) - (keep + 1) // 2 :]}"
+        keep -= 1
+    return short
+
+
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    wide = sum(unicodedata.east_asian_width(char) in "WF" for char in text)
+    return len(text) + wide - sum(unicodedata.combining(char) > 0 for char in text)
+
+
+def _padded(column: _Cells) -> list[str]:
+    width, pad = column.width, str.rjust if column.numeric else str.ljust
+    return [pad(text, width if text.isascii() else width + len(text) - _width(text)) for text in column.texts]

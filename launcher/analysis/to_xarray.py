@@ -1,0 +1,127 @@
+"""A result across runs as one xarray, labelled by what varies."""
+
+import math
+from typing import Any
+
+import numpy as np
+import xarray
+
+from launcher.analysis.load.frame import Column, Frame
+from launcher.analysis.load.ranking import representatives
+from launcher.analysis.load.scan import Report
+from launcher.analysis.load.series import Series, collect, jobs_with, last_at_each_step, locate
+from launcher.analysis.load.values import ABSENT, counted, is_number
+from launcher.config.values import Text
+from launcher.errors import UsageError
+
+_MAX_PADDING = 2**28
+"""Cells that no run fills. More would mean that the study is no grid."""
+
+
+def labelled_array(frame: Frame, name: str, report: Report) -> xarray.DataArray:
+    frame = jobs_with(frame, [name])
+    source = locate(frame, name, "to_xarray")[0]
+    rows = [row for row in representatives(frame) if not frame.standings[row].unfinished]
+    found = collect(frame, rows, source, report)
+    if not found:
+        raise UsageError(f"to_xarray: no finished run has '{name}'.")
+    if stale := sum(frame.standings[row].stale for row in found):
+        report(f"The array includes {counted(stale, 'stale run')}. Leave them out with where(stale=False).")
+    if len(ranks := {series.values.ndim for series in found.values()}) > 1:
+        raise UsageError(
+            f"to_xarray: '{name}' has {min(ranks)} axes in some runs and {max(ranks)} in others. "
+            "Choose runs of one kind with where()."
+        )
+
+    axes = _axes(frame.varied)
+    dims = [axis[0].label for axis in axes]
+    coords: dict[str, Any] = {}
+    for first, *others in axes:
+        coords[first.label] = _labels(first)
+        for other in others:
+            places = dict(zip(first.codes, other.codes, strict=True))
+            coords[other.label] = (first.label, _labels(other)[[places[code] for code in sorted(places)]])
+
+    inner = [_unused(dim, coords) for dim in _inner_names(ranks.pop(), source.logged)]
+    steps = None
+    if source.logged or len(inner) == 1:
+        pairs = {row: last_at_each_step(series) for row, series in found.items()}
+        found = {row: Series(values, its_steps) for row, (its_steps, values) in pairs.items()}
+        coords[inner[0]] = steps = np.unique(np.concatenate([its_steps for its_steps, _ in pairs.values()]))
+
+    data = _empty(name, [len(axis[0].distinct) for axis in axes], list(found.values()), steps)
+    for row, series in found.items():
+        place: list[Any] = [slice(size) for size in series.values.shape]
+        if steps is not None and series.steps is not None:
+            place[0] = np.searchsorted(steps, series.steps)
+        cell: Any = (*(axis[0].codes[row] for axis in axes), ...)
+        data[cell][tuple(place) or ...] = series.values
+    array = xarray.DataArray(data, coords, [*dims, *inner], source.name)
+    for axis in axes:
+        for other in axis[1:]:
+            array = array.set_xindex(other.label)
+    return array
+
+
+def _axes(varied: list[Column]) -> list[list[Column]]:
+    """Keys that move together, as zipped and random ones do, share an axis. The seed always has its own."""
+    axes: list[list[Column]] = []
+    for column in varied:
+        for axis in axes:
+            pairs = set(zip(axis[0].codes, column.codes, strict=True))
+            if column.key != "seed" and len(pairs) == len(column.distinct) == len(axis[0].distinct):
+                axis.append(column)
+                break
+        else:
+            axes.append([column])
+    return axes
+
+
+def _labels(column: Column) -> np.ndarray:
+    values = column.distinct
+    if all(map(is_number, values)) or all(type(value) is bool for value in values):
+        return np.array(values)
+    labels = np.empty(len(values), object)
+    for index, (value, text) in enumerate(zip(values, column.texts, strict=True)):
+        if isinstance(value, Text):
+            labels[index] = text if value.text in values else value.text
+            continue
+        # An index can hold no list or dict, and would take a tuple for levels and None for a missing label.
+        is_unfit = value is ABSENT or value is None or isinstance(value, list | tuple | dict)
+        labels[index] = text if is_unfit else value
+    return labels
+
+
+def _inner_names(rank: int, logged: bool) -> list[str]:
+    if logged or rank == 1:
+        return ["step", *(f"dim_{axis}" for axis in range(rank - 1))]
+    return [f"dim_{axis}" for axis in range(rank)]
+
+
+def _unused(name: str, taken: dict[str, Any]) -> str:
+    return _unused(f"{name}_", taken) if name in taken else name
+
+
+def _empty(name: str, outer: list[int], found: list[Series], steps: np.ndarray | None) -> np.ndarray:
+    """Room for every run, of a type that holds NaN if any room will be left."""
+    inner = [max(sizes) for sizes in zip(*(series.values.shape for series in found), strict=True)]
+    if steps is not None:
+        inner[0] = len(steps)
+    padding = math.prod(outer + inner) - sum(series.values.size for series in found)
+    if padding > _MAX_PADDING:
+        raise UsageError(
+            f"to_xarray: '{name}' would have the shape {tuple(outer + inner)}, nearly all of it empty. "
+            "Choose the runs of one grid with where(), or use to_dataframe()."
+        )
+    dtypes = {series.values.dtype for series in found}
+    dtype = np.result_type(*dtypes) if all(each.kind in "biufc" for each in dtypes) else np.dtype(object)
+    if not padding:
+        return np.empty(outer + inner, dtype)
+    if dtype.kind in "biu":
+        exact = all(
+            abs(int(end)) <= 2**53
+            for each in found
+            for end in (each.values.min(initial=0), each.values.max(initial=0))
+        )
+        dtype = np.dtype(float if exact else object)
+    return np.full(outer + inner, np.nan, dtype)

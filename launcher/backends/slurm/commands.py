@@ -1,0 +1,151 @@
+"""Slurm's commands. Jobs are submitted by submitit, and followed by name with squeue.
+
+submitit would follow them with sacct, which needs an accounting database that not every cluster has.
+"""
+
+import contextlib
+import io
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from launcher.backends.slurm.options import Options, seconds
+from launcher.errors import UsageError
+from launcher.extras import require
+
+_COMMANDS = ("sbatch", "srun", "squeue", "scancel", "scontrol")
+_MOST_NAMES = 500
+_WARNING_SECONDS = 90
+_KEPT_IN_A_JOB = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
+_VARIABLES = {"time": "TIMELIMIT", "mem": "MEM_PER_NODE", "array": "ARRAY_INX", "no_requeue": "NO_REQUEUE"}
+
+
+@dataclass(frozen=True)
+class Queued:
+    """A task of an array that has not ended."""
+
+    id: str
+    state: str
+
+
+def check_available(ledger: Path) -> None:
+    require("submitit", "slurm")
+    if missing := [command for command in _COMMANDS if not shutil.which(command)]:
+        raise UsageError(
+            f"--backend slurm: there is no {missing[0]} on this machine. Launch from a login node."
+        )
+    if re.search(r"[%\\\n]", str(ledger)):
+        raise UsageError(
+            f"--backend slurm: Slurm would misread the %, backslash or line break in {ledger}. "
+            "Choose another --output_dir."
+        )
+
+
+def _call(*command: str) -> str:
+    # A user's SQUEUE_STATES or SCANCEL_PARTITION would hide jobs.
+    environment = {
+        name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SCANCEL_"))
+    }
+    try:
+        done = subprocess.run(
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            env=environment,
+            timeout=120,
+            start_new_session=True,  # So that a second Ctrl-C does not stop the cancelling.
+        )
+    except subprocess.TimeoutExpired:
+        raise OSError(f"{command[0]} did not answer") from None
+    if done.returncode:
+        raise OSError(f"{command[0]} failed: {(done.stderr or done.stdout).strip()}")
+    return done.stdout
+
+
+def array_limit() -> int:
+    config = _call("scontrol", "show", "config")
+    limits = re.findall(r"(?:^MaxArraySize\s*=\s*|\bmax_array_tasks=)(\d+)", config, re.MULTILINE)
+    return max(min(map(int, limits), default=1000), 1)
+
+
+def queued(names: Iterable[str]) -> dict[tuple[str, int], Queued]:
+    """The pending and running tasks of the arrays with these names, by name and index."""
+    wanted, found = sorted(names), {}
+    for start in range(0, len(wanted), _MOST_NAMES):
+        some = ",".join(wanted[start : start + _MOST_NAMES])
+        listing = _call("squeue", "--all", "--array", "--noheader", "--format=%j|%K|%i|%T", f"--name={some}")
+        for name, index, id, state in (
+            line.split("|") for line in listing.splitlines() if line.count("|") == 3
+        ):
+            found[name, int(index) if index.isdecimal() else 0] = Queued(id, state)
+    return found
+
+
+def cancel(name: str) -> None:
+    _call("scancel", f"--name={name}")
+
+
+def requeue(id: str) -> None:
+    _call("scontrol", "requeue", id)
+
+
+@contextlib.contextmanager
+def _submitting_environment(options: Iterable[str]) -> Iterator[None]:
+    """Hides the variables that would beat the script's options, and those of an allocation that we are in."""
+    hidden = {f"SBATCH_{_VARIABLES.get(key, key.upper())}" for key in options}
+    if "SLURM_JOB_ID" in os.environ:
+        hidden.update(name for name in os.environ if name.startswith("SLURM_") and name not in _KEPT_IN_A_JOB)
+    saved = {name: os.environ.pop(name) for name in hidden if name in os.environ}
+    try:
+        yield
+    finally:
+        os.environ.update(saved)
+
+
+def submit_array(
+    folder: Path,
+    function: Callable[[Any], None],
+    arguments: Sequence[Any],
+    options: Options,
+    at_once: int | None,
+) -> str:
+    """Submits a task for each of `arguments` under the name of `folder`, and returns the job's id.
+
+    The script holds `options` and `folder` alone. Everything else reaches the tasks in files.
+    """
+    submitit = require("submitit", "slurm")
+    limit = seconds(str(options.get("time", 0)))
+    given = {**options, "job_name": folder.name, "requeue": True}
+    # Without -P the working directory comes first on the path, and a user's queue.py hides Python's.
+    executor = submitit.SlurmExecutor(folder, python=f"{shlex.quote(sys.executable)} -P")
+    executor.update_parameters(
+        time=None,  # The partition's default, and not submitit's five minutes.
+        wckey=None,
+        # A warning that comes earlier than the start would requeue a short job for ever.
+        signal_delay_s=min(_WARNING_SECONDS, limit // 6) if limit else _WARNING_SECONDS,
+        array_parallelism=at_once or len(arguments),
+        stderr_to_stdout=True,
+        additional_parameters=given,
+        # Some releases of srun do not take this over from sbatch.
+        srun_args=[
+            "--ntasks=1",
+            *(f"--cpus-per-task={given[key]}" for key in given if key == "cpus_per_task"),
+        ],
+    )
+    ours = ["array", "output", "error", "signal", "no_requeue", "wait"]
+    try:
+        with _submitting_environment([*given, *ours]), contextlib.redirect_stderr(io.StringIO()):
+            return executor.map_array(function, arguments)[0].job_id.partition("_")[0]
+    except (submitit.core.utils.FailedJobError, submitit.core.utils.FailedSubmissionError) as error:
+        raise UsageError(
+            f"Slurm refused the jobs. --slurm takes the long options of sbatch, which said:\n{error}"
+        ) from None

@@ -1,0 +1,153 @@
+"""One task of a Slurm array: a small local sweep that requeues itself when its time is up."""
+
+import os
+import signal
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from launcher.backends.local import WorkerPool
+from launcher.backends.slurm import commands
+from launcher.backends.slurm.ledger import Report, read_manifest
+from launcher.backends.source_bundle import unpacked
+from launcher.errors import UsageError
+from launcher.runs import folder as run_folder
+from launcher.runs.events import Finished
+from launcher.runs.record import RECORD
+from launcher.runs.spec import Trial
+from launcher.storage.files.paths import as_path, is_remote, list_names
+from launcher.sweeps.loop import Dispatcher
+from launcher.sweeps.options import SweepOptions
+from launcher.sweeps.progress import Progress
+
+_MOST_BARREN_STINTS = 3
+_SECONDS_FOR_A_SIGNAL = 0.5
+_WRITTEN_ANYWAY = (
+    RECORD,
+    run_folder.CONFIG,
+    run_folder.OPERATIVE_CONFIG,
+    run_folder.LOG,
+    run_folder.METRICS,
+    run_folder.PREVIOUS,
+)
+
+
+class _Signals:
+    """Slurm's SIGUSR2 before the time limit, and its SIGTERM for a cancellation or a preemption."""
+
+    def __init__(self) -> None:
+        self._received: set[int] = set()
+        for number in (signal.SIGUSR2, signal.SIGTERM):
+            signal.signal(number, lambda number, frame: self._received.add(number))
+        # Slurm warns every process of the task. The worker inherits this mask, and so survives it.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR2])
+
+    def received(self) -> set[int]:
+        return self._received | (signal.sigpending() & {signal.SIGUSR2})
+
+
+class _Reporter(Progress):
+    """Tells the sweep that follows the task, as well as the task's own log."""
+
+    def __init__(self, total: int, output_dir: Path, report: Report, signals: _Signals) -> None:
+        super().__init__(total, output_dir)
+        self._report, self._signals = report, signals
+        self.begun: set[str] = set()
+        self.ended: set[str] = set()
+
+    def started(self, id: str) -> None:
+        super().started(id)
+        self.begun.add(id)
+        self._report.write("started", id=id)
+
+    def say_once(self, text: str) -> None:
+        if text not in self._said:
+            self._report.write("notice", text=text)
+        super().say_once(text)
+
+    def finished(self, event: Finished, *, retrying: bool) -> None:
+        if event.status in ("interrupted", "killed"):
+            time.sleep(_SECONDS_FOR_A_SIGNAL)  # The worker may have had Slurm's signal first.
+            if self._signals.received():
+                return
+        super().finished(event, retrying=retrying)
+        if not retrying:
+            self.ended.add(event.trial.id)
+            self._report.finished(event)
+
+
+def _left(trials: Sequence[Trial], lines: list[dict[str, Any]], output_dir: Path) -> list[Trial]:
+    """The trials that earlier stints of this task did not end. One that they began goes on from its checkpoint."""
+    begun, ended = (
+        {line["id"] for line in lines if line["kind"] == kind} for kind in ("started", "finished")
+    )
+    left = []
+    for trial in trials:
+        if trial.id in ended:
+            continue
+        record = run_folder.earlier_record(output_dir / trial.id) if trial.id in begun else None
+        if record and record["status"] != "done":
+            trial = replace(trial, replaces=record.get("attempt"), resume=True)
+        left.append(trial)
+    return left
+
+
+def _saved(folder: Path) -> set[tuple[str, float]]:
+    """Stands for the checkpoints and other files that a job has written in its folder."""
+    names = [name for name in list_names(folder) if name not in _WRITTEN_ANYWAY and not name.startswith(".")]
+    paths = [
+        path
+        for name in names
+        for path in (folder / name, *(folder / name / n for n in list_names(folder / name)))
+    ]
+    return {(str(path), 0 if is_remote(path) else os.lstat(path).st_mtime) for path in paths}
+
+
+def _requeue(folder: Path, index: int) -> None:
+    # Requeueing a task that was cancelled would bring it back, and one that was preempted is Slurm's to requeue.
+    task = commands.queued([folder.name]).get((folder.name, index))
+    if task and task.state == "RUNNING":
+        commands.requeue(task.id)
+
+
+def run_task(folder: Path, sources: Path, control: SweepOptions, batch: tuple[int, Sequence[Trial]]) -> None:
+    signals = _Signals()
+    index, trials = batch
+    report = Report(folder, index)
+    try:
+        read_manifest(folder)
+        with unpacked(sources.read_bytes()) as worker:
+            output_dir = as_path(worker.setup.output_dir)
+            lines = report.read()
+            left = _left(trials, lines, output_dir)
+            before = {trial.id: _saved(output_dir / trial.id) for trial in left}
+            reporter, pool = _Reporter(len(left), output_dir, report, signals), WorkerPool([worker])
+            dispatcher = Dispatcher(pool, reporter, retries=control.retries)
+            dispatcher.add(control.tasks(left, 1))
+            try:
+                while dispatcher.unfinished and not signals.received():
+                    dispatcher.step()
+            finally:
+                pool.close()
+    except (UsageError, OSError) as error:
+        report.write("notice", text=f"A Slurm task cannot run its trials: {error}")
+        raise
+
+    left = [trial for trial in left if trial.id not in reporter.ended]
+    if not left:
+        return
+    if signal.SIGTERM not in signals.received():
+        advanced = bool(reporter.ended) or any(_saved(output_dir / id) - before[id] for id in reporter.begun)
+        report.write("time_limit", advanced=advanced)
+        stints = [*(line["advanced"] for line in lines if line["kind"] == "time_limit"), advanced]
+        if len(stints) >= _MOST_BARREN_STINTS and not any(stints[-_MOST_BARREN_STINTS:]):
+            cause = (
+                f"its Slurm task reached the time limit {_MOST_BARREN_STINTS} times in a row with no new checkpoint. "
+                "Raise the time in --slurm, or save checkpoints."
+            )
+            for trial in left:
+                report.finished(Finished(trial, "interrupted", cause=cause))
+            return
+    _requeue(folder, index)

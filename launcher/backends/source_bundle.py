@@ -1,0 +1,141 @@
+"""What a cluster's machine needs to run a sweep's trials, and how it is laid out there."""
+
+import contextlib
+import enum
+import itertools
+import os
+import pickle
+import shutil
+import sys
+import tempfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from launcher.backends import compilation_cache
+from launcher.backends.machine import MachineShare
+from launcher.backends.source_files import SourceFiles, read_sources
+from launcher.backends.worker.handle import Worker
+from launcher.errors import UsageError
+from launcher.job.code.provenance import NUMERIC_SETTINGS
+from launcher.job.code.user_files import PACKAGE, is_user_file
+from launcher.runs.spec import Job, Setup, Trial
+
+_MOST_LINKS_IN_A_FOLDER = 10_000
+
+
+@dataclass(frozen=True)
+class Bundle:
+    setup: Setup
+    sources: SourceFiles
+    cwd: str
+    environment: dict[str, str]
+    timeout: float | None
+    isolate: bool
+
+
+def _plain(hparams: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Enum members go by name, as in config.gin. The process that owns a worker cannot import the user's classes."""
+    from launcher.config.values import map_leaves
+
+    return map_leaves(lambda leaf: leaf.name if isinstance(leaf, enum.Enum) else leaf, dict(hparams))
+
+
+def sendable(trials: Iterable[Trial]) -> tuple[Trial, ...]:
+    return tuple(replace(trial, point=_plain(trial.point)) for trial in trials)
+
+
+def pack(setup: Setup, warn: Callable[[str], None], *, timeout: float | None, isolate: bool) -> bytes:
+    """A settled `setup`, with the sources and the JAX settings that change numbers, as they were at launch."""
+    names = (name.upper() for name in NUMERIC_SETTINGS)
+    environment = {name: os.environ[name] for name in names if name in os.environ}
+    sources = read_sources(setup, warn)
+    sources.files.update({file: text for file, text in (setup.sources or {}).items() if is_user_file(file)})
+    setup = replace(setup, hparams=tuple(map(_plain, setup.hparams)), sources=None)
+    bundle = Bundle(setup, sources, os.getcwd(), environment, timeout, isolate)
+    return zlib.compress(pickle.dumps(bundle), 1)
+
+
+def _lay_out(sources: SourceFiles, mirror: str) -> None:
+    for file, content in sources.files.items():
+        os.makedirs(mirror + os.path.dirname(file), exist_ok=True)
+        Path(mirror + file).write_bytes(content)
+    for link, target in sources.links.items():
+        if os.path.exists(mirror + target):
+            os.makedirs(mirror + os.path.dirname(link), exist_ok=True)
+            os.symlink(mirror + target, mirror + link)
+    # Where this machine sees the project, a job finds the data beside its `__file__` as it would at home.
+    for copy in [folder for folder, _, _ in os.walk(mirror)]:
+        original = copy.removeprefix(mirror)
+        if not any(Path(original).is_relative_to(top) for top in sources.tops):
+            continue
+        with contextlib.suppress(OSError), os.scandir(original) as entries:
+            for entry in itertools.islice(entries, _MOST_LINKS_IN_A_FOLDER):
+                link = os.path.join(copy, entry.name)
+                if entry.name != "__pycache__" and not os.path.lexists(link):
+                    os.symlink(entry.path, link)
+
+
+def _clear(sources: SourceFiles, mirror: str) -> None:
+    """Removes the copy, but not a file that a job wrote beside its code, which may be its only one."""
+    for folder, folders, files in os.walk(mirror, topdown=False):
+        if os.path.basename(folder) == "__pycache__":
+            shutil.rmtree(folder, ignore_errors=True)
+        for path in (os.path.join(folder, name) for name in folders + files):
+            if os.path.islink(path) or path.removeprefix(mirror) in sources.files:
+                with contextlib.suppress(OSError):
+                    os.unlink(path)
+        with contextlib.suppress(OSError):
+            os.rmdir(folder)
+
+
+def _relocated(job: Job, mirror: str) -> Job:
+    if job.file is None or is_user_file(job.file):
+        return job.under(mirror)
+    # An installed job is not sent, and this machine may have it in another place.
+    place = os.path.relpath(job.file, job.root)
+    for root in (os.path.realpath(entry) for entry in [job.root, PACKAGE + os.pardir, *sys.path]):
+        if os.path.isfile(file := os.path.join(root, place)):
+            return replace(job, root=root, file=file, import_root=job.import_root and root, mirror=mirror)
+    raise UsageError(
+        f"{job.module} is installed where the sweep was launched, but not here. Install it here too."
+    )
+
+
+@contextlib.contextmanager
+def unpacked(packed: bytes, scratch: str | None = None) -> Iterator[Worker]:
+    """A worker for what `pack` made, with all the devices and cores of this process. The caller stops it."""
+    bundle: Bundle = pickle.loads(zlib.decompress(packed))
+    setup, sources = bundle.setup, bundle.sources
+    assert isinstance(setup.job, Job)
+    mirror = os.path.realpath(tempfile.mkdtemp(prefix="launcher-sources-", dir=scratch))
+    try:
+        _lay_out(sources, mirror)
+        cwd = bundle.cwd
+        if not os.access(cwd, os.X_OK):
+            os.makedirs(cwd := mirror + cwd, exist_ok=True)
+        copied = {*sources.before, *sources.after, setup.job.import_root}
+        own = [entry for entry in sys.path if os.path.realpath(entry) not in copied or _is_ours(entry)]
+        path = [
+            *(mirror + entry for entry in sources.before),
+            *own,
+            *(mirror + entry for entry in sources.after),
+        ]
+        yield Worker(
+            replace(setup, job=_relocated(setup.job, mirror)),
+            MachineShare({**compilation_cache.environment(), **bundle.environment}),
+            timeout=bundle.timeout,
+            isolate=bundle.isolate,
+            path=path,
+            cwd=cwd,
+        )
+    finally:
+        _clear(sources, mirror)
+
+
+def _is_ours(entry: str) -> bool:
+    """Whether the worker's process needs this entry of `sys.path` for launcher or a library."""
+    folder = os.path.realpath(entry)
+    return Path(folder) == Path(PACKAGE).parent or not is_user_file(os.path.join(folder, "module.py"))

@@ -1,0 +1,252 @@
+"""The owner's side of a worker process: feeds it, times it, and accounts for its death."""
+
+import multiprocessing.connection
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from launcher.backends.machine import MachineShare
+from launcher.backends.worker.messages import Check, Checked, Idle, Load, Loaded, Preparing, Refused
+from launcher.backends.worker.process import Process, describe_exit
+from launcher.errors import UsageError
+from launcher.job.process import signals
+from launcher.runs.events import Event, Finished, Notice, Returned, Started, Task
+from launcher.runs.folder import LOCK, LOG, record_lost
+from launcher.runs.record import RECORD
+from launcher.runs.spec import Setup, Trial
+from launcher.storage.files.atomic import write_bytes
+from launcher.storage.files.locks import is_locked
+from launcher.storage.files.paths import as_path, is_remote
+
+_SECONDS_TO_STOP = 1.2
+_SECONDS_TO_EXIT = 10
+_SECONDS_TO_RECORD = 1
+_MOST_BARREN_DEATHS = 4
+
+
+class Worker:
+    """Runs one task at a time in a warm process, which is started when needed and replaced when lost.
+
+    `path` and `cwd` are the process's `sys.path` and working directory, by default this one's.
+    """
+
+    def __init__(
+        self,
+        setup: Setup,
+        share: MachineShare,
+        *,
+        timeout: float | None = None,
+        isolate: bool = False,
+        path: Sequence[str] | None = None,
+        cwd: str | None = None,
+    ) -> None:
+        self.setup = setup
+        self._share, self._timeout, self._isolate, self._cwd = share, timeout, isolate, cwd
+        self._path = [os.path.abspath(entry) for entry in (sys.path if path is None else path)]
+        self._process: Process | None = None
+        self._unsent: Task | None = None
+        self._loads = 0
+        """How many `Load` requests are unanswered."""
+        self._open: dict[str, Trial] = {}
+        self._started: dict[str, float] = {}
+        self._task = Task(())
+        self._fused: set[str] = set()
+        """The started trials that are in a compiled program, where a crash may be another's."""
+        self._preparing: float | None = None
+        self._barren_deaths = 0
+        self._has_worked = False
+        self._leaving: float | None = None
+        """When a process that was told to exit is killed. Until it is gone it may hold the device."""
+        self.busy = False
+
+    @property
+    def working(self) -> bool:
+        return self.busy and self._leaving is None and bool(self._open)
+
+    def start(self) -> None:
+        if self._process is None:
+            self._process = Process(self._share, self._path, self._cwd)
+            self._loads = 1
+            self._process.send(Load(self.setup))
+
+    def use(self, setup: Setup) -> None:
+        """Goes on with the setup that planning has settled."""
+        self.setup = setup
+        if self._process:
+            self._loads += 1
+            self._process.send(Load(setup))
+
+    def check(self, request: Check) -> tuple[Checked, list[str]]:
+        """The answer, and any warnings. Blocks."""
+        notices: list[str] = []
+        while True:
+            self.start()
+            assert self._process is not None
+            sent = False
+            try:
+                while True:
+                    if not self._loads and not sent:
+                        sent = True
+                        self._process.send(request)
+                    message = self._process.connection.recv()
+                    if isinstance(message, Checked):
+                        return message, notices
+                    notices += [event.text for event in self._heard(message) if isinstance(event, Notice)]
+            except (EOFError, OSError):
+                self._bury()
+
+    def submit(self, task: Task) -> None:
+        self.start()
+        self.busy, self._unsent, self._task = True, task, task
+        self._open = {trial.id: trial for trial in task.trials}
+        self._send_task()
+
+    def _send_task(self) -> None:
+        # Not while the job is being imported, so that a failed import is refused only once.
+        if self._process and self._unsent and not self._loads:
+            self._process.send(self._unsent)
+            self._unsent = None
+
+    def _heard(self, message: Any) -> list[Event]:
+        if isinstance(message, Refused):
+            if not self._has_worked or not self.working:
+                raise UsageError(message.message)
+            # Something that the import needs has gone in mid-sweep. That must not cost the other workers their trials.
+            failed = [
+                Finished(trial, "failed", trial.replaces, message.message) for trial in self._open.values()
+            ]
+            self._open, self._unsent, self._leaving = {}, None, 0
+            return list(failed)
+        if isinstance(message, Loaded):
+            self._loads -= 1
+            self._send_task()
+            return []
+        if isinstance(message, Preparing):
+            self._preparing = time.monotonic()
+            return []
+        if isinstance(message, Idle):
+            self._isolate |= message.isolate
+            self.busy, self._preparing = message.spent or self._isolate, None
+            if self._process and self.busy:
+                self._process.send(None)
+                self._leaving = time.monotonic() + _SECONDS_TO_EXIT
+            return []
+        if isinstance(message, Started):
+            self._barren_deaths, self._preparing, self._has_worked = 0, None, True
+            self._started[message.id] = time.monotonic()
+            if message.fused:
+                self._fused.add(message.id)
+        elif isinstance(message, Finished | Returned):
+            for trial in [message.trial] if isinstance(message, Finished) else message.trials:
+                del self._open[trial.id]
+                self._started.pop(trial.id, None)
+                self._fused.discard(trial.id)
+        return [message]
+
+    def events(self) -> list[Event]:
+        """What has happened since the last call. Does not wait."""
+        events: list[Event] = []
+        try:
+            while self._process:
+                # A forked child of the job can keep the connection open after the worker has died.
+                dead = self._process.popen.poll() is not None
+                if self._process.connection.poll():
+                    events += self._heard(self._process.connection.recv())
+                elif dead:
+                    raise EOFError
+                else:
+                    break
+        except (EOFError, OSError):
+            return events + self._bury()
+        if self._leaving is not None and time.monotonic() > self._leaving:
+            return events + self._bury("it did not exit")
+        since = min(self._started.values(), default=self._preparing)
+        if self._timeout and since is not None and time.monotonic() - since > self._timeout:
+            events += self._bury(f"it ran past the --timeout of {self._timeout:g} s")
+        return events
+
+    def _bury(self, cause: str | None = None) -> list[Event]:
+        assert self._process is not None
+        status, output = self._process.end(0 if cause else 1)
+        self._process, self._unsent, self.busy = None, None, False
+        if self._leaving is not None:
+            self._leaving = None
+            return []
+        self._barren_deaths += not self._started and self._preparing is None
+        if self._barren_deaths >= _MOST_BARREN_DEATHS:
+            last = output[-4000:].decode(errors="replace")
+            raise UsageError(
+                f"The worker keeps dying before any trial: {describe_exit(status)}.\n{last}".rstrip()
+            )
+        return self._account("killed", cause or describe_exit(status), output)
+
+    def _account(self, status: str, cause: str | None, output: bytes) -> list[Event]:
+        """Settles the trials that the process took with it."""
+        events: list[Event] = []
+        for id in self._started:
+            trial = self._open.pop(id)
+            # Each of a fused batch runs again the ordinary way, where only the guilty one fails.
+            again = id in self._fused
+            ending = ("interrupted", None) if again else (status, cause)
+            try:
+                folder = as_path(self.setup.output_dir) / id
+                record = record_lost(folder, *ending)
+                if record and is_remote(folder) and not (folder / LOG).exists():
+                    write_bytes(folder / LOG, output)
+                gone = record is None and not is_locked(folder / LOCK) and not (folder / RECORD).exists()
+            except OSError:
+                gone = True
+            if gone:  # The store cannot be reached, or the job has emptied its own folder.
+                events.append(Finished(trial, status, trial.replaces, cause))
+            elif record is None or (again and record["status"] == "interrupted"):
+                events.append(Returned((trial,), busy=record is None))
+            else:
+                events.append(Finished.of(trial, record))
+        if rest := tuple(self._open.values()):
+            fuse = self._task.fuse and self._preparing is None
+            events.append(Returned(rest, tasks=(replace(self._task, trials=rest),) if fuse else ()))
+            if self._preparing is not None:
+                events.append(
+                    Notice(f"--fuse: trials run the ordinary way, because while fusing them {cause}.")
+                )
+        self._open, self._started, self._fused, self._preparing = {}, {}, set(), None
+        return events
+
+
+def wait(workers: Iterable[Worker], timeout: float) -> None:
+    """Returns when one of `workers` has something to say, or after `timeout` seconds."""
+    multiprocessing.connection.wait(
+        [worker._process.connection for worker in workers if worker._process], timeout
+    )
+
+
+def stop(workers: Iterable[Worker], *, hurry: bool) -> None:
+    """Ends the workers' processes. Running trials get a moment to record their interruption."""
+    live = [(worker, worker._process) for worker in workers if worker._process]
+    for worker, process in live:
+        if worker.working or worker._loads or hurry:
+            process.popen.terminate()
+        else:  # An orderly exit, since the job may have exit handlers with work to do.
+            process.send(None)
+    start = time.monotonic()
+    while any(process.popen.poll() is None for _, process in live):
+        if time.monotonic() - start > (_SECONDS_TO_STOP if hurry or signals.received() else _SECONDS_TO_EXIT):
+            break
+        time.sleep(0.005)
+    recorders = []
+    for worker, process in live:
+        output = process.end()[1]
+        worker._process, worker._leaving, worker.busy = None, None, False
+        worker._started = dict.fromkeys(worker._open, 0)  # Word of a start may not have been read yet.
+        recorders.append(
+            threading.Thread(target=worker._account, args=("interrupted", None, output), daemon=True)
+        )
+        recorders[-1].start()
+    # A store that does not answer must not hold up Ctrl-C. A record that is left reads as `killed`.
+    deadline = time.monotonic() + _SECONDS_TO_RECORD
+    for recorder in recorders:
+        recorder.join(max(deadline - time.monotonic(), 0) if signals.received() else None)

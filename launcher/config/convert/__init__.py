@@ -1,0 +1,1 @@
+"""Converting a value to the type of its parameter."""

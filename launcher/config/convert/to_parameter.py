@@ -1,0 +1,112 @@
+"""Turns a value into what its parameter asks for.
+
+An annotation converts or refuses. A default never refuses, and guides only lossless conversions.
+"""
+
+import inspect
+import re
+import reprlib
+from collections import abc
+from contextlib import suppress
+from enum import Enum
+from pathlib import PurePath
+from types import NoneType
+from typing import Any
+
+from launcher.config.convert.annotations import alternatives, describe
+from launcher.config.convert.converters import (
+    SCALARS,
+    Mismatch,
+    is_array,
+    is_sequence,
+    outermost,
+    plain_data,
+    to_type,
+)
+from launcher.config.values import Macro, Reference, Typed
+from launcher.errors import UsageError
+
+_EMPTY: Any = inspect.Parameter.empty
+
+
+def convert(
+    value: Any, *, key: str, annotation: Any = _EMPTY, default: Any = _EMPTY, warn: abc.Callable[[str], None]
+) -> Any:
+    """What the job receives for `value`, with no `Typed` left. References and macros pass through."""
+    raw = value.value if type(value) is Typed else value
+    kind = type(raw)
+    if annotation is _EMPTY:
+        if kind in SCALARS and (kind is type(default) or default is _EMPTY or default is None):
+            return raw
+        return _guided(value, default, key, warn)
+    if kind in SCALARS and (kind is annotation or alternatives(annotation) in ((kind,), (kind, NoneType))):
+        return raw
+    if raw is None and default is None:
+        return None
+    if is_array(kind) and "Array" in repr(annotation) and not re.search("ndarray|NDArray", repr(annotation)):
+        warn(f"{key}: the job receives this array as a list. Annotate it as np.ndarray to receive an array.")
+    if kind is list and type(default) is tuple and any(map(is_sequence, alternatives(annotation))):
+        value = Typed(tuple(raw), value.text, value.where) if type(value) is Typed else tuple(raw)
+    try:
+        return to_type(value, annotation)
+    except Mismatch as mismatch:
+        part, expected, advice = mismatch.args
+        inside = "" if part is value else f", in which {_show(part)} is not {describe(expected)}"
+        where = _where(part) or _where(value)
+        raise UsageError(
+            f"{key}: expected {describe(annotation)}, but got {_show(value)}{inside}.{advice}{where}"
+        ) from None
+
+
+def _where(value: Any) -> str:
+    return value.where if type(value) is Typed else ""
+
+
+def _show(value: Any) -> str:
+    is_spelled = type(value) is Typed and len(value.text) <= 80 and "\n" not in value.text
+    return value.text if is_spelled else reprlib.repr(plain_data(value))
+
+
+def _guided(value: Any, default: Any, key: str, warn: abc.Callable[[str], None]) -> Any:
+    raw, default = outermost(value), outermost(default) if getattr(default, "shape", None) == () else default
+    kind = type(default)
+    if raw is None or type(raw) in (Reference, Macro):
+        return raw
+    if kind in (list, tuple) and type(raw) in (list, tuple):
+        if len(set(map(type, default))) == 1:
+            default = [default[0]] * len(raw)
+        guides = default if len(default) == len(raw) else [_EMPTY] * len(raw)
+        return kind(_guided(item, guide, key, warn) for item, guide in zip(raw, guides, strict=True))
+    if kind is dict and type(raw) is dict:
+        return {
+            outermost(name): _guided(item, default.get(name, _EMPTY), key, warn) for name, item in raw.items()
+        }
+    with suppress(Mismatch):
+        if _is_lossless(value, raw, default):
+            return to_type(value, kind)
+    if isinstance(raw, str) and kind in (int, float, complex, bool) or isinstance(default, Enum):
+        received = reprlib.repr(plain_data(value)) + (", as text" if isinstance(raw, str) else "")
+        warn(
+            f"{key}: the default is {default!r}, but {_show(value)} is not {describe(kind)}. "
+            f"The job receives {received}.{_where(value)}"
+        )
+    return plain_data(value)
+
+
+def _is_lossless(value: Any, raw: Any, default: Any) -> bool:
+    """Whether `raw`, if it converts to the type of `default` at all, still says the same."""
+    kind = type(default)
+    if kind is int and type(raw) is float and abs(raw) < 1000:
+        # To JAX 2.0 is not 2, so a float stays one unless it was the short way to write a count.
+        return type(value) is Typed and "e" in value.text.lower()
+    if kind in (int, float, complex) and type(raw) in (int, float):
+        return abs(raw) <= 2**53
+    if kind is str:
+        return type(value) is Typed or isinstance(raw, PurePath)
+    if kind in (set, frozenset):
+        return type(raw) in (list, tuple, set, frozenset)
+    if kind is bool:
+        return type(raw) is int
+    if kind is complex:
+        return type(raw) is str
+    return isinstance(default, PurePath | Enum) or (is_array(kind) and type(raw) in (list, tuple))

@@ -1,0 +1,265 @@
+"""Reads `--hparams` text, and other YAML by the same rules, keeping what was typed for each value."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import yaml
+
+from launcher.config.text.scalars import mistake_in, read_key, read_scalar
+from launcher.config.text.yaml_loader import MAX_DEPTH, SPACES, TOO_DEEP, Loader, Source
+from launcher.config.values import Typed, untyped
+from launcher.errors import UsageError
+
+_MAX_BYTES = 1_000_000
+_MAX_ALIASED_VALUES = 100_000
+_QUOTED_KEY = re.compile(r"""('[^']*'|"[^"]*")\s*[:=]""")
+_DRIVE = re.compile(r'"[A-Za-z]:\\(?!\\)')
+_THOUSANDS = re.compile(r"[0-9],000(?![0-9])")
+
+
+@dataclass(frozen=True)
+class Call:
+    """`name(arguments)` in the text of a space."""
+
+    name: str
+    arguments: tuple[Typed, ...]
+
+
+class Hparams(dict[str, Any]):
+    """A dict of plain values that remembers how they were typed."""
+
+    spellings: Mapping[str, Typed] = {}
+
+    @classmethod
+    def from_typed(cls, entries: Mapping[str, Any]) -> "Hparams":
+        hparams = cls({key: untyped(value) for key, value in entries.items()})
+        hparams.spellings = {key: value for key, value in entries.items() if isinstance(value, Typed)}
+        return hparams
+
+    def copy(self) -> "Hparams":
+        return self.from_typed(as_typed(self))
+
+    def __or__(self, other: Any) -> Any:
+        return (
+            self.from_typed(as_typed(self) | as_typed(other)) if isinstance(other, dict) else NotImplemented
+        )
+
+    def __ror__(self, other: Any) -> Any:
+        return (
+            self.from_typed(as_typed(other) | as_typed(self)) if isinstance(other, dict) else NotImplemented
+        )
+
+
+# PyYAML looks representers up by exact class, so these affect no other type.
+yaml.SafeDumper.add_representer(Hparams, yaml.SafeDumper.represent_dict)
+yaml.Dumper.add_representer(Hparams, yaml.Dumper.represent_dict)
+
+
+def parse_typed(text: str, flag: str = "--hparams") -> dict[str, Typed]:
+    """The entries of `text`, with their spellings. `flag` names the text in errors."""
+    return parse_entries(text, Source(flag))
+
+
+def as_typed(hparams: str | Mapping[str, Any] | None, flag: str = "--hparams") -> dict[str, Any]:
+    """`hparams` as a new dict, in which the values that someone typed are `Typed`."""
+    if hparams is None:
+        return {}
+    if isinstance(hparams, str):
+        return parse_typed(hparams, flag)
+    if not isinstance(hparams, Mapping):
+        raise UsageError(
+            f"{flag}: expected a dict or text such as 'lr: 0.1', but got a {type(hparams).__name__}."
+        )
+    entries = dict(hparams)
+    if isinstance(hparams, Hparams):
+        for key, typed in hparams.spellings.items():
+            # Unlike ==, repr tells 1 from 1.0 and True, and finds nan equal to itself.
+            if key in entries and repr(entries[key]) == repr(untyped(typed)):
+                entries[key] = typed
+    return entries
+
+
+def parse_entries(text: str, source: Source) -> dict[str, Typed]:
+    """The entries of a text that holds one mapping, with or without braces."""
+    if len(text) > _MAX_BYTES or len(text.encode(errors="replace")) > _MAX_BYTES:
+        raise UsageError(f"{source.name}: the text is over 1 MB. Put the data in a file and pass its path.")
+    bare = text.strip(SPACES + "\r\n")
+    if len(bare) > 1 and bare[0] == bare[-1] and bare[0] in "'\"" and not _QUOTED_KEY.match(bare):
+        text = bare[1:-1]  # A flagfile, or a shell that does not know these quotes, leaves them on.
+    with _reading(text, source) as reader:
+        documents = [reader.point() for _ in reader.documents()]
+    if len(documents) > 1:
+        raise UsageError(f"{source.name}: expected one mapping, but --- starts a second document.")
+    return documents[0] if documents else {}
+
+
+def parse_list(text: str, source: Source) -> Iterator[dict[str, Typed]]:
+    """The mappings of a YAML list, one at a time."""
+    with _reading(text, source) as reader:
+        loader = reader.loader
+        for _ in reader.documents():
+            if not isinstance(start := loader.get_event(), yaml.SequenceStartEvent):
+                loader.fail(
+                    "expected a list of points. Start each with a dash: '- lr: 0.1'.", start.start_mark
+                )
+            while not loader.check_event(yaml.SequenceEndEvent):
+                yield reader.point()
+            loader.get_event()
+
+
+@contextmanager
+def _reading(text: str, source: Source) -> Iterator["_Reader"]:
+    try:
+        loader = Loader(text, source)
+    except yaml.reader.ReaderError as error:
+        loader = Loader(Loader.NON_PRINTABLE.sub("?", text), source)
+        loader.forward(error.position)
+        loader.fail(f"the character U+{error.character:04X} cannot be part of the text. Remove it.")
+    try:
+        yield _Reader(loader)
+    except yaml.MarkedYAMLError as error:
+        problem = str(error.problem)
+        if "quoted scalar" in str(error.context):
+            if "escape" in problem:
+                loader.fail(f"{problem}. Single quotes keep backslashes as they are.", error.problem_mark)
+            loader.fail("this quote is never closed.", error.context_mark)
+        if "simple key" in str(error.context):
+            loader.fail("this has no value. Write 'key: value'.", error.context_mark)
+        loader.fail(
+            f"expected 'key: value' entries, separated by commas or evenly indented lines ({problem}).",
+            error.problem_mark,
+        )
+
+
+class _Reader:
+    """Builds values from a loader's events."""
+
+    def __init__(self, loader: Loader) -> None:
+        self.loader = loader
+        # An alias costs its anchor's size and depth, or a few lines could expand without limit.
+        self.anchors: dict[str, tuple[Typed, int, int]] = {}
+        self.size = self.aliased = self.deepest = 0
+
+    def documents(self) -> Iterator[None]:
+        """Stops at the start of each document that holds something."""
+        while not isinstance(event := self.loader.get_event(), yaml.StreamEndEvent):
+            if isinstance(event, yaml.DocumentStartEvent) and not _is_empty(self.loader.peek_event()):
+                yield
+
+    def point(self) -> dict[str, Typed]:
+        self.aliased = 0
+        start = self.loader.peek_event().start_mark
+        point = self.value(depth=0).value
+        if not isinstance(point, dict):
+            self.loader.fail("expected 'key: value' entries, such as 'lr: 0.1, steps: 100'.", start)
+        return point
+
+    def value(self, depth: int) -> Typed:
+        loader, event = self.loader, self.loader.get_event()
+        start, size, deepest = event.start_mark, self.size, self.deepest
+        if isinstance(event, yaml.AliasEvent):
+            return self._alias(event, depth)
+        self.size, self.deepest = size + 1, depth
+        end: Any = event.end_mark
+        if isinstance(event, yaml.ScalarEvent):
+            value = self._scalar(event)
+        else:
+            if depth > MAX_DEPTH:
+                loader.fail(TOO_DEEP, start)
+            is_mapping = isinstance(event, yaml.MappingStartEvent)
+            value = self._mapping(depth) if is_mapping else self._sequence(event, depth)
+            end = loader.get_event().end_mark
+        text = loader.buffer[start.pointer : end.pointer].strip()
+        where = f"\n  in {loader.place(start)}"
+        # A file can hold a million values, and its line is enough to find one.
+        typed = Typed(
+            value, text, where if loader.source.is_file else f"{where}:{loader.excerpt(start, len(text))}"
+        )
+        if event.anchor:
+            self.anchors[event.anchor] = (typed, self.size - size, self.deepest - depth)
+        self.deepest = max(deepest, self.deepest)
+        return typed
+
+    def _alias(self, event: Any, depth: int) -> Typed:
+        if event.anchor not in self.anchors:
+            self.loader.fail(
+                f"no anchor &{event.anchor} is defined. If this is text, quote it.", event.start_mark
+            )
+        typed, size, height = self.anchors[event.anchor]
+        self.size += size
+        self.aliased += size
+        self.deepest = max(self.deepest, depth + height)
+        if depth + height > MAX_DEPTH + 1:
+            self.loader.fail(TOO_DEEP, event.start_mark)
+        if self.aliased > _MAX_ALIASED_VALUES:
+            self.loader.fail(f"aliases expand to over {_MAX_ALIASED_VALUES:,} values here.", event.start_mark)
+        return typed
+
+    def _scalar(self, event: Any) -> Any:
+        loader, start = self.loader, event.start_mark
+        if _is_empty(event):
+            loader.fail("a value is missing here. Write None or '' for nothing.", start)
+        if event.style == '"':
+            if _DRIVE.match(loader.buffer, start.pointer):
+                loader.fail(
+                    "a backslash in double quotes is an escape. Use single quotes for this path.", start
+                )
+            # JSON writes a character beyond U+FFFF as two escapes.
+            return event.value.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+        if event.style:
+            return event.value
+        value = read_scalar(event.value)
+        if value is event.value and (mistake := mistake_in(value)):
+            loader.fail(mistake, start, len(value))
+        return value
+
+    def _sequence(self, event: Any, depth: int) -> Any:
+        loader, items = self.loader, list[Typed]()
+        while not loader.check_event(yaml.SequenceEndEvent):
+            start = loader.peek_event().start_mark
+            if items and items[-1].text[0] != "0" and _THOUSANDS.match(loader.buffer, start.pointer - 2):
+                loader.fail("stray 000 after a comma. Write a large number like 100_000.", start, 3)
+            items.append(self.value(depth + 1))
+        opening = loader.buffer[event.start_mark.pointer : event.end_mark.pointer]
+        if opening == "(":
+            return tuple(items)
+        return Call(opening[:-1].strip(), tuple(items)) if opening.endswith("(") else items
+
+    def _mapping(self, depth: int) -> dict[Any, Typed]:
+        loader = self.loader
+        entries: dict[Any, Typed] = {}
+        inherited: dict[Any, Typed] = {}
+        while not loader.check_event(yaml.MappingEndEvent):
+            event = loader.peek_event()
+            key = self._key(depth)
+            if _is_empty(loader.peek_event()):
+                loader.fail_without_value(str(key), event.start_mark)
+            if key in entries:
+                loader.fail(f"{key} is given twice. Keep one.", event.start_mark, len(str(key)))
+            value = self.value(depth + 1)
+            if key == "<<" and not event.style:
+                for base in value.value if isinstance(value.value, list) else [value]:
+                    if not isinstance(base.value, dict):
+                        loader.fail("<< takes a mapping or a list of them.", event.start_mark, 2)
+                    inherited = base.value | inherited
+            else:
+                entries[key] = value
+        return inherited | entries
+
+    def _key(self, depth: int) -> Any:
+        event = self.loader.peek_event()
+        if not isinstance(event, yaml.ScalarEvent):
+            self.loader.fail("a key must be a name or a number.", event.start_mark)
+        if event.style or _is_empty(event):
+            return self._scalar(self.loader.get_event())
+        self.loader.get_event()
+        if not event.value[0].isascii() and (mistake := mistake_in(event.value)):
+            self.loader.fail(mistake, event.start_mark)
+        return read_key(event.value) if depth else event.value
+
+
+def _is_empty(event: Any) -> bool:
+    return isinstance(event, yaml.ScalarEvent) and not event.value and not event.style

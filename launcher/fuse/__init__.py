@@ -1,0 +1,1 @@
+"""`--fuse`: runs trials that differ only in numbers through one compiled program."""

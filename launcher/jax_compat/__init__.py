@@ -1,0 +1,1 @@
+"""Every private name of JAX that the launcher uses."""

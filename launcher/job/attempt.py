@@ -1,0 +1,261 @@
+"""One attempt at a run: the only code that writes a run's folder, however the job is executed."""
+
+import contextlib
+import json
+import tempfile
+import time
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from launcher.config.active import Usage, operative_text, unseeded, unused_bindings
+from launcher.config.render import config_text, hparams_of
+from launcher.job.code.provenance import process_facts
+from launcher.job.session import Plan, Session
+from launcher.runs import folder
+from launcher.runs.code import OLDER_CODE, Code, changed_files
+from launcher.runs.record import FORMAT, Record, now, to_json, write_record
+from launcher.runs.spec import Trial
+from launcher.storage.files.atomic import move, sync_directory, write_bytes
+from launcher.storage.files.locks import Lock, try_lock
+from launcher.storage.files.paths import is_remote
+
+_RESERVE = bytes(64 * 1024)
+_LONGEST_MESSAGE = 2000
+
+
+class Busy(Exception):
+    """Another process is writing the run's folder."""
+
+
+class AlreadyEnded(Exception):
+    """Another sweep has run the trial since this one was planned."""
+
+    def __init__(self, record: Record) -> None:
+        self.record = record
+
+
+def _encoded(text: str) -> bytes:
+    return text.encode(errors="backslashreplace")
+
+
+class Attempt:
+    """Holds a run's folder from `begin` until `end`."""
+
+    def __init__(self, session: Session, plan: Plan, lock: Lock) -> None:
+        self.session, self.plan, self._lock = session, plan, lock
+        self.folder = session.output_dir / plan.id
+        self._reserve = None if is_remote(self.folder) else self.folder / ".reserve.tmp"
+        self._start = time.monotonic()
+        self._config = config_text(plan.configuration)
+        self._operative = ""
+        self._remarks: list[str] = []
+        self._resumed_across: list[str] = []
+        self.resumes = False
+        """Whether the job finds what an earlier attempt saved."""
+        self.has_abandoned = False
+        """Whether work that the job started in the background was left running."""
+        self.shared_folder = False
+        """Whether the job has been given the folder, and so may have used the launcher's names in it."""
+        setup = session.setup
+        job = {
+            name: value
+            for name, value in vars(session.job.under("")).items()
+            if name not in ("session", "shipped", "mirror")
+        }
+        self.record: Record = {
+            "format": FORMAT,
+            "id": plan.id,
+            "status": "running",
+            "attempt": uuid.uuid4().hex,
+            "job": job,
+            "seed": plan.configuration.seed,
+            "hparams": hparams_of(plan.configuration),
+            "metrics": {},
+            "non_finite": [],
+            "unsaved": {},
+            "unused": [],
+            "returned": False,
+            "fused": False,
+            "started": now(),
+            "ended": None,
+            "seconds": None,
+            "error": None,
+            "held_bytes": 0,
+            "storage": {"compression": setup.compression, "keep_bits": setup.keep_bits},
+            **setup.launch,
+        }
+
+    @classmethod
+    def begin(
+        cls,
+        session: Session,
+        plan: Plan,
+        trial: Trial | None = None,
+        **fields: Any,
+    ) -> "Attempt":
+        """Takes the folder and records the run as running. Without a `trial`, any earlier attempt gives way."""
+        path = session.output_dir / plan.id
+        lock = try_lock(path / folder.LOCK)
+        if lock is None:
+            raise Busy
+        try:
+            earlier = folder.earlier_record(path)
+            ended = (
+                earlier and earlier["status"] in ("done", "failed", "killed") and not folder.is_void(earlier)
+            )
+            if trial and earlier and ended and earlier.get("attempt") != trial.replaces:
+                raise AlreadyEnded(earlier)
+            resume = trial is None or trial.resume
+            resumes = resume and folder.is_resumable(earlier) and folder.has_progress(path)
+            attempt = cls(session, plan, lock)
+            attempt.record.update(fields)
+            attempt.resumes = resumes
+            folder.set_aside(path, resume=resume)
+            if earlier and (path / folder.CHECKPOINTS).exists():
+                attempt._note_resumption(earlier)
+            attempt.note_process()
+            write_record(path, attempt.record)
+            write_bytes(path / folder.CONFIG, _encoded(attempt._config))
+            if attempt._reserve:  # Given back at the end, so that a full disk still has room for the record.
+                attempt._reserve.write_bytes(_RESERVE)
+        except BaseException:
+            lock.release()
+            raise
+        return attempt
+
+    def _note_resumption(self, earlier: Record) -> None:
+        job = self.session.job
+        self._resumed_across = changed_files(earlier["code"], job.root, job.session)
+        if self._resumed_across:
+            self._remarks.append(
+                "Resumed from checkpoints that older code wrote, so the result counts as stale. "
+                "Run it again, or sweep with --rerun stale, to start clean."
+            )
+
+    @contextlib.contextmanager
+    def tolerating(self, name: str) -> Iterator[None]:
+        """A failure of the bookkeeping for the file `name` is recorded, and does not cost the job its result."""
+        try:
+            yield
+        except Exception as error:
+            self.record["unsaved"][name] = f"{type(error).__name__}: {error}"
+
+    def note_process(self) -> None:
+        """Records the code, packages, devices and settings, which a job can add to."""
+        code = self.session.sources.code()
+        if self._resumed_across:
+            code = Code(code.root, {**code.contents, OLDER_CODE: _encoded("\n".join(self._resumed_across))})
+        self.record.update(process_facts(), code=code.summary)
+        with contextlib.suppress(OSError):  # No reason to lose a result; the next run tries again.
+            code.keep(self.session.output_dir)
+
+    def note_abandoned(self, names: list[str]) -> None:
+        self.has_abandoned = bool(names)
+        self._remarks += [
+            f"The run did not wait for {name}, which the job left running. Anything that it was saving may be lost."
+            for name in names
+        ]
+
+    def note_usage(self, usage: Usage, *, returned: bool) -> None:
+        self._operative = operative_text(self.plan.configuration, usage)
+        if returned:
+            self.record["unused"] = unused_bindings(self.plan.configuration, usage)
+            self._remarks += [
+                f"The run's seed did not reach {key}. To pass it on, bind '{key}: %seed'."
+                for key in unseeded(self.plan.configuration, usage)
+            ]
+
+    def _keep_jobs_file(self, name: str) -> None:
+        """Moves a file that the job wrote under one of the launcher's names out of the way."""
+        path = self.folder / name
+        if (
+            self.shared_folder
+            and path.exists()
+            and (name != folder.CONFIG or path.read_bytes() != _encoded(self._config))
+        ):
+            move(path, self.folder / f"job_{name}")
+            self._remarks.append(
+                f"The job's own {name} is kept as job_{name}, since the launcher writes that file."
+            )
+            if name == folder.CONFIG:
+                write_bytes(path, _encoded(self._config))
+
+    def save(self, result: Any) -> None:
+        """Writes `results.h5`. If the folder cannot take it, it is rescued to the temporary directory."""
+        from launcher.storage.results.api import save_results
+
+        attrs = {
+            "id": self.plan.id,
+            "job": self.session.job.name,
+            "hparams": json.dumps(to_json(self.record["hparams"])),
+            "config": self._config,
+            "operative_config": self._operative,
+        }
+        try:
+            for name in (folder.RESULTS, folder.CONFIG, folder.OPERATIVE_CONFIG):
+                self._keep_jobs_file(name)
+            saved = save_results(self.folder / folder.RESULTS, result, attrs=attrs, **self.record["storage"])
+        except OSError as error:
+            rescued = Path(tempfile.gettempdir()) / f"launcher-{self.plan.id}-{self.record['attempt'][:8]}.h5"
+            try:
+                save_results(rescued, result, attrs=attrs, **self.record["storage"])
+            except OSError:
+                raise error from None
+            raise OSError(f"{error}. The results were saved as {rescued} instead.") from None
+        self.record["metrics"].update(saved.metrics)
+        self.record.update(
+            non_finite=list(saved.non_finite), unsaved={**self.record["unsaved"], **saved.skipped}
+        )
+
+    @property
+    def breaks_strictness(self) -> bool:
+        """What a resumed job did not use, its earlier attempt may have."""
+        return bool(self.record["unused"]) and self.session.setup.strict and not self.resumes
+
+    def remarks(self) -> list[str]:
+        """What the user should hear about a job that returned."""
+        since = " since the run was resumed" if self.resumes else ""
+        unused = (
+            f"Unused binding {item['key']} ({item['origin']}){since}: {item['reason']}"
+            for item in self.record["unused"]
+        )
+        unsaved = (
+            f"Result '{path}' was not saved: {reason}" for path, reason in self.record["unsaved"].items()
+        )
+        return [*unused, *unsaved, *self._remarks]
+
+    def end(self, error: BaseException | None = None) -> Record:
+        """Writes the final status, last of all, and lets the folder go."""
+        record = self.record
+        with self._lock:
+            if self._reserve:
+                self._reserve.unlink(missing_ok=True)
+            try:
+                write_bytes(self.folder / folder.OPERATIVE_CONFIG, _encoded(self._operative))
+                sync_directory(self.folder)
+            except OSError as failure:
+                error = error or failure
+            if isinstance(error, KeyboardInterrupt):
+                record.update(status="interrupted", returned=False)
+            elif error is not None:
+                message = (
+                    f"the job called sys.exit({error.code!r})"
+                    if isinstance(error, SystemExit)
+                    else str(error)
+                )
+                record.update(
+                    status="failed",
+                    error={"type": type(error).__name__, "message": message[:_LONGEST_MESSAGE]},
+                )
+            elif self.breaks_strictness:
+                message = f"--strict, and never used: {', '.join(item['key'] for item in record['unused'])}"
+                record.update(
+                    status="failed", returned=True, error={"type": "UnusedBindings", "message": message}
+                )
+            else:
+                record.update(status="done", returned=True)
+            record.update(ended=now(), seconds=round(time.monotonic() - self._start, 4))
+            write_record(self.folder, record)
+        return record

@@ -1,0 +1,1 @@
+"""The user's code: finding the job, importing it, and recording what it was."""

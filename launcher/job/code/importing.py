@@ -1,0 +1,121 @@
+"""Imports a job's module."""
+
+import contextlib
+import importlib
+import importlib.util
+import inspect
+import logging
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from types import ModuleType
+from typing import Any
+
+from launcher.config import registry
+from launcher.errors import UsageError, did_you_mean
+from launcher.extras import require
+from launcher.job.code.locate import BUILT_IN, job_in_file, lookup
+from launcher.job.code.user_files import is_user_file, module_file
+from launcher.job.current import importing
+from launcher.runs.spec import Job
+from launcher.seeds import seed_generators
+
+
+class _EndOfDefinitions(BaseException):
+    """Ends the import of a script at the line where it would start to launch."""
+
+
+_importing: list[Job] = []
+
+
+def stop_if_importing() -> None:
+    """Lets a script without a `__main__` guard be imported for its job."""
+    if _importing:
+        raise _EndOfDefinitions
+
+
+def prepare_absl() -> None:
+    """Lets a job read the defaults of its own flags, and see its absl log lines, as under `app.run`."""
+    from absl import flags
+
+    if not flags.FLAGS.is_parsed():
+        flags.FLAGS.mark_as_parsed()
+    logging.getLogger("absl").setLevel(logging.getLogger("absl").level or logging.INFO)
+
+
+def extend_path(job: Job) -> None:
+    """The job sees its siblings, as a script would, and the working directory, as `python -m` would."""
+    if job.import_root is None or job.file is None or not is_user_file(job.file):
+        return
+    for path in (job.import_root, os.path.dirname(job.file), os.getcwd()):
+        if path not in sys.path:
+            # Inside a package, a sibling such as `types.py` must not hide the standard library's.
+            sys.path.insert(0 if path == job.import_root else len(sys.path), path)
+
+
+def _is_from(module: Any, file: str | None) -> bool:
+    return (own := module_file(module)) is not None and os.path.realpath(own) == file
+
+
+def imported_module(job: Job) -> ModuleType | None:
+    modules = (sys.modules.get(name) for name in (job.module, f"{job.module}_job", "__main__"))
+    return next((module for module in modules if _is_from(module, job.file)), None)
+
+
+def _import(job: Job) -> ModuleType:
+    assert job.file is not None
+    parent, _, last = job.module.rpartition(".")
+    if parent:
+        with contextlib.suppress(_EndOfDefinitions):
+            importlib.import_module(parent)
+    if module := imported_module(job):
+        return module
+    name = job.module if job.module not in sys.modules else f"{job.module}_job"
+    spec = importlib.util.spec_from_file_location(name, job.file)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        with contextlib.suppress(_EndOfDefinitions):
+            spec.loader.exec_module(module)
+    except BaseException:
+        sys.modules.pop(name, None)
+        raise
+    if parent in sys.modules and not hasattr(sys.modules[parent], last):
+        setattr(sys.modules[parent], last, module)
+    return module
+
+
+def load(job: Job) -> tuple[Job, Callable[..., Any]]:
+    """The job's function, and the job named after the place where that function is defined."""
+    extend_path(job)
+    seed_generators(0)  # Data drawn at import must be the same in every process.
+    _importing.append(job)
+    arguments, sys.argv[1:] = sys.argv[1:], []  # A parser at the top of the module must not take our flags.
+    try:
+        with registry.redefinable(), importing():
+            module = _import(job)
+    except (Exception, SystemExit) as error:
+        if job.name in BUILT_IN and isinstance(error, ModuleNotFoundError):
+            require(error.name or "", "examples")
+        raise UsageError(f"importing {job.file} failed: {type(error).__name__}: {error}") from error
+    finally:
+        _importing.pop()
+        sys.argv[1:] = arguments
+
+    function = lookup(module, job.attribute)
+    if not callable(function):
+        own = [
+            name
+            for name, value in vars(module).items()
+            if getattr(value, "__module__", "") == module.__name__
+        ]
+        hint = did_you_mean(job.attribute, own) or f" It defines: {', '.join(own) or 'nothing'}."
+        raise UsageError(f"{job.file} has no function '{job.attribute}'.{hint}")
+    inner = inspect.unwrap(function)
+    home = sys.modules.get(getattr(inner, "__module__", ""))
+    attribute = getattr(inner, "__qualname__", "")
+    if not job.mirror and (file := module_file(home)) and lookup(home, attribute) is function:
+        # Other processes must still come in by the same door: its imports may register configurables.
+        job = replace(job, name=job_in_file(file, attribute).name if home is not module else job.name)
+    return job, function

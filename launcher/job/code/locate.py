@@ -1,0 +1,224 @@
+"""Finds a job, and names it by its place in its project."""
+
+import ast
+import contextlib
+import hashlib
+import importlib.util
+import inspect
+import os
+import re
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+from typing import Any
+
+from launcher.errors import UsageError, did_you_mean
+from launcher.job.code.user_files import (
+    PACKAGE,
+    describe_code,
+    describe_data,
+    module_file,
+    place,
+    session_text,
+    site_folder,
+)
+from launcher.job.process.patching import replaced
+from launcher.runs.spec import Job
+
+BUILT_IN = {"mlp": "train", "mcmc": "sample", "vae": "train", "particles": "train"}
+_MARKERS = ("pyproject.toml", "setup.py", "setup.cfg")
+
+
+def _package_top(file: Path) -> Path:
+    """The outermost package that holds `file`, or the file itself."""
+    while (file.parent / "__init__.py").exists() and file.parent.name.isidentifier():
+        file = file.parent
+    return file
+
+
+def project_root(file: Path) -> Path:
+    """The git checkout around `file`, or else the nearest folder with a packaging file.
+
+    Without either, the name of a loose script's folder is all that tells it from another `train.py`.
+    """
+    if site := site_folder(str(file)):
+        return Path(site)
+    folders = [folder for folder in file.parents if folder != Path.home()]
+    for markers in ((".git",), _MARKERS):
+        for folder in folders:
+            if any((folder / marker).exists() for marker in markers):
+                return folder
+    top = _package_top(file)
+    return top.parent.parent if top == file else top.parent
+
+
+def portable_place(file: str, root: str) -> str:
+    """`place`, but alike for a package under `src/` and for its installed copy."""
+    path = place(file, root)
+    in_package = (
+        path.startswith("src/") and (Path(root) / "src" / path.split("/")[1] / "__init__.py").exists()
+    )
+    return path.removeprefix("src/") if in_package else path
+
+
+def _module_name(file: Path) -> tuple[str, Path]:
+    top = _package_top(file)
+    parts = [re.sub(r"\W|^(?=\d)", "_", part) for part in file.with_suffix("").relative_to(top.parent).parts]
+    name = ".".join(parts).removesuffix(".__init__")
+    return f"{name}_job" if name in sys.stdlib_module_names else name, top.parent
+
+
+def job_in_file(file: str, attribute: str, module: str | None = None) -> Job:
+    path = Path(os.path.realpath(file))
+    if str(path).startswith(PACKAGE) and BUILT_IN.get(path.stem) == attribute:
+        root = str(Path(PACKAGE).parent)
+        return Job(path.stem, f"launcher.examples.{path.stem}", attribute, root, str(path))
+    root = str(project_root(path))
+    name, import_root = _module_name(path)
+    if module and module != name:  # A namespace package, which only the name that was typed reveals.
+        depth = module.count(".") + (path.name == "__init__.py")
+        name, import_root = module, path.parents[min(depth, len(path.parents) - 1)]
+    return Job(
+        f"{portable_place(str(path), root)}:{attribute}", name, attribute, root, str(path), str(import_root)
+    )
+
+
+def _functions_in(file: str) -> list[str]:
+    try:
+        tree = ast.parse(Path(file).read_bytes())
+    except (OSError, SyntaxError, ValueError):
+        return []
+    return [node.name for node in tree.body if isinstance(node, ast.FunctionDef) and node.name[0] != "_"]
+
+
+def _find_module(name: str) -> ModuleSpec | None:
+    """Without importing the packages above it, unless they alone know the way."""
+    top, *rest = name.split(".")
+    with replaced(sys, "path", [*sys.path, os.getcwd()]):
+        spec = importlib.util.find_spec(top)
+        for part in rest:
+            folders = spec and spec.submodule_search_locations
+            spec = PathFinder.find_spec(part, list(folders)) if folders else None
+            if spec and not spec.has_location:  # A namespace's folders would be looked up again by its name.
+                spec.submodule_search_locations = list(
+                    filter(os.path.isdir, (os.path.join(each, part) for each in folders or ()))
+                )
+        return spec or importlib.util.find_spec(name)
+
+
+def locate(text: str) -> Job:
+    """The job that `text` names."""
+    if text in BUILT_IN:
+        return job_in_file(os.path.join(PACKAGE, "examples", f"{text}.py"), BUILT_IN[text])
+    where, _, attribute = text.rpartition(":")
+    if not where or not attribute:
+        file = text.rstrip(":")
+        offers = " or ".join(f"{file}:{name}" for name in _functions_in(file)[::-1][:3])
+        raise UsageError(
+            f"'{text}' does not name a job.{f' Did you mean {offers}?' if offers else did_you_mean(text, BUILT_IN)}\n"
+            f"Write path/file.py:function, package.module:function, or one of {', '.join(BUILT_IN)}."
+        )
+    if where.endswith(".py") or os.sep in where:
+        path = Path(where).expanduser()
+        if not path.is_file():
+            hint = did_you_mean(where, (str(other) for other in path.parent.glob("*.py")))
+            raise UsageError(f"no file '{where}' (the working directory is {os.getcwd()}).{hint}")
+        return job_in_file(str(path), attribute)
+    try:
+        spec = _find_module(where)
+    except (ModuleNotFoundError, ValueError) as error:
+        if isinstance(error, ModuleNotFoundError) and not f"{where}.".startswith(f"{error.name}."):
+            raise UsageError(f"importing {where} failed: {error}") from error
+        spec = None
+    except Exception as error:
+        raise UsageError(f"importing {where} failed: {type(error).__name__}: {error}") from error
+    if spec is None or not spec.has_location or spec.origin is None:
+        raise UsageError(
+            f"no module '{where}' is installed or in {os.getcwd()}. For a file, write path/file.py:{attribute}."
+        )
+    return job_in_file(spec.origin, attribute, where)
+
+
+def lookup(owner: Any, attribute: str) -> Any:
+    for part in attribute.split("."):
+        owner = getattr(owner, part, None)
+    return owner
+
+
+def _is_frozen(value: Any) -> bool:
+    if type(value) is tuple:
+        return all(map(_is_frozen, value))
+    return value is None or type(value) in (bool, int, float, str, bytes)
+
+
+def captured_values(function: Any) -> list[Any]:
+    """What tells apart the functions that one definition makes: their defaults and their closures."""
+    values = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # An empty cell.
+            values.append(cell.cell_contents)
+    return values
+
+
+def _variant(function: Any) -> str:
+    """The part of a local function's name that stands for its code, if a lambda, and its fixed values."""
+    parts = [describe_code(function.__code__)] if function.__name__ == "<lambda>" else []
+    parts += [
+        repr(value) if _is_frozen(value) else value.__qualname__
+        for value in captured_values(function)
+        if _is_frozen(value) or inspect.isroutine(value)
+    ]
+    return f"#{hashlib.sha256(repr(parts).encode()).hexdigest()[:8]}" if parts else ""
+
+
+def _changeable(function: Any) -> str:
+    """Captured objects may change between calls, so they count as code: a change makes the results stale."""
+    texts = (describe_data(value) for value in captured_values(function) if not _is_frozen(value))
+    return "".join(f"# {text}\n" for text in texts if text)
+
+
+def job_of(function: Callable[..., Any]) -> tuple[Job, bool]:
+    """The job for a function object, and whether importing its file gives that function."""
+    inner = inspect.unwrap(function) if callable(function) else function
+    if not inspect.isfunction(inner) and not inspect.isclass(inner):
+        raise UsageError(
+            f"A job is a function, or text such as 'train.py:train', not {function!r:.80}. "
+            "Wrap it in a function, and give fixed arguments as hparams, so that they count towards the run's id."
+        )
+    module = sys.modules.get(inner.__module__)
+    attribute = inner.__qualname__
+    if lookup(module, attribute) is not function:
+        attribute = next(
+            (name for name, value in getattr(module, "__dict__", {}).items() if value is function), ""
+        )
+    importable = bool(attribute)
+    is_local = not importable and inspect.isfunction(inner)
+    attribute = attribute or inner.__qualname__ + (_variant(inner) if is_local else "")
+    captured = _changeable(inner) if is_local else ""
+    file = module_file(module) or getattr(inner, "__globals__", {}).get("__file__")
+    if file and os.path.isfile(file):
+        spec = getattr(module, "__spec__", None)
+        return replace(
+            job_in_file(file, attribute, spec.name if spec else None), session=captured or None
+        ), importable
+    job = Job(f"__main__:{attribute}", "__main__", attribute, os.path.realpath(os.getcwd()))
+    return replace(job, session=session_text(function) + captured), False
+
+
+def imports_safely(job: Job, function: Callable[..., Any]) -> bool:
+    """Whether another process may import the job's file: a script would run again, unless it is guarded.
+
+    A script that ends in `launcher.main` is a command, with nothing above that line but definitions.
+    """
+    if inspect.unwrap(function).__module__ != "__main__":
+        return True
+    statements = ast.parse(Path(job.file or "").read_bytes()).body
+    guarded = any(isinstance(node, ast.If) and "__main__" in ast.unparse(node.test) for node in statements)
+    is_command = (
+        re.match(r"(launcher\.)?main\(", ast.unparse(statements[-1])) and "launcher.cli.app" in sys.modules
+    )
+    return bool(guarded or is_command) and any(
+        isinstance(node, ast.FunctionDef) and node.name == job.attribute for node in statements
+    )

@@ -1,0 +1,127 @@
+"""Carries a job that cannot be imported, such as a notebook's, to the workers, with what it relies on."""
+
+import functools
+import importlib
+import inspect
+import io
+import linecache
+import pickle
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import cloudpickle
+import gin
+
+from launcher.config import registry
+from launcher.errors import UsageError
+from launcher.job.code.locate import imports_safely, job_of, lookup
+from launcher.job.code.user_files import CACHE_TYPE, is_user_file, module_file
+from launcher.runs.spec import Job
+from launcher.seeds import seed_generators
+
+
+def _required() -> Any:
+    return gin.REQUIRED
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _options(entry: registry.Configurable) -> dict[str, Any]:
+    return {"module": entry.module, "allowlist": entry.allowlist, "denylist": entry.denylist}
+
+
+def _decorated(target: Any, name: str, options: dict[str, Any]) -> Any:
+    return gin.configurable(name, **options)(target)
+
+
+def _is_importable(value: Any) -> bool:
+    module = getattr(value, "__module__", "__main__")
+    return (
+        module != "__main__" and lookup(sys.modules.get(module), getattr(value, "__qualname__", "")) is value
+    )
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if value is gin.REQUIRED:
+            return _required, ()
+        if type(value) is CACHE_TYPE and not _is_importable(value):
+            return _cached, (value.__wrapped__, value.cache_parameters())
+        # Gin's wrappers close over Gin's own state, so they are made anew on the other side.
+        if inspect.isfunction(value) and (inner := registry.undecorated(value)) and not _is_importable(value):
+            entry = registry.registration(inner)
+            return (_decorated, (inner, entry.name, _options(entry))) if entry else (_same, (inner,))
+        return super().reducer_override(value)
+
+
+def _dumps(value: Any) -> bytes:
+    buffer = io.BytesIO()
+    _Pickler(buffer).dump(value)
+    return buffer.getvalue()
+
+
+def portable(function: Callable[..., Any]) -> Job:
+    """The job for `function`, in a form that another process can load."""
+    job, importable = job_of(function)
+    if importable and imports_safely(job, function):
+        return job
+    entries = [registry.configurable(selector) for selector in registry.selectors()]
+    modules = [getattr(entry.wrapped, "__module__", "") for entry in entries]
+    registrations = []
+    for entry in entries:
+        try:
+            _dumps(entry.wrapped)
+        except Exception:  # It may have nothing to do with this job. If it has, binding it will say so.
+            continue
+        registrations.append((entry.wrapped, entry.name, _options(entry), entry.wrapped is entry.wrapper))
+    # The text of a notebook's cells, for tracebacks.
+    cells = {name: entry for name, entry in linecache.cache.items() if len(entry) == 4 and entry[1] is None}
+    own = [
+        name
+        for name in modules
+        if name != "__main__" and is_user_file(module_file(sys.modules.get(name)) or "<frozen")
+    ]
+    try:
+        payload = _dumps((function, registrations, registry.constants()))
+    except Exception as error:
+        raise UsageError(
+            f"{job.attribute} cannot be sent to the workers: {error}.\n"
+            "Define it at the top level of a file, with the launching under `if __name__ == '__main__':`."
+        ) from None
+    return replace(job, shipped=pickle.dumps((own, cells, payload)))
+
+
+def unpack(shipped: bytes) -> Callable[..., Any]:
+    """The function that `portable` packed, in the launching process of this very sweep."""
+    modules, cells, payload = pickle.loads(shipped)
+    linecache.cache.update(cells)
+    seed_generators(0)  # As for any import of a job.
+    # cloudpickle would hand out the classes that it made for the last trial, with what they hold by now.
+    classes = cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID
+    classes.clear()
+    with registry.redefinable():
+        for module in modules:
+            importlib.import_module(module)
+        function, registrations, constants = pickle.loads(payload)
+        for target, name, options, in_place in registrations:
+            if registry.matching(f"{options['module']}.{name}"):
+                continue
+            if in_place:
+                _decorated(target, name, options)
+            else:
+                gin.external_configurable(target, name, **options)
+    for kind in list(classes.values()):  # So that they can be found by name, as in the notebook.
+        if kind.__module__ == "__main__" and kind.__qualname__.isidentifier():
+            setattr(sys.modules["__main__"], kind.__qualname__, kind)
+    for name, value in constants.items():
+        if not registry.matching_constants(name):
+            gin.constant(name, value)
+    return function

@@ -1,0 +1,289 @@
+"""The user's own modules: which they are, the text that they are imported from, and what importing libraries did.
+
+A worker imports the user's modules again for each trial and keeps the libraries. So the state to which it returns
+between trials is the one that it started with, plus whatever the libraries changed as they were imported.
+"""
+
+import contextlib
+import importlib.machinery
+import itertools
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from importlib.machinery import SourceFileLoader
+from types import CodeType, FrameType, FunctionType, ModuleType
+from typing import Any
+
+import numpy.random  # noqa: F401 (saving its state around an import must not start another)
+
+from launcher.job.code.launch_copy import LaunchCopy
+from launcher.job.code.user_files import is_user_file, module_file, place
+from launcher.job.process import state
+from launcher.job.process.patching import replaced
+from launcher.job.process.state import Changes
+from launcher.runs.code import SESSION, Code
+from launcher.runs.spec import Job
+from launcher.seeds import generators_kept
+
+_NEVER_RENEWED = ("jax", "jaxlib", "jax_plugins")
+"""These register with C++, so even a checkout of them can be imported only once."""
+
+_texts: dict[str, tuple[Any, bytes]] = {}
+"""By file: the module's spec, which a reload replaces, and the text that the module was imported from."""
+
+
+Around = Callable[..., contextlib.AbstractContextManager[Any]]
+
+
+def _nothing(*arguments: Any) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext()
+
+
+@dataclass(frozen=True)
+class Unloaded:
+    """What `UserCode.unload` took out of the process."""
+
+    modules: dict[str, ModuleType]
+    changes: Changes
+    stuck: list[str]
+    """The settings that could not be changed back."""
+
+
+class UserCode:
+    """Sees every import of a source file, while it is `installed`."""
+
+    def __init__(self, around_own: Around = _nothing, around_library: Around = _nothing) -> None:
+        """The contexts go around the import of a module, and get its name.
+
+        `around_library` also gets the library's `Changes`, which are filled in before it exits.
+        """
+        self._around_own, self._around_library = around_own, around_library
+        self.renews = True
+        """Whether `unload` drops the user's modules. If not, they are treated as libraries."""
+        self.baseline: state.State = {}
+        """The state to which `unload` returns."""
+        self.launch_copy = LaunchCopy()
+        self._job: Job | None = None
+        self._earlier: set[str] = set()
+        """The modules from before `installed`, which stay whoever's they are."""
+        self._libraries: set[str] = set()
+        self._extensions: set[str] = set()
+        self._searched = 0, ""
+        self._found: dict[str, Any] = {}
+        self._importing = threading.local()
+        self._compiled: dict[tuple[type, str], tuple[bytes, CodeType]] = {}
+        self._codes: dict[Any, Code] = {}
+
+    def use(self, job: Job) -> None:
+        self._job = job
+
+    def is_own(self, name: str, file: str) -> bool:
+        """An installed job counts with its package, and a built-in one with the other built-ins."""
+        job = self._job
+        if name in ("__main__", "__mp_main__"):  # A script that only launches has no part in the results.
+            return job is not None and os.path.realpath(file) == job.file
+        if job is not None:
+            package = "launcher.examples" if job.module.startswith("launcher.") else job.module.split(".")[0]
+            if f"{name}.".startswith(f"{package}."):
+                return True
+        return name != "launcher.gin_configs" and is_user_file(file)
+
+    def owns(self, frame: FrameType) -> bool:
+        name, file = frame.f_globals.get("__name__"), frame.f_globals.get("__file__")
+        return name == "__main__" or (
+            isinstance(file, str) and os.path.isabs(file) and self.is_own(str(name), file)
+        )
+
+    def runs_in(self, thread: threading.Thread) -> bool:
+        """Whether the user's code is on the thread's stack."""
+        frame = sys._current_frames().get(thread.ident or 0)
+        return frame is not None and any(self.owns(each) for each, _ in traceback.walk_stack(frame))
+
+    def _renews(self, name: str) -> bool:
+        return self.renews and name.partition(".")[0] not in _NEVER_RENEWED
+
+    @property
+    def library_in_import(self) -> str | None:
+        """The library that this thread is importing, if any."""
+        return getattr(self._importing, "library", None)
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        self.baseline, self._earlier = state.read(), set(sys.modules)
+        get_code, exec_module = SourceFileLoader.get_code, SourceFileLoader.exec_module
+
+        def own_code(loader: SourceFileLoader, name: str) -> CodeType | None:
+            return self._compile(loader) if is_user_file(loader.path) else get_code(loader, name)
+
+        def execute(loader: SourceFileLoader, module: ModuleType) -> None:
+            with self._import(module, loader.path):
+                exec_module(loader, module)
+
+        with (
+            replaced(SourceFileLoader, "get_code", own_code),
+            replaced(SourceFileLoader, "exec_module", execute),
+        ):
+            yield
+
+    def _compile(self, loader: SourceFileLoader) -> CodeType:
+        """Never from a `.pyc`, which would hide an edit of the same size within the same second."""
+        file = str(loader.path)
+        text, key = self.launch_copy.read(file), (type(loader), file)
+        _texts[file] = getattr(sys.modules.get(loader.name), "__spec__", None), text
+        if key not in self._compiled or self._compiled[key][0] != text:
+            self._compiled[key] = text, loader.source_to_code(text, file)
+        self.launch_copy.show_in_tracebacks(file)
+        return self._compiled[key][1]
+
+    def _import(self, module: ModuleType, file: str) -> contextlib.AbstractContextManager[Any]:
+        name = getattr(module, "__name__", "")
+        if self._renews(name) and self.is_own(name, file):
+            if "__path__" in vars(module):
+                self._attach_extensions(module)
+            return self._around_own(name)
+        is_standard = name.partition(".")[0] in sys.stdlib_module_names
+        # JAX is noted apart from a library that imports it, so that the library's changes to its settings show.
+        if is_standard or (self.library_in_import and name != "jax"):
+            return contextlib.nullcontext()
+        return self._library_import(name)
+
+    def _attach_extensions(self, package: ModuleType) -> None:
+        """A compiled module stays imported, and Python would not attach it to its new package."""
+        for name in self._extensions:
+            parent, _, last = name.rpartition(".")
+            if parent == package.__name__ and name in sys.modules:
+                setattr(package, last, sys.modules[name])
+
+    @contextlib.contextmanager
+    def _library_import(self, name: str) -> Iterator[None]:
+        outer, before = self.library_in_import, state.read()
+        changes: Changes = {}
+        self._importing.library = outer or name
+        # The generators, because only the first trial would make the draws of an import.
+        with generators_kept(), self._around_library(name, changes):
+            try:
+                yield
+            finally:
+                self._importing.library = outer
+                before["jax"] = {**self.baseline["jax"], **before["jax"]}  # If this import has brought JAX.
+                changes.update(state.changes(before, state.read()))
+                self.baseline = state.with_changes(self.baseline, changes)
+
+    def _imported_since(self, count: int, last: str) -> list[str] | None:
+        """The modules added since there were `count`, ending in `last`. None if others have gone or moved."""
+        with contextlib.suppress(RuntimeError):  # Another thread is importing.
+            names = list(itertools.islice(reversed(sys.modules), max(len(sys.modules) - count + 1, 0)))
+            return names[:-1] if names[-1:] == [last] else None
+        return None
+
+    def _candidates(self) -> dict[str, Any]:
+        """The user's modules and namespace packages. To go through all modules would take a trial's time."""
+        new, self._searched = self._imported_since(*self._searched), _end_of_modules()
+        if new is None:
+            new, self._found = list(sys.modules.keys() - self._libraries), {}
+        for name in sorted(new):
+            file = module_file(module := sys.modules.get(name))
+            if file.endswith(".py") and self.is_own(name, file) if file else _is_users_namespace(module):
+                self._found[name] = module
+            else:
+                self._libraries.add(name)
+                if file and self.is_own(name, file):
+                    self._extensions.add(name)
+        return self._found
+
+    def modules(self) -> dict[str, ModuleType]:
+        """The user's modules that are imported now, by name."""
+        return {name: module for name, module in self._candidates().items() if module_file(module)}
+
+    def texts(self) -> dict[str, bytes]:
+        """By file: what the job's file and the user's modules said when they were imported."""
+        assert self._job is not None
+        specs = {module_file(module) or "": module.__spec__ for module in self.modules().values()}
+        if self._job.file and self._job.file not in specs:
+            specs[self._job.file] = None
+        for file, spec in specs.items():
+            if file not in _texts or _texts[file][0] is not spec:
+                with contextlib.suppress(OSError):
+                    _texts[file] = spec, self.launch_copy.read(file)
+        return {file: _texts[file][1] for file in sorted(specs) if file in _texts}
+
+    def code(self) -> Code:
+        """The sources, as the record and the study keep them."""
+        job, texts = self._job, self.texts()
+        assert job is not None
+        if (key := tuple(texts.items())) not in self._codes:
+            root = job.under("").root
+            contents = {SESSION: job.session.encode()} if job.session else {}
+            for file, text in texts.items():
+                contents[place(os.path.realpath(file).removeprefix(job.mirror), root)] = text
+            self._codes[key] = Code(root, contents)
+        return self._codes[key]
+
+    def renewed_modules(self) -> dict[str, ModuleType]:
+        """Those that `unload` drops."""
+        new = {name: module for name, module in self._candidates().items() if name not in self._earlier}
+        return {name: module for name, module in new.items() if self._renews(name)}
+
+    def unload(self) -> Unloaded:
+        """Drops the user's modules, and undoes the changes to the process that no library's import made."""
+        modules = self.renewed_modules()
+        remove_modules(modules)
+        self._found = {name: module for name, module in self._found.items() if name not in modules}
+        self._searched = _end_of_modules()
+        return Unloaded(modules, *state.restore(self.baseline))
+
+    def loaded(self) -> Unloaded:
+        """What `unload` would take out now."""
+        return Unloaded(self.renewed_modules(), state.changes(self.baseline, state.read()), [])
+
+    def put_back(self, unloaded: Unloaded) -> None:
+        """Reverses `unload`."""
+        sys.modules.update(unloaded.modules)
+        for name, module in unloaded.modules.items():
+            parent, _, last = name.rpartition(".")
+            if parent in sys.modules:
+                vars(sys.modules[parent]).setdefault(last, module)
+        state.restore(state.with_changes(self.baseline, unloaded.changes))
+
+
+def remove_modules(modules: Mapping[str, ModuleType]) -> None:
+    for name in modules:
+        del sys.modules[name]
+    for name, module in modules.items():
+        parent, _, last = name.rpartition(".")
+        if getattr(sys.modules.get(parent), "__dict__", {}).get(last) is module:
+            delattr(sys.modules[parent], last)
+
+
+def _end_of_modules() -> tuple[int, str]:
+    return len(sys.modules), next(reversed(sys.modules))
+
+
+def _is_users_namespace(module: Any) -> bool:
+    """Whether `module` is a package without `__init__.py`, among the user's files."""
+    namespace = vars(module) if type(module) is ModuleType else {}
+    if not isinstance(namespace.get("__loader__"), importlib.machinery.NamespaceLoader):
+        return False
+    with contextlib.suppress(KeyError):  # Its parent is gone.
+        return all(is_user_file(os.path.join(folder, "module.py")) for folder in namespace["__path__"])
+    return True
+
+
+def library_patch(own: Mapping[str, ModuleType]) -> str | None:
+    """Names a function of the modules `own` that was put into a library. A new import would wrap it again."""
+    namespaces = {id(vars(module)) for module in own.values()}
+    for name, module in list(sys.modules.items()):
+        if name in own or name in ("__main__", "builtins", "sys") or type(module) is not ModuleType:
+            continue
+        spaces = {name: vars(module)}
+        for attribute, value in list(vars(module).items()):
+            if issubclass(type(value), type) and vars(value).get("__module__") == name:
+                spaces[f"{name}.{attribute}"] = vars(value)
+        for owner, space in spaces.items():
+            for attribute, value in list(space.items()):
+                if type(value) is FunctionType and id(value.__globals__) in namespaces:
+                    return f"the job replaces {owner}.{attribute} with a function of its own"
+    return None

@@ -1,0 +1,141 @@
+"""Loads a job into the process of the program or command that runs it, and undoes what the run changes there.
+
+A job that is given as text is imported anew for each run. Its first import stays in the program, which may go on to use
+its modules and configurables, and steps aside for the later ones.
+"""
+
+import contextlib
+import gc
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from launcher.config import registry
+from launcher.config.hparams import Warn
+from launcher.errors import UsageError
+from launcher.job import cached
+from launcher.job.code import importing
+from launcher.job.code.locate import locate
+from launcher.job.code.user_code import Unloaded, UserCode, library_patch, remove_modules
+from launcher.job.code.user_files import CACHE_TYPE, is_user_file
+from launcher.job.process import state
+from launcher.job.session import Session, load_session
+from launcher.runs.spec import Job, Setup
+from launcher.seeds import generators_kept
+
+
+@dataclass(frozen=True)
+class _Imported:
+    file: str | None
+    texts: dict[str, bytes]
+    first: Unloaded
+    """What the first import added to the program."""
+    last: Unloaded
+    """The latest import as its run left it, for a job that cannot be imported twice."""
+
+    def is_current(self, file: str | None) -> bool:
+        try:
+            return file == self.file and all(
+                Path(name).read_bytes() == text for name, text in self.texts.items()
+            )
+        except OSError:
+            return False
+
+
+_imported: list[_Imported] = []
+
+
+def clear_caches() -> None:
+    """Empties JAX's caches, and the `functools` caches of the user's functions. They may hold earlier bindings."""
+    if jax := sys.modules.get("jax"):
+        jax.clear_caches()
+    for item in gc.get_referrers(CACHE_TYPE):
+        code = type(item) is CACHE_TYPE and getattr(inspect.unwrap(item), "__code__", None)
+        if code and is_user_file(code.co_filename):
+            item.cache_clear()
+
+
+def _import_again(setup: Setup, warn: Warn, code: UserCode, last: Unloaded) -> Session:
+    if not (reason := library_patch(last.modules)):
+        try:
+            return load_session(setup, warn, code)
+        except UsageError as error:
+            if error.__cause__ is None:  # The mistake is in the configuration.
+                raise
+            reason = str(error)
+            code.unload()
+    warn(f"The job cannot be imported again, so it keeps the globals of its last run: {reason}")
+    code.put_back(last)
+    return load_session(setup, warn, code)
+
+
+def _take_out(first: Unloaded) -> Unloaded:
+    """Removes an import from the program, and returns what puts it back."""
+    modules = {name: module for name, module in first.modules.items() if sys.modules.get(name) is module}
+    remove_modules(modules)
+    backwards = {
+        name: {key: pair[::-1] for key, pair in pairs.items()} for name, pairs in first.changes.items()
+    }
+    return Unloaded(modules, *state.restore(state.with_changes(state.read(), backwards)))
+
+
+@contextlib.contextmanager
+def _new_import(setup: Setup, job: Job, warn: Warn) -> Iterator[Session]:
+    earlier = _imported.pop() if _imported else None
+    first = earlier and _take_out(earlier.first)
+    if earlier and not earlier.is_current(job.file):
+        earlier = first = None
+        cached.forget()
+        for key in [key for key in registry.bound() if not registry.matching(key.selector)]:
+            registry.unbind(key)
+
+    def note_first() -> None:
+        nonlocal first
+        first = first or code.loaded()
+
+    code = UserCode()
+    with code.installed():
+        try:
+            if earlier:
+                yield _import_again(setup, warn, code, earlier.last)
+            else:
+                yield load_session(setup, warn, code, on_import=note_first)
+        finally:
+            texts, last = code.texts(), code.unload()
+            if first:
+                code.put_back(first)
+                texts = {**earlier.texts, **texts} if earlier else texts
+                last = last if last.modules or not earlier else earlier.last
+                _imported.append(_Imported(job.file, texts, earlier.first if earlier else first, last))
+
+
+@contextlib.contextmanager
+def _programs_import(setup: Setup, warn: Warn, function: Callable[..., Any] | None) -> Iterator[Session]:
+    code = UserCode()
+    code.renews = False
+    with code.installed():
+        try:
+            yield load_session(setup, warn, code, function)
+        finally:
+            code.unload()
+
+
+@contextlib.contextmanager
+def open_session(setup: Setup, warn: Warn, function: Callable[..., Any] | None = None) -> Iterator[Session]:
+    """`function` is the job's, if this process has it already."""
+    importing.prepare_absl()
+    job = locate(setup.job) if isinstance(setup.job, str) else setup.job
+    setup, module = replace(setup, job=job), importing.imported_module(job)
+    is_ours = module is None or any(module in each.first.modules.values() for each in _imported)
+    loaded = (
+        _new_import(setup, job, warn) if is_ours and not function else _programs_import(setup, warn, function)
+    )
+    try:
+        with generators_kept(), cached.shared_by_imports(), loaded as session:
+            yield session
+    finally:
+        registry.clear_caches()
+        cached.end_run()

@@ -1,0 +1,176 @@
+"""A job loaded into this process, with the configuration that its runs share."""
+
+import functools
+import inspect
+import os
+import re
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from launcher.config import registry
+from launcher.config.active import ambient_contexts, ambient_statements, watching_reads
+from launcher.config.configuration import Configuration
+from launcher.config.gin_files import GinReader, Statement
+from launcher.config.hparams import Resolver, Warn
+from launcher.config.literals import Unstorable
+from launcher.config.names import Names
+from launcher.config.render import canonical_lines
+from launcher.errors import UsageError
+from launcher.job.code import caller_settings, importing
+from launcher.job.code.locate import BUILT_IN, locate, portable_place
+from launcher.job.code.provenance import git_state
+from launcher.job.code.user_code import UserCode
+from launcher.job.code.user_files import module_file
+from launcher.runs.spec import Job, Setup, run_id
+from launcher.storage.files.paths import as_path
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One run's configuration, checked and with its id."""
+
+    id: str
+    configuration: Configuration
+
+
+@dataclass(frozen=True, eq=False)
+class Session:
+    setup: Setup
+    """With the job located and the Gin files read, so that any other process starts from the same."""
+    job: Job
+    function: Callable[..., Any]
+    """Takes its arguments from Gin."""
+    base: Configuration
+    sources: UserCode
+
+    @functools.cached_property
+    def output_dir(self) -> Path:
+        return as_path(self.setup.output_dir)
+
+    @functools.cached_property
+    def _identities(self) -> Callable[[str], str]:
+        return functools.cache(self._identity)
+
+    def _identity(self, selector: str) -> str:
+        """Names a configurable in the same way whichever name its module was imported under."""
+        if selector == self.base.job:
+            return "job"
+        entry = registry.configurable(selector)
+        home = getattr(entry.wrapped, "__module__", "")
+        name = ".".join(selector.split(".")[-2 if entry.is_method else -1 :])
+        module = sys.modules.get(home)
+        if entry.import_source:
+            by_place = hasattr(module, name.partition(".")[0])
+            selector = f"{entry.import_source[0].module}.{entry.import_source[1]}"
+        else:
+            by_place = selector == f"{home}.{name}"
+        file = self.job.file if home == "__main__" else module_file(module)
+        if by_place and file and self.sources.is_own(home, file) and not home.startswith("launcher."):
+            place = portable_place(file, self.job.root)
+            return selector if os.path.isabs(place) else f"{place}:{name}"
+        return selector
+
+    def plan(self, point: Mapping[str, Any] | None = None) -> Plan:
+        configuration = (self.base.with_hparams(point, "the sweep") if point else self.base).settled()
+        configuration.check_complete()
+        lines = canonical_lines(configuration, self._identities)
+        return Plan(run_id(self.job.name, configuration.seed, lines), configuration)
+
+
+def _function_of(job: Job, given: Callable[..., Any] | None) -> tuple[Job, Callable[..., Any]]:
+    if given is None and job.shipped is None:
+        return importing.load(job)
+    if given is None:
+        from launcher.job.code.pickling import unpack
+
+        given = unpack(job.shipped or b"")
+    elif inspect.unwrap(given).__module__ == "__main__":
+        # A Gin file that imports the script by name must find this module, and not run it again.
+        sys.modules.setdefault(job.module, sys.modules["__main__"])
+    return job, given
+
+
+def _check_signature(job: Job, selector: str) -> None:
+    body = inspect.unwrap(registry.configurable(selector).wrapped)
+    if (
+        inspect.isgeneratorfunction(body)
+        or inspect.iscoroutinefunction(body)
+        or inspect.isasyncgenfunction(body)
+    ):
+        raise UsageError(
+            f"{job.name} yields or is async, so calling it runs nothing. Make it return its results."
+        )
+    for name, parameter in registry.signature(selector).items():
+        variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+        if registry.is_required(parameter) and not variadic and name not in registry.parameters(selector):
+            raise UsageError(
+                f"{job.name} needs '{name}', which Gin cannot pass by keyword. "
+                "Make it an ordinary parameter, or give it a default."
+            )
+
+
+def _base_configuration(setup: Setup, job: Job, selector: str, warn: Warn) -> tuple[Configuration, GinReader]:
+    typed = job.name if job.name in BUILT_IN else f"{os.path.relpath(job.file or '.')}:{job.attribute}"
+    names = Names(selector, job.module, f"launcher params {typed}" if job.file else "")
+    names.dynamic = ambient_contexts()
+    job_folder = [os.path.dirname(job.file)] if job.file else []
+    reader = GinReader(names, [*setup.gin_search_paths, *job_folder], setup.gin_texts)
+    statements: list[Statement] = []
+    if job.name in BUILT_IN:
+        statements += reader.shipped(f"{job.name}.gin")
+    for file in setup.gin_files:
+        statements += reader.file(file)
+    for text in setup.gin_bindings:
+        statements += reader.text(text, "--gin_param")
+    # Last, since a module that a file imports may bind too; but beneath everything that was asked for.
+    ambient = [*ambient_statements(), *reader.text(setup.ambient, "the program's own Gin calls")]
+    configuration = Configuration(Resolver(names, warn), {}, tuple(reader.imports))
+    configuration = configuration.with_statements([*ambient, *statements])
+    for key, binding in configuration.bindings.items():
+        try:
+            canonical_lines(replace(configuration, bindings={key: binding}), str)
+        except Unstorable as error:
+            raise UsageError(f"{names.spell(key)}, bound by {binding.origin}: {error}") from None
+    for hparams in setup.hparams:
+        configuration = configuration.with_hparams(hparams, "--hparams")
+    return configuration, reader
+
+
+def is_tracing() -> bool:
+    core: Any = sys.modules.get("jax._src.core")
+    return hasattr(core, "trace_state_clean") and not core.trace_state_clean()
+
+
+def load_session(
+    setup: Setup,
+    warn: Warn,
+    sources: UserCode,
+    function: Callable[..., Any] | None = None,
+    on_import: Callable[[], None] = lambda: None,
+) -> Session:
+    """Imports the job and reads its configuration. `function` is the job's, if this process has it already."""
+    importing.prepare_absl()
+    warn = functools.cache(warn)
+    job = locate(setup.job) if isinstance(setup.job, str) else setup.job
+    sources.use(job)
+    caller_settings.adopt_settings(setup.caller)
+    traced: set[bool] = set()
+    with watching_reads(lambda *read: traced.add(is_tracing())):
+        job, function = _function_of(job, function)
+    on_import()
+    if True in traced:  # The import has traced a function with no bindings, and the job must trace it again.
+        sys.modules["jax"].clear_caches()
+    caller_settings.adopt_flags(setup.caller, function, warn)
+    name = re.sub(r"\W", "", job.attribute.partition("#")[0].rpartition(".")[2])
+    selector, configured = registry.register(function, name, job.module)
+    _check_signature(job, selector)
+    with registry.redefinable():
+        base, reader = _base_configuration(setup, job, selector, warn)
+    sources.code()  # Now, before a long run gives time for an edit.
+    launch = setup.launch if "git" in setup.launch else {**setup.launch, "git": git_state(job.root)}
+    modules = {name: file for name, module in sources.modules().items() if (file := module_file(module))}
+    settled = replace(setup, job=job, gin_texts=reader.texts, modules=modules, launch=launch)
+    return Session(settled, job, configured, base, sources)

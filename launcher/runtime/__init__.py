@@ -1,1 +1,0 @@
-"""What happens around a job: load, seed, clean up, fuse."""

@@ -1,1 +1,0 @@
-"""Runs many trials of an unchanged job through one compiled program."""

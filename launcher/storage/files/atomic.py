@@ -1,0 +1,160 @@
+"""File operations that a reader sees whole or not at all, on local disks and object stores."""
+
+import contextlib
+import errno
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from launcher.storage.files.paths import Location, as_path, is_remote
+
+
+@contextlib.contextmanager
+def atomic_write(path: Location) -> Iterator[Path]:
+    """Yields an empty local file to fill, which takes the place of `path` only if the block succeeds.
+
+    After a power cut `path` holds the old or the new content. `sync_directory` makes it the new.
+    """
+    path = as_path(path)
+    if is_remote(path):
+        from launcher.storage.files import remote
+
+        with _scratch_file() as temporary:
+            yield temporary
+            remote.upload(temporary, path)
+        return
+
+    with _replacing(path) as (temporary, descriptor):
+        os.close(descriptor)
+        yield Path(temporary)
+        _sync_path(temporary)
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[tuple[str, int]]:
+    """Yields the name of a new local file and a descriptor of it, which the block is to sync and close."""
+    # Like open(), write through a symbolic link, where a rename would replace the link.
+    target = os.path.realpath(path) if os.path.islink(path) else str(path)
+    parent, name = os.path.split(target)
+    # The name is cut so that a target at the file system's length limit still has a temporary file.
+    temporary = os.path.join(parent, f".{name[:48]}.{os.urandom(8).hex()}.tmp")
+    try:
+        yield temporary, open_creating_parents(temporary, os.O_WRONLY | os.O_EXCL)
+        os.replace(temporary, target)
+    except BaseException as error:
+        with contextlib.suppress(OSError):
+            os.unlink(temporary)
+        if isinstance(error, OSError) and error.errno and str(error.filename or temporary) == temporary:
+            raise OSError(error.errno, error.strerror, str(path)) from None
+        raise
+
+
+def write_bytes(path: Location, data: bytes) -> None:
+    """Replaces `path` with `data`, atomically."""
+    if is_remote(path):
+        from launcher.storage.files import remote
+
+        remote.put(as_path(path), data)
+        return
+    with _replacing(as_path(path)) as (_, descriptor):
+        try:
+            rest = memoryview(data)
+            while rest:
+                rest = rest[os.write(descriptor, rest) :]
+            _sync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextlib.contextmanager
+def local_copy(path: Location) -> Iterator[Path]:
+    """Yields a local file with the content of `path`: the file itself, or a download that the block ends."""
+    path = as_path(path)
+    if is_remote(path):
+        from launcher.storage.files import remote
+
+        with _scratch_file() as temporary:
+            remote.download(path, temporary)
+            yield temporary
+    else:
+        yield path
+
+
+def move(source: Location, target: Location) -> None:
+    """Renames a file, replacing `target`, or a folder, to a `target` that is absent or empty.
+
+    On an object store this is a copy and then a delete.
+    """
+    source, target = as_path(source), as_path(target)
+    if is_remote(source) != is_remote(target):
+        raise OSError(errno.EXDEV, "Cannot move between a disk and a store", str(source), None, str(target))
+    if is_remote(source):
+        from launcher.storage.files import remote
+
+        remote.move(source, target)
+    else:
+        os.lstat(source)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        os.replace(source, target)
+
+
+def remove(path: Location) -> None:
+    """Deletes a file, or a folder with all it holds, if there is one. A link goes and its target stays."""
+    path = as_path(path)
+    if is_remote(path):
+        from launcher.storage.files import remote
+
+        remote.remove(path)
+    elif os.path.isdir(path) and not os.path.islink(path):
+        while os.path.lexists(path):  # rmtree gives up at an entry that another process deleted first.
+            with contextlib.suppress(FileNotFoundError):
+                shutil.rmtree(path)
+    else:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            os.unlink(path)
+
+
+def sync_directory(path: Location) -> None:
+    """Makes the renames done so far in the folder `path` survive a power cut."""
+    if is_remote(path):
+        return
+    # A folder may be writable and yet not readable, and then it cannot be opened to be synced.
+    with contextlib.suppress(PermissionError):
+        _sync_path(as_path(path))
+
+
+def open_creating_parents(path: Path | str, flags: int) -> int:
+    """A descriptor of the local file `path`, which is created with its folders if need be."""
+    try:
+        return os.open(path, flags | os.O_CREAT, 0o666)
+    except FileNotFoundError:
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        return os.open(path, flags | os.O_CREAT, 0o666)
+
+
+def _sync(descriptor: int) -> None:
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # Some mounts have no fsync.
+            raise
+
+
+def _sync_path(path: Path | str) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        _sync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def _scratch_file() -> Iterator[Path]:
+    descriptor, name = tempfile.mkstemp(prefix=".launcher.", suffix=".tmp")
+    os.close(descriptor)
+    try:
+        yield Path(name)
+    finally:
+        Path(name).unlink(missing_ok=True)

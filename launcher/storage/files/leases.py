@@ -1,0 +1,174 @@
+"""A lock for places without flock: a small file that names its holder, who keeps it fresh."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import sys
+import threading
+import time
+import typing
+from pathlib import Path
+
+from launcher.errors import UsageError
+from launcher.storage.files import atomic
+from launcher.storage.files.paths import is_remote
+
+FORMAT = 1
+HEARTBEAT_SECONDS = 15.0
+# Long enough for a slow store, a job that hogs the GIL, and clocks that disagree by a minute.
+EXPIRY_SECONDS = 120.0
+
+
+@dataclasses.dataclass(frozen=True)
+class _Holder:
+    token: str
+    renewed: float
+    host: str = ""
+    pid: int = 0
+    started: float = 0.0  # Tells the holder from a later process with the same pid.
+    path: str = ""  # Tells the lease from a copy of it.
+
+    def encode(self) -> bytes:
+        return json.dumps({"format": FORMAT, **dataclasses.asdict(self)}).encode()
+
+    def is_alive(self, path: Path) -> bool:
+        if self.host == _this_host():
+            if _start_time(self.pid) != self.started:
+                return False
+            if self.path == str(path):
+                return True  # Even while it is suspended.
+        return time.time() - self.renewed < EXPIRY_SECONDS
+
+
+class Lease:
+    """A held lease, which a thread renews until it is released."""
+
+    def __init__(self, path: Path, holder: _Holder) -> None:
+        self._path, self._holder = path, holder
+        self._released = threading.Event()
+        self._heart = threading.Thread(target=self._beat, name="launcher-lease", daemon=True)
+        self._heart.start()
+
+    def _beat(self) -> None:
+        while not self._released.wait(HEARTBEAT_SECONDS):
+            with contextlib.suppress(OSError):  # The next beat may find the store back.
+                if not _is_held_by(self._path, self._holder):
+                    print(
+                        f"Warning: lost the lock {self._path}; another process may write there.",
+                        file=sys.stderr,
+                    )
+                    return
+                renewed = dataclasses.replace(self._holder, renewed=time.time())
+                atomic.write_bytes(self._path, renewed.encode())
+
+    def release(self) -> None:
+        self._released.set()
+        self._heart.join()
+        # Finished work must not fail for this: the lease ends with this process in any case.
+        with contextlib.suppress(OSError):
+            if _is_held_by(self._path, self._holder):
+                atomic.remove(self._path)
+
+
+def acquire(path: Path) -> Lease | None:
+    """Takes the lease, or returns None if a live process has it."""
+    pid = os.getpid()
+    me = _Holder(os.urandom(8).hex(), time.time(), _this_host(), pid, _start_time(pid) or 0.0, str(path))
+    holder = _read(path)
+    if holder is None:
+        with contextlib.suppress(FileExistsError):
+            _create(path, me.encode())
+    elif holder.is_alive(path):
+        return None
+    else:
+        # Deleting a dead lease could delete the one that a quicker rival has just put in its place. So rivals
+        # compete for a second lease, and its winner replaces the dead one.
+        turn = acquire(path.with_name(f"{path.name}.takeover"))
+        if turn is None:
+            return None
+        try:
+            if _read(path) == holder:
+                atomic.write_bytes(path, me.encode())
+        finally:
+            turn.release()
+    # Reading back settles a retried request, and most races on a store that ignores conditions.
+    holder = _read(path)
+    if holder is None:
+        return acquire(path)  # A rival came and went.
+    return Lease(path, me) if holder.token == me.token else None
+
+
+def is_held(path: Path) -> bool:
+    holder = _read(path)
+    return holder is not None and holder.is_alive(path)
+
+
+def _is_held_by(path: Path, holder: _Holder) -> bool:
+    found = _read(path)
+    return found is not None and found.token == holder.token
+
+
+def _create(path: Path, data: bytes) -> None:
+    if is_remote(path):
+        from launcher.storage.files import remote
+
+        remote.create(path, data)
+    else:
+        with open(atomic.open_creating_parents(path, os.O_WRONLY | os.O_EXCL), "wb") as file:
+            file.write(data)
+
+
+def _read(path: Path) -> _Holder | None:
+    try:
+        # Without a readable holder it is still being written, or never will be: its age decides.
+        return _decode(path, path.read_bytes()) or _Holder("", _modified(path))
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def _decode(path: Path, data: bytes) -> _Holder | None:
+    try:
+        fields = json.loads(data)
+        version = int(fields["format"])
+        if version <= FORMAT:
+            kinds = typing.get_type_hints(_Holder)
+            return _Holder(**{name: kind(fields[name]) for name, kind in kinds.items()})
+    except (ValueError, TypeError, KeyError):
+        return None
+    raise UsageError(
+        f"{path} is a lock of format {version}, from a newer launcher. Upgrade launcher to use it."
+    )
+
+
+def _modified(path: Path) -> float:
+    if is_remote(path):
+        from launcher.storage.files import remote
+
+        return remote.modified(path)
+    return path.stat().st_mtime
+
+
+def _this_host() -> str:
+    """Equal only for processes that see each other's pids, which containers of one name may not."""
+    name = os.uname().nodename
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{name} {boot} {os.readlink('/proc/self/ns/pid')}"
+    except OSError:
+        return name
+
+
+def _start_time(pid: int) -> float | None:
+    """When a process started, on a clock that is never adjusted; None if it has ended."""
+    import psutil
+
+    try:
+        # Linux counts from boot, and psutil adds the boot time it last read, which moves with the wall clock.
+        origin = psutil.boot_time() if psutil.LINUX else 0
+        process = psutil.Process(pid)
+        if process.status() == psutil.STATUS_ZOMBIE:
+            return None
+        return round(process.create_time() - origin, 2)
+    except (psutil.NoSuchProcess, ValueError):
+        return None

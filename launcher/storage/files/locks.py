@@ -1,0 +1,166 @@
+"""Exclusive locks that end with their holder: flock where there is one, a lease elsewhere.
+
+A lock uses the file `path` and, at times, siblings whose names begin with its name. Releasing removes them.
+"""
+
+import contextlib
+import errno
+import fcntl
+import os
+import random
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from launcher.storage.files import leases
+from launcher.storage.files.atomic import open_creating_parents
+from launcher.storage.files.paths import Location, absolute, is_remote
+
+_NO_FLOCK = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EINVAL)
+_PATIENCE_SECONDS = 60
+
+# An flock lasts while any copy of its descriptor is open, so a forked child closes the copies it inherits.
+_descriptors: set[int] = set()
+_no_fork = threading.RLock()
+
+
+def _close_inherited() -> None:
+    while _descriptors:
+        with contextlib.suppress(OSError):
+            os.close(_descriptors.pop())
+    _no_fork.release()
+
+
+os.register_at_fork(
+    before=_no_fork.acquire, after_in_parent=_no_fork.release, after_in_child=_close_inherited
+)
+
+
+class Lock:
+    """A held lock."""
+
+    def __init__(self, release: Callable[[], None]) -> None:
+        self._pending = [release]
+        self._pid = os.getpid()
+
+    def release(self) -> None:
+        """Frees the lock. Does nothing a second time, or in a forked child."""
+        if self._pending and self._pid == os.getpid():
+            self._pending.pop()()
+
+    def __enter__(self) -> "Lock":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
+
+
+def try_lock(path: Location) -> Lock | None:
+    """Takes the lock, or returns None if another process or thread has it."""
+    path = absolute(path)
+    if is_remote(path):
+        return _try_lease(path)
+    try:
+        lock = _try_flock(path)
+    except OSError as error:
+        if error.errno not in _NO_FLOCK:
+            raise
+        return _try_lease(_lease_path(path))
+    with contextlib.ExitStack() as undo:
+        if lock is None:
+            return None
+        undo.enter_context(lock)
+        if leases.is_held(_lease_path(path)):  # By a machine whose mount of this folder has no flock.
+            return None
+        undo.pop_all()
+    return lock
+
+
+def is_locked(path: Location) -> bool:
+    """Whether a live process holds the lock. Writes nothing."""
+    path = absolute(path)
+    if is_remote(path):
+        return leases.is_held(path)
+    try:
+        descriptor = _open(lambda: os.open(path, os.O_RDONLY))
+    except (FileNotFoundError, NotADirectoryError):
+        return leases.is_held(_lease_path(path))
+    try:
+        if not _flock(descriptor, fcntl.LOCK_SH):
+            return True
+    except OSError as error:
+        if error.errno not in _NO_FLOCK:
+            raise
+    finally:
+        _close(descriptor)
+    return leases.is_held(_lease_path(path))
+
+
+def _lease_path(path: Path) -> Path:
+    return path.with_name(f"{path.name}.lease")
+
+
+def _try_lease(path: Path) -> Lock | None:
+    lease = leases.acquire(path)
+    return None if lease is None else Lock(lease.release)
+
+
+def _try_flock(path: Path) -> Lock | None:
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while time.monotonic() < deadline:
+        descriptor = _open(lambda: open_creating_parents(path, os.O_RDWR))
+        with contextlib.ExitStack() as undo:
+            undo.callback(_close, descriptor)
+            if _flock(descriptor, fcntl.LOCK_EX):
+                # A holder unlinks the file as it leaves, and a lock on an unlinked file excludes nobody.
+                if _is_at(descriptor, path):
+                    undo.pop_all()
+                    return Lock(lambda: _unlock(descriptor, path))  # noqa: B023 (the loop ends here)
+            elif not _flock(descriptor, fcntl.LOCK_SH):
+                return None
+        # Only probes were in the way. They share the lock, and for a moment only.
+        time.sleep(random.SystemRandom().uniform(0, 0.002))
+    raise TimeoutError(
+        errno.ETIMEDOUT, "A suspended process is in the middle of checking this lock", str(path)
+    )
+
+
+def _unlock(descriptor: int, path: Path) -> None:
+    try:
+        with contextlib.suppress(OSError):
+            if _is_at(descriptor, path):
+                os.unlink(path)
+    finally:
+        _close(descriptor)
+
+
+def _flock(descriptor: int, mode: int) -> bool:
+    try:
+        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
+
+
+def _is_at(descriptor: int, path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(descriptor), os.stat(path))
+    except FileNotFoundError:
+        return False
+
+
+def _open(opener: Callable[[], int]) -> int:
+    with _no_fork:
+        descriptor = opener()
+        _descriptors.add(descriptor)
+    return descriptor
+
+
+def _close(descriptor: int) -> None:
+    with _no_fork:
+        # A subprocess holds a copy of the descriptor between its fork and its exec.
+        with contextlib.suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+        _descriptors.discard(descriptor)
+        os.close(descriptor)

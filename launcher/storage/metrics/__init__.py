@@ -1,0 +1,1 @@
+"""Logged metrics: HDF5 files that grow while others read them."""

@@ -1,0 +1,130 @@
+"""The datasets of a log as its writer knows them: their shapes and types, and the rows not yet written."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from launcher.errors import UsageError
+from launcher.storage.metrics.growing_file import Change
+
+_EXACT_IN_FLOAT64 = 2**53
+
+
+@dataclasses.dataclass
+class _Column:
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    has_huge_integers: bool = False
+    drained: int = 0
+    replacement: np.ndarray | None = None  # Rows that take the place of all drained so far.
+    rows: list[np.ndarray] = dataclasses.field(default_factory=list)
+
+
+class Columns:
+    """Checks each row against those before it. A call that raises changes nothing."""
+
+    def __init__(self) -> None:
+        self._columns: dict[str, _Column] = {}
+        self._values: dict[str, np.ndarray | None] = {}  # None once drained.
+        self._groups: set[str] = set()
+
+    def declare(self, row: Mapping[str, Any], label: Callable[[str], str] = str) -> None:
+        """Checks and fixes the names and shapes of `row`, whose arrays may still be on a device."""
+        new = [name for name in row if name not in self._columns]
+        for name, value in row.items():
+            column = self._columns.get(name)
+            if column is None:
+                if name in self._values:
+                    raise UsageError(f"Cannot append to {name!r}, which was set. Use another name.")
+            elif value.shape != column.shape:
+                raise UsageError(
+                    f"Cannot log {label(name)!r} with shape {value.shape}: its earlier rows have shape "
+                    f"{column.shape}. Pad it, or use another name."
+                )
+            elif value.dtype.hasobject != column.dtype.hasobject:
+                raise UsageError(f"Cannot log both text and numbers as {label(name)!r}. Use another name.")
+        if new:
+            self._reserve(new)
+            self._columns.update({name: _Column(row[name].shape, row[name].dtype) for name in new})
+
+    def append(self, row: Mapping[str, np.ndarray]) -> None:
+        plans = [self._widen(name, value) for name, value in row.items()]
+        self.declare(row)
+        for (name, value), (dtype, huge) in zip(row.items(), plans, strict=True):
+            column = self._columns[name]
+            column.dtype, column.has_huge_integers = dtype, huge
+            column.rows.append(value)
+
+    def set(self, row: Mapping[str, np.ndarray]) -> None:
+        for name in row:
+            if name in self._columns:
+                raise UsageError(
+                    f"Cannot set {name!r}, which would erase its appended rows. Use another name."
+                )
+        self._reserve([name for name in row if name not in self._values])
+        self._values.update(row)
+
+    def replace(self, name: str, rows: np.ndarray) -> None:
+        """Makes `rows` the whole of a column. With none, its next row may have any shape."""
+        if len(rows):
+            self._reserve([name])
+            self._columns[name] = _Column(
+                rows.shape[1:], rows.dtype, has_huge_integers(rows), replacement=rows
+            )
+        else:
+            self._columns.pop(name, None)
+
+    def count(self, name: str) -> int:
+        column = self._columns[name]
+        return len(column.rows) + (column.drained if column.replacement is None else len(column.replacement))
+
+    def drain(self, changes: list[Change]) -> None:
+        """Moves what is new to the end of `changes`."""
+        for name, column in self._columns.items():
+            if column.replacement is not None:
+                changes.append(Change(name, column.replacement, 0))
+                column.drained, column.replacement = len(column.replacement), None
+            if column.rows:
+                # np.array would nest the 0-d arrays of a text column as objects.
+                rows = np.stack(column.rows) if column.dtype.hasobject else column.rows
+                changes.append(Change(name, np.array(rows, column.dtype), column.drained))
+                column.drained, column.rows = column.drained + len(column.rows), []
+        for name, value in self._values.items():
+            if value is not None:
+                changes.append(Change(name, value))
+                self._values[name] = None
+
+    def _widen(self, name: str, value: np.ndarray) -> tuple[np.dtype, bool]:
+        """The dtype that holds both `value` and its column, and whether either has huge integers."""
+        huge = has_huge_integers(value)
+        column = self._columns.get(name)
+        if column is None or value.dtype.hasobject or column.dtype.hasobject:
+            return value.dtype, huge
+        huge |= column.has_huge_integers
+        dtype = np.promote_types(column.dtype, value.dtype)
+        if huge and dtype.kind not in "iu":
+            raise UsageError(
+                f"Cannot log {name!r} as {value.dtype} after {column.dtype}: {dtype} would round its "
+                "integers beyond 2**53. Keep to one type, or use another name."
+            )
+        return dtype, huge
+
+    def _reserve(self, names: list[str]) -> None:
+        groups = {name[:index] for name in names for index, letter in enumerate(name) if letter == "/"}
+        clashes = [name for name in names if name in groups or name in self._groups]
+        clashes += [name for name in groups if name in self._columns or name in self._values]
+        if clashes:
+            raise UsageError(
+                f"Cannot log {clashes[0]!r} both as a value and as a dict of values. Rename one."
+            )
+        self._groups |= groups
+
+
+def has_huge_integers(array: np.ndarray) -> bool:
+    """Whether float64 might round them."""
+    if array.dtype.kind not in "iu" or array.itemsize < 8 or not array.size:
+        return False
+    low, high = (int(array.min()), int(array.max())) if array.ndim else (array.item(),) * 2
+    return max(-low, high) > _EXACT_IN_FLOAT64

@@ -1,0 +1,228 @@
+"""Takes logged values without waiting for the device or the disk, and writes them in the background."""
+
+import collections
+import functools
+import logging
+import math
+import sys
+import threading
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from launcher.errors import UsageError
+from launcher.storage.files.hdf5 import BadFile
+from launcher.storage.files.writing_process import is_first_process
+from launcher.storage.metrics import history
+from launcher.storage.metrics.columns import Columns
+from launcher.storage.metrics.growing_file import Change, GrowingFile, keep_as_old
+from launcher.storage.metrics.rows import flatten, to_host
+
+FLUSH_SECONDS = 2.0
+_REST_FACTOR = 10  # An object store takes the whole file each time, so slow writes are spaced further apart.
+
+_warn = logging.getLogger("launcher").warning
+
+
+class Recorder:
+    """The log of one attempt at a run."""
+
+    def __init__(self, path: Path | None) -> None:
+        self._path = path
+        self._file = None if path is None else GrowingFile(path)
+        self._unreadable: str | None = None
+        try:
+            self._history = history.History({} if path is None else history.read(path))
+        except BadFile as error:  # It stays unless the job logs, for it may be the job's own file.
+            self._history, self._unreadable = history.History({}), str(error)
+        self._declared = Columns()
+        self._waiting: collections.deque[tuple[Any, dict[str, Any]]] = collections.deque()
+        self._unsaved: list[Change] = []
+        self._checkpoint_step: int | None = None
+        self._since_checkpoint: set[str] | None = None  # The metrics logged, until one comes round again.
+        self._last_complaint = ""
+        # Two locks, so that logging never waits for a write. Reentrant, for a save in a signal handler.
+        self._memory, self._disk = threading.RLock(), threading.RLock()
+        self._is_writing = False
+        self._closed = threading.Event()
+        self._flusher: threading.Thread | None = None
+
+    def log(self, step: Any, values: Mapping[str, Any]) -> None:
+        row = {name: _take(name, value) for name, value in flatten(values).items()}
+        step = None if step is None else _take_step(step)
+        with self._memory:
+            if self._path is not None:
+                history.declare(self._declared, row)
+            self._waiting.append((step, row))
+            self._fetch(wait=False)
+            if self._flusher is None and self._path is not None and not self._closed.is_set():
+                self._flusher = threading.Thread(target=self._keep_flushing, name="launcher-log", daemon=True)
+                self._flusher.start()
+            is_urgent = step is not None and self._follows_checkpoint(step, row)
+        if is_urgent:
+            self._flush(wait=True)
+
+    def fetch(self) -> None:
+        with self._memory:
+            self._fetch(wait=True)
+
+    def checkpoint(self, step: int) -> dict[str, int]:
+        with self._memory:
+            self._fetch(wait=True)
+            self._checkpoint_step, self._since_checkpoint = step, set()
+            self._settle()
+            counts = self._history.checkpoint()
+        self._flush(wait=True)
+        return counts
+
+    def restored(self, counts: Mapping[str, int]) -> None:
+        with self._memory:
+            self._fetch(wait=True)
+            self._history.restored(counts)
+        self._flush(wait=True)
+
+    def close(self) -> dict[str, bool | int | float | str]:
+        try:
+            with self._memory:
+                self._fetch(wait=True)
+                self._settle()
+            self._flush(wait=True)
+        finally:
+            self._closed.set()
+            if self._flusher is not None:
+                self._flusher.join()
+            if self._file is not None:
+                self._file.tidy()
+        return self._history.last_scalars()
+
+    def _follows_checkpoint(self, step: Any, row: Mapping[str, Any]) -> bool:
+        """Whether the row may belong to the work just saved, which a resumed job will not repeat.
+
+        The steps alone cannot tell, for a job may save `i + 1`, or its epoch, and then log `i`.
+        """
+        if self._since_checkpoint is not None and self._since_checkpoint.isdisjoint(row):
+            self._since_checkpoint.update(row)
+            return True
+        self._since_checkpoint = None
+        return isinstance(step, np.ndarray) and step.item() == self._checkpoint_step
+
+    def _fetch(self, wait: bool) -> None:
+        """Moves rows from the queue to the history, in order: all of them, or those that are computed."""
+        while self._waiting:
+            step, row = self._waiting.popleft()
+            if not wait and not (_is_ready(step) and all(map(_is_ready, row.values()))):
+                self._waiting.appendleft((step, row))
+                return
+            fetched = {name: self._arrive(name, value) for name, value in row.items()}
+            at = None if step is None else self._arrive("step", step)
+            if step is not None and at is None:
+                continue
+            if (
+                self._path is None
+            ):  # Outside a run there is no telling where one series ends, nor any need to.
+                self._history.last.update(
+                    {name: value for name, value in fetched.items() if value is not None}
+                )
+                continue
+            for name, value in fetched.items():
+                try:
+                    if value is not None:
+                        self._history.add(name, at, value)
+                except UsageError as error:
+                    self._complain(f"A logged value was dropped. {error}")
+
+    def _settle(self) -> None:
+        try:
+            self._history.settle(self._checkpoint_step)
+        except UsageError as error:
+            self._complain(f"A logged value was dropped. {error}")
+
+    def _arrive(self, name: str, value: Any) -> np.ndarray | None:
+        try:
+            return value if isinstance(value, np.ndarray) else to_host(name, value)
+        except (RuntimeError, ValueError) as error:
+            self._complain(f"A logged {name!r} was dropped: it failed or was deleted on the device. {error}")
+            return None
+
+    def _keep_flushing(self) -> None:
+        rest = FLUSH_SECONDS
+        while not self._closed.wait(rest):
+            began = time.monotonic()
+            self._flush(wait=False)
+            rest = max(FLUSH_SECONDS, min(_REST_FACTOR * (time.monotonic() - began), 60))
+
+    def _flush(self, wait: bool) -> None:
+        with self._memory:
+            self._fetch(wait)
+            if self._closed.is_set() or not self._history.changed:
+                return
+            changes: list[Change] = []
+            try:
+                self._history.columns.drain(changes)
+            finally:
+                self._unsaved += changes  # In one step, so that a write under way sees only whole rows.
+        # Never both locks at once: a signal handler that saves may already hold the first.
+        with self._disk:
+            if self._is_writing:  # A signal handler has interrupted this very thread's write.
+                return
+            try:
+                self._is_writing = True
+                self._write(self._unsaved[:])
+            except Exception as error:  # The job's checkpoints and result matter more than its log.
+                self._complain(f"Could not write {self._path}; the rows are kept for the next try. {error}")
+            finally:
+                self._is_writing = False
+
+    def _write(self, changes: list[Change]) -> None:
+        if changes and self._path and self._file and is_first_process():
+            if self._unreadable:
+                keep_as_old(self._path)
+                _warn("%s It is kept as .old, and the log starts afresh.", self._unreadable)
+                self._unreadable = None
+            self._file.update(changes)
+        del self._unsaved[: len(changes)]
+
+    def _complain(self, message: str) -> None:
+        if message != self._last_complaint:
+            self._last_complaint = message
+            _warn("%s", message)
+
+
+def _take(name: str, value: Any) -> Any:
+    """A private copy of `value`: on the host, or if it is still being computed, on its device."""
+    jax = sys.modules.get("jax")
+    if jax is not None and not isinstance(value, jax.core.Tracer) and not _is_ready(value):
+        try:
+            copy = _device_copy()(value)  # The job may donate or delete the original before it is fetched.
+        except ValueError:  # It is on other devices than the current mesh.
+            return to_host(name, value)
+        if not isinstance(copy, jax.core.Tracer):
+            copy.copy_to_host_async()
+            return copy
+    return to_host(name, value)
+
+
+@functools.cache
+def _device_copy() -> Any:
+    import jax
+
+    return jax.jit(jax.numpy.copy)
+
+
+def _is_ready(value: Any) -> bool:
+    try:
+        return not hasattr(value, "is_ready") or value.is_deleted() or value.is_ready()
+    except RuntimeError:  # Fetching it will say why.
+        return True
+
+
+def _take_step(step: Any) -> Any:
+    if not isinstance(step, Mapping):
+        taken = _take("step", step)
+        is_number = not taken.shape and taken.dtype.kind in "iuf"
+        if is_number and (not isinstance(taken, np.ndarray) or math.isfinite(taken)):
+            return taken
+    raise UsageError(f"step must be one finite number, not {step!r}. Write log(step=i, loss=loss).")

@@ -1,0 +1,90 @@
+"""Turns what a job logs into flat rows of named NumPy arrays, encoded as in the plain layout."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from launcher.errors import UsageError
+from launcher.storage.metrics.columns import has_huge_integers
+from launcher.storage.pytrees.nodes import split
+from launcher.storage.results.leaves import ENCODES, TEXT, Leaf, Unstorable, is_array, pack, to_leaf
+from launcher.storage.results.tree import to_tree
+from launcher.storage.results.write import leaves
+
+
+def flatten(values: Mapping[Any, Any], skip: Callable[[str], bool] | None = None) -> dict[str, Any]:
+    """The leaves of `values` by '/'-joined name, without None. A list of numbers or arrays is one leaf."""
+    row: dict[str, Any] = {}
+
+    def visit(prefix: str, items: Any) -> None:
+        for key, value in items:
+            name = prefix + _name_of(key)
+            if value is None or (skip and skip(name)):
+                continue
+            if (children := _children(value)) is not None:
+                visit(f"{name}/", children)
+            elif name in row:
+                raise UsageError(f"Cannot log two values named {name!r} at once. Rename one of the keys.")
+            else:
+                row[name] = value
+
+    visit("", values.items())
+    return row
+
+
+@functools.lru_cache(maxsize=4096, typed=True)
+def _name_of(key: Any) -> str:
+    """The path at which `save_h5py` would put `key`."""
+    [(name, _)] = leaves(to_tree({key: 0}, pack_lists=False)[0])
+    return name
+
+
+def _children(value: Any) -> Any:
+    if isinstance(value, float | int | str | np.ndarray | np.generic) or hasattr(value, "is_ready"):
+        return None
+    if isinstance(value, Mapping):
+        return value.items()
+    if _is_array_literal(value) or (parts := split(value)) is None:
+        return None
+    return zip(parts[0].keys, parts[0].children, strict=True)
+
+
+def _is_array_literal(value: Any) -> bool:
+    return type(value) in (list, tuple) and all(
+        isinstance(item, int | float | complex | str) or is_array(item) or _is_array_literal(item)
+        for item in value
+    )
+
+
+def to_host(name: str, value: Any) -> np.ndarray:
+    """A copy of `value` that later changes to it, or its deletion, do not reach."""
+    if type(value) is float:
+        return np.array(value)
+    try:
+        if isinstance(value, np.ma.MaskedArray):
+            raise Unstorable("its mask would be lost; log its filled() values")
+        leaf = _from_list(name, value) if type(value) in (list, tuple) else to_leaf(value)
+        if ENCODES in leaf.attrs or not (leaf.dtype.kind in "biufcS" or leaf.dtype.metadata == TEXT.metadata):
+            raise Unstorable(
+                f"this {type(value).__name__} has no plain HDF5 type; convert it to a float or to clean text"
+            )
+    except Unstorable as reason:
+        raise UsageError(f"Cannot log {name!r}: {reason}.") from None
+    if leaf.dtype.kind == "S":
+        return to_host(name, np.char.decode(leaf.array, "utf-8", "backslashreplace"))
+    return np.array(
+        leaf.array, leaf.dtype if leaf.dtype.isnative else leaf.dtype.newbyteorder("="), order="C"
+    )
+
+
+def _from_list(name: str, items: Any) -> Leaf:
+    if leaf := pack(items):
+        return leaf
+    arrays = [to_host(name, item) for item in items]
+    if arrays[0].ndim and len({(array.shape, array.dtype.hasobject) for array in arrays}) == 1:
+        stacked = np.stack(arrays)
+        if stacked.dtype.kind in "iu" or not any(map(has_huge_integers, arrays)):
+            return to_leaf(stacked)
+    raise Unstorable("its items do not make one array; log them under separate names")

@@ -1,0 +1,106 @@
+"""`current_run().log`, and how a checkpoint keeps its place in the log.
+
+Many jobs log nothing, so NumPy and h5py are imported only by those that do.
+"""
+
+import os
+import threading
+import weakref
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from launcher.errors import UsageError
+from launcher.storage.files.paths import Location, absolute, as_path
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from launcher.storage.metrics.recorder import Recorder
+
+METRICS = "metrics.h5"
+
+_open_logs: "weakref.WeakSet[RunLog]" = weakref.WeakSet()
+os.register_at_fork(after_in_child=_open_logs.clear)
+
+
+class RunLog:
+    """The metrics in a run's folder. Any that are there belong to the attempt being resumed.
+
+    Without a folder everything works and nothing is written.
+    """
+
+    def __init__(self, directory: Path | None) -> None:
+        self._directory = None if directory is None else absolute(directory)
+        self._metrics = None if self._directory is None else self._directory / METRICS
+        self._recorder: Recorder | None = None
+        self._saved_step: int | None = None
+        self._lock = threading.RLock()
+        self._pid = os.getpid()
+        _open_logs.add(self)
+
+    def log(self, /, step: Any = None, **values: Any) -> None:
+        """Records `values` at `step`, or with no step, each at the step after its own last one."""
+        if self._directory is not None and self._pid != os.getpid():
+            raise UsageError("A forked process cannot log to its parent's run. Send the parent the values.")
+        (self._recorder or self._start()).log(step, values)
+
+    def close(self) -> dict[str, bool | int | float | str]:
+        """Writes what is left, or warns that it cannot, and returns the last value of each scalar metric."""
+        _open_logs.discard(self)
+        recorder = self._in_use() if self._pid == os.getpid() else None
+        return {} if recorder is None else recorder.close()
+
+    def _start(self) -> "Recorder":
+        from launcher.storage.metrics.recorder import Recorder
+
+        with self._lock:
+            if self._recorder is None:
+                self._recorder = Recorder(self._metrics)
+                if self._saved_step is not None:  # The job saved before it first logged.
+                    self._recorder.checkpoint(self._saved_step)
+                if self not in _open_logs:
+                    self._recorder.close()
+            return self._recorder
+
+    def _in_use(self) -> "Recorder | None":
+        if self._recorder is None and self._metrics is not None and self._metrics.exists():
+            return self._start()
+        return self._recorder
+
+
+def read_history(path: Location) -> "dict[str, dict[str, np.ndarray]]":
+    """The `step` and `value` arrays of each metric, by '/'-joined name; {} if there is no file."""
+    from launcher.storage.metrics.history import read
+
+    return read(as_path(path))
+
+
+def fetch_logged_arrays() -> None:
+    """Brings to the host each logged value that is still on a device. Call it before deleting new arrays."""
+    for log in list(_open_logs):
+        if log._recorder is not None:
+            log._recorder.fetch()
+
+
+def before_checkpoint(step: int) -> dict[str, dict[str, int]]:
+    """Writes every open log, and returns each metric's number of rows, by run, for the checkpoint to keep."""
+    rows = {name: recorder.checkpoint(step) for name, recorder in _recorders()}
+    for log in list(_open_logs):
+        log._saved_step = step
+    return rows
+
+
+def after_restore(rows: Mapping[str, Mapping[str, int]]) -> None:
+    """Makes a resumed run's log continue from `rows`, which `before_checkpoint` once returned."""
+    for name, recorder in _recorders():
+        if name in rows:  # Or the checkpoint is another run's, such as pretrained weights.
+            recorder.restored(rows[name])
+
+
+def _recorders() -> "list[tuple[str, Recorder]]":
+    return [
+        (log._directory.name, recorder)
+        for log in list(_open_logs)
+        if log._directory is not None and (recorder := log._in_use())
+    ]

@@ -1,0 +1,1 @@
+"""The exact HDF5 encoding of pytrees, which checkpoints use."""

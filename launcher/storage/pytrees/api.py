@@ -1,0 +1,40 @@
+"""Saves and loads pytrees exactly, without pickle."""
+
+from typing import Any
+
+from launcher.storage.files.hdf5 import open_h5
+from launcher.storage.files.paths import Location, as_path
+from launcher.storage.pytrees import encoding, other_formats
+from launcher.storage.pytrees.nodes import build
+from launcher.storage.pytrees.templates import fill
+
+
+def save_pytree(path: Location, tree: Any) -> None:
+    """Saves `tree` as one HDF5 file, which replaces `path` atomically.
+
+    Containers, their order and keys, None, Python scalars, strings, dtypes and typed keys are all kept.
+    """
+    encoding.write_trees(path, {"tree": tree})
+
+
+def load_pytree(path: Location, like: Any = None, *, allow_pickle: bool = False) -> Any:
+    """Loads what `save_pytree` saved.
+
+    Args:
+        path: The file. It may also have a root group `pytree` of typed groups, or be the NAME of a pair
+            NAME_array.npy and NAME_tree.pkl.
+        like: A tree of the same structure, shapes and dtypes, which supplies classes, functions and
+            shardings. Its arrays may be `jax.ShapeDtypeStruct`s.
+        allow_pickle: Whether NAME_tree.pkl may be unpickled, which can run any code.
+    """
+    path = as_path(path)
+    stem = other_formats.pair_stem(path)
+    if stem is not None:
+        return other_formats.load_pair(stem, like, allow_pickle)
+    with open_h5(path) as file:
+        with encoding.blaming(path):
+            root = None if encoding.MARK in file.attrs else file.get("pytree")
+        if root is not None:
+            return other_formats.load_groups(root, path, like)
+        node = encoding.read_trees(file, path)["tree"]
+        return build(node, path) if like is None else fill(node, like, path)

@@ -1,0 +1,252 @@
+"""The exact HDF5 encoding of pytrees.
+
+The dataset `structure` is UTF-8 JSON that describes one or more named trees and holds their Python scalars.
+Each array is a dataset in the group `arrays`. Both carry a CRC-32, since HDF5 checks only its own metadata.
+"""
+
+import contextlib
+import enum
+import functools
+import json
+import os
+import struct
+import sys
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import h5py
+import numpy as np
+
+from launcher.errors import UsageError
+from launcher.storage.files.atomic import atomic_write, sync_directory
+from launcher.storage.files.hdf5 import BadFile
+from launcher.storage.files.paths import Location, as_path
+from launcher.storage.pytrees.nodes import (
+    Array,
+    Branch,
+    Code,
+    Constant,
+    Node,
+    build,
+    child_path,
+    is_code,
+    split,
+)
+
+FORMAT = 1
+MARK = "launcher_pytree_format"
+_EARLY_WRITEBACK_BYTES = 1 << 20
+
+
+def write_trees(path: Location, trees: Mapping[str, Any]) -> None:
+    """Saves the trees in one file, atomically. At most one array is copied at a time."""
+    with atomic_write(path) as temporary, h5py.File(temporary, "w", libver="v108", locking=False) as file:
+        writer = _Writer(file)
+        structure = {name: writer.encode(tree, name) for name, tree in trees.items()}
+        # Escaping to ASCII would join two lone surrogates into one character.
+        text = json.dumps(structure, ensure_ascii=False).encode("utf-8", "surrogatepass")
+        file["structure"] = np.frombuffer(text, np.uint8)
+        file.attrs.update({MARK: FORMAT, "crc32": zlib.crc32(text)})
+    sync_directory(as_path(path).parent)
+
+
+class _Writer:
+    def __init__(self, file: h5py.File) -> None:
+        self._descriptor = file.id.get_vfd_handle()
+        self._arrays = file.create_group("arrays")
+        self._count = 0
+        self._open_containers: set[int] = set()
+
+    def encode(self, value: Any, path: str, in_model: bool = False) -> dict[str, Any]:
+        jax = sys.modules.get("jax")
+        if jax is not None and isinstance(value, jax.Array | jax.core.Tracer):
+            return self._jax_array(value, path)
+        if isinstance(value, np.ndarray | np.generic) and not hasattr(value, "mask"):
+            kind = "numpy" if isinstance(value, np.ndarray) else "scalar"
+            return {"array": kind, **self._store(np.asarray(value), path)}
+        if constant := _encode_constant(value):
+            return constant
+        if parts := split(value):
+            return self._branch(value, parts[0], path, in_model)
+        if in_model and is_code(value):
+            return {"code": str(getattr(value, "__name__", type(value).__name__))}
+        raise UsageError(
+            f"Cannot save {path}, a {type(value).__name__}. Convert it to an array, a number, a string or a "
+            "container of them, or register its class with jax.tree_util."
+        )
+
+    def _branch(self, value: Any, branch: Branch, path: str, in_model: bool) -> dict[str, Any]:
+        if id(value) in self._open_containers:
+            raise UsageError(f"Cannot save {path}, which contains itself.")
+        self._open_containers.add(id(value))
+        in_model = in_model or branch.kind == "custom"
+        encoded: dict[str, Any] = {"branch": branch.kind, "name": branch.name}
+        if branch.kind not in ("list", "tuple"):
+            encoded["keys"] = [self.encode(key, f"a key of {path}") for key in branch.keys]
+        encoded["children"] = [
+            self.encode(child, child_path(path, branch, key), in_model)
+            for key, child in zip(branch.keys, branch.children, strict=True)
+        ]
+        self._open_containers.remove(id(value))
+        return encoded
+
+    def _jax_array(self, array: Any, path: str) -> dict[str, Any]:
+        import jax
+
+        if isinstance(array, jax.core.Tracer):
+            raise UsageError(f"Cannot save {path}, which is being traced. Save outside jit, vmap and grad.")
+        if array.is_deleted():
+            raise UsageError(f"Cannot save {path}, which was deleted or donated. Save the newer state.")
+        if not (array.is_fully_addressable or array.is_fully_replicated):
+            raise UsageError(
+                f"Cannot save {path}, parts of which are in other processes. Gather it first with "
+                "jax.experimental.multihost_utils.process_allgather."
+            )
+        if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+            data = np.asarray(jax.device_get(jax.random.key_data(array)))
+            impl = str(jax.random.key_impl(array))
+            return {"array": "key", "impl": impl, "key_shape": array.shape, **self._store(data, path)}
+        return {"array": "jax", "weak": array.weak_type, **self._store(_fetch(array), path)}
+
+    def _store(self, data: np.ndarray, path: str) -> dict[str, Any]:
+        if data.dtype.hasobject or _decode_dtype(dtype := _encode_dtype(data.dtype)) != data.dtype:
+            raise UsageError(f"Cannot save {path}, an array of {data.dtype}. Convert it with tolist().")
+        entry = {"dtype": dtype, "shape": data.shape}
+        if not data.nbytes:
+            return entry
+        data = np.asarray(data, order="C")
+        name = str(self._count)
+        self._count += 1
+        stored = _storable(data)
+        self._arrays.create_dataset(name, stored.shape, stored.dtype).id.write(
+            h5py.h5s.ALL, h5py.h5s.ALL, stored
+        )
+        if data.nbytes >= _EARLY_WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
+            # Sets the disk to work now, beside the checksum and the next array, not at the final fsync.
+            with contextlib.suppress(OSError):
+                os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+        return {**entry, "dataset": name, "crc32": _checksum(data)}
+
+
+def _fetch(array: Any) -> np.ndarray:
+    """The values of a JAX array, through an alias: an array that is read keeps its host copy for life."""
+    import jax
+
+    count = len(array.sharding.device_set)
+    if count > 1 and not array.is_fully_replicated:
+        shards = [array.addressable_data(index) for index in range(count)]
+    else:
+        array = array if count == 1 else array.addressable_data(0)
+        shards = [array]
+    return jax.device_get(jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards))
+
+
+def _storable(data: np.ndarray) -> np.ndarray:
+    """A view that HDF5 stores bit for bit: the array itself, or its bytes along a new last axis."""
+    if data.dtype.kind in "biufc" and data.dtype.isbuiltin == 1:
+        return data
+    return data.reshape(-1).view(np.uint8).reshape(*data.shape, data.itemsize)
+
+
+def _checksum(data: np.ndarray) -> int:
+    return zlib.crc32(data.reshape(-1).view(np.uint8).data)
+
+
+def _encode_dtype(dtype: np.dtype) -> Any:
+    if dtype.type.__module__.startswith("ml_dtypes"):
+        return {"ml_dtypes": dtype.name}
+    return np.lib.format.dtype_to_descr(dtype)
+
+
+def _decode_dtype(encoded: Any) -> np.dtype:
+    if isinstance(encoded, dict):
+        import ml_dtypes  # noqa: F401 (gives NumPy the names)
+
+        return np.dtype(encoded["ml_dtypes"])
+    dtype = np.lib.format.descr_to_dtype(encoded)
+    # Only the canonical instance of a dtype counts as built in.
+    return np.dtype(dtype.name) if dtype.kind in "biufc" and dtype.isnative else dtype
+
+
+def _encode_constant(value: Any) -> dict[str, Any] | None:
+    if isinstance(value, enum.Enum):
+        return None
+    if value is None or isinstance(value, bool | str):
+        return {"value": value}
+    if isinstance(value, int):
+        return {"int": hex(value)}  # Decimal conversion refuses very long numbers.
+    if isinstance(value, float):
+        return {"float": struct.pack(">d", value).hex()}
+    if isinstance(value, complex):
+        return {"complex": struct.pack(">dd", value.real, value.imag).hex()}
+    return {"bytes": value.hex()} if isinstance(value, bytes) else None
+
+
+@contextlib.contextmanager
+def blaming(path: Location) -> Iterator[None]:
+    """Turns whatever a damaged file makes its reader raise into a BadFile."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except (OSError, LookupError, ValueError, TypeError, RuntimeError, EOFError) as error:
+        if isinstance(error, OSError) and error.errno:  # The disk's or the network's fault, which may pass.
+            raise
+        raise BadFile(f"{path} is truncated or damaged: {error}") from None
+
+
+def read_trees(file: h5py.File, path: Location) -> dict[str, Node]:
+    """The trees in an open file. Their arrays can be read until it closes."""
+    with blaming(path):
+        if MARK not in file.attrs:
+            raise BadFile(
+                f"{path} is an HDF5 file, but save_pytree did not write it. Try launcher.h5_to_dict."
+            )
+        if (version := int(file.attrs[MARK])) > FORMAT:
+            raise UsageError(
+                f"{path} has format {version}, from a newer launcher. Upgrade launcher to read it."
+            )
+        text = file["structure"][()].tobytes()
+        if zlib.crc32(text) != file.attrs["crc32"]:
+            raise BadFile(f"{path} is damaged: its structure fails its checksum.")
+        structure = json.loads(text.decode("utf-8", "surrogatepass"))
+        return {name: _decode(entry, file["arrays"], path) for name, entry in structure.items()}
+
+
+def _decode(entry: dict[str, Any], arrays: h5py.Group, path: Location) -> Node:
+    match entry:
+        case {"branch": kind, "name": name, "children": encoded}:
+            children = [_decode(child, arrays, path) for child in encoded]
+            keys = [build(_decode(key, arrays, path), path) for key in entry.get("keys", ())]
+            return Branch(kind, name, keys or range(len(children)), children)
+        case {"array": kind}:
+            read = functools.partial(_read_array, entry, arrays, path)
+            if kind == "key":
+                return Array(kind, tuple(entry["key_shape"]), entry["impl"], read)
+            dtype = _decode_dtype(entry["dtype"])
+            return Array(kind, tuple(entry["shape"]), dtype, read, entry.get("weak", False))
+        case {"code": name}:
+            return Code(name)
+        case {"int": digits}:
+            return Constant(int(digits, 16))
+        case {"float": digits}:
+            return Constant(*struct.unpack(">d", bytes.fromhex(digits)))
+        case {"complex": digits}:
+            return Constant(complex(*struct.unpack(">dd", bytes.fromhex(digits))))
+        case {"bytes": digits}:
+            return Constant(bytes.fromhex(digits))
+    return Constant(entry["value"])
+
+
+def _read_array(entry: dict[str, Any], arrays: h5py.Group, path: Location) -> np.ndarray:
+    with blaming(path):
+        dtype = _decode_dtype(entry["dtype"])
+        if dtype.hasobject:  # Its bytes would be taken for pointers.
+            raise BadFile(f"{path} is damaged: it describes an array of Python objects.")
+        data: np.ndarray = np.ndarray(entry["shape"], dtype)
+        if data.nbytes:
+            arrays[entry["dataset"]].read_direct(_storable(data))
+            if _checksum(data) != entry["crc32"]:
+                raise BadFile(f"{path} is damaged: the dataset arrays/{entry['dataset']} fails its checksum.")
+        return data

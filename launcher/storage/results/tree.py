@@ -1,0 +1,212 @@
+"""The plain layout's structure: any nest of containers as a tree of named groups and leaves."""
+
+import argparse
+import contextlib
+import dataclasses
+import enum
+import functools
+import inspect
+import sys
+import types
+from collections.abc import Iterable, Mapping, Sequence, Set, ValuesView
+from typing import Any
+
+import numpy as np
+
+from launcher.storage.results.leaves import Leaf, Unstorable, enum_value, is_array, is_clean, pack, to_leaf
+
+Tree = dict[str, "Tree | Leaf"]
+_Path = tuple[str, ...]
+
+ROOT_LEAF = "value"
+_MAX_DEPTH = 100
+
+
+class _Role(enum.IntEnum):
+    """How much of what lies here may be code, which is left out without a complaint."""
+
+    DATA = 0
+    FIELD = 1  # Of a model or a state, where functions stand among the arrays.
+    STATIC = 2  # Marked as no part of the pytree, so it may be anything.
+
+
+_Child = tuple[Any, Any, _Role]
+
+
+def to_tree(value: Any, *, pack_lists: bool) -> tuple[Tree, dict[str, str]]:
+    """What can be stored of `value`, and for the path of everything else the reason why not."""
+    walk = _Walk(pack_lists)
+    walk.visit(value, (), _Role.DATA)
+    return walk.tree, walk.skipped
+
+
+class _Walk:
+    def __init__(self, pack_lists: bool) -> None:
+        self.tree: Tree = {}
+        self.skipped: dict[str, str] = {}
+        self._pack_lists = pack_lists
+        self._ancestors: set[int] = set()
+
+    def visit(self, value: Any, path: _Path, role: _Role) -> None:
+        try:
+            self._visit(value, path, role)
+        except Exception as error:  # A user's object can raise anything when it is looked into.
+            if role != _Role.STATIC and not (role == _Role.FIELD and _is_code(value)):
+                self.skipped["/".join(path) or ROOT_LEAF] = describe(error)
+
+    def _visit(self, value: Any, path: _Path, role: _Role) -> None:
+        value = _unwrapped(value)
+        if value is None:
+            return
+        if self._pack_lists and _is_list(value, at_root=not path) and (packed := pack(value)):
+            return self._place(path, packed)
+        children = _children(value)
+        if children is None:
+            return self._place(path, to_leaf(value))
+        if id(value) in self._ancestors:
+            raise Unstorable("it contains itself")
+        if max(len(self._ancestors), len(path)) >= _MAX_DEPTH:
+            raise Unstorable(f"it is nested more than {_MAX_DEPTH} levels deep")
+        if role != _Role.STATIC:
+            self._group(path)
+        self._ancestors.add(id(value))
+        try:
+            for key, child, child_role in children:
+                self.visit(child, path + _segments(key), max(role, child_role))
+        finally:
+            self._ancestors.remove(id(value))
+
+    def _place(self, path: _Path, leaf: Leaf) -> None:
+        *parents, name = path or (ROOT_LEAF,)
+        if self._group(parents).setdefault(name, leaf) is not leaf:
+            raise Unstorable("its path collides with that of an earlier entry; rename one of the keys")
+
+    def _group(self, path: Sequence[str]) -> Tree:
+        group = self.tree
+        for depth, name in enumerate(path, 1):
+            child = group.setdefault(name, {})
+            if isinstance(child, Leaf):
+                raise Unstorable(
+                    f"its path collides with the leaf {'/'.join(path[:depth])!r}; rename one of the keys"
+                )
+            group = child
+        return group
+
+
+def describe(error: Exception) -> str:
+    text = str(error).strip().partition("\n")[0]
+    return text if isinstance(error, Unstorable) else f"{type(error).__name__}: {text}"
+
+
+def _is_code(value: Any) -> bool:
+    """Any other callable object may hold weights, and must not vanish without a word."""
+    if isinstance(value, type | functools.partial) or inspect.isroutine(value):
+        return True
+    is_wrapper = hasattr(value, "__wrapped__") or type(value).__name__ == "ufunc"
+    return callable(value) and is_wrapper and not is_array(value) and not dataclasses.is_dataclass(value)
+
+
+def _segments(key: Any) -> _Path:
+    """The groups that a key names. What HDF5 would refuse or misread is written as in a URL."""
+    if isinstance(key, enum.Enum):
+        key = enum_value(key)
+    if isinstance(key, tuple) and key:  # As in flax's flattened dicts.
+        return tuple(segment for part in key for segment in _segments(part))
+    text = key.decode("utf-8", "backslashreplace") if isinstance(key, bytes) else str(key)
+    if not is_clean(text):
+        text = text.replace("\0", "%00").encode("utf-8", "backslashreplace").decode()
+    segments = tuple("%2E" if segment == "." else segment for segment in text.split("/") if segment)
+    return segments or (text.replace("/", "%2F") or "%",)
+
+
+def _unwrapped(value: Any) -> Any:
+    """`value` without the wrappers that should add nothing to its path."""
+    if type(value) in (dict, list, float, int, str):
+        return value
+    if (nnx := sys.modules.get("flax.nnx")) and isinstance(value, nnx.Variable):
+        return _unwrapped(value.get_value() if hasattr(type(value), "get_value") else value.value)
+    if pandas := sys.modules.get("pandas"):
+        if isinstance(value, pandas.Series):
+            values = value.to_numpy(
+                object if value.hasnans and not isinstance(value.dtype, np.dtype) else None
+            )
+            value = {"index": value.index, "values": values} if _has_labels(pandas, value) else values
+        elif isinstance(value, pandas.Index):
+            value = value.to_numpy()
+    if xarray := sys.modules.get("xarray"):
+        if isinstance(value, xarray.Dataset):
+            return dict(value.variables)
+        if isinstance(value, xarray.DataArray) and value.coords:
+            return {"values": value.variable, **value.coords.variables}
+    if (ma := sys.modules.get("numpy.ma")) and isinstance(value, ma.MaskedArray):
+        return {"data": ma.getdata(value), "mask": ma.getmaskarray(value)}
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        return value if all(isinstance(item, str) for item in value.flat) else value.tolist()
+    if isinstance(value, Set | ValuesView):
+        with contextlib.suppress(TypeError):
+            return sorted(value) if isinstance(value, set | frozenset) else list(value)
+        return sorted(value, key=repr)
+    return value
+
+
+def _has_labels(pandas: Any, table: Any) -> bool:
+    return not table.index.equals(pandas.RangeIndex(len(table)))
+
+
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray)
+
+
+def _is_list(value: Any, *, at_root: bool) -> bool:
+    # A tuple at the root is several return values, and an empty one is a state with nothing in it.
+    if isinstance(value, tuple) and (at_root or not value or hasattr(value, "_fields")):
+        return False
+    return _is_sequence(value)
+
+
+def _children(value: Any) -> list[_Child] | None:
+    """The keyed contents of a container; None for a leaf."""
+    if isinstance(value, float | int | str | np.ndarray | np.generic | enum.Enum | type):
+        return None
+    if isinstance(value, Mapping):
+        return _with_role(value.items(), _Role.DATA)
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return _with_role(zip(value._fields, value, strict=True), _Role.DATA)
+    if dataclasses.is_dataclass(value):
+        return [
+            (field.name, getattr(value, field.name, None), _Role.STATIC if _is_static(field) else _Role.FIELD)
+            for field in dataclasses.fields(value)
+        ]
+    if _is_sequence(value):
+        return _with_role(enumerate(value), _Role.DATA)
+    if isinstance(value, types.SimpleNamespace | argparse.Namespace):
+        return _with_role(vars(value).items(), _Role.DATA)
+    if (pandas := sys.modules.get("pandas")) and isinstance(value, pandas.DataFrame):
+        index = [("index", value.index)] if _has_labels(pandas, value) else []
+        return _with_role([*value.reset_index(drop=True).items(), *index], _Role.DATA)
+    if (jax := sys.modules.get("jax")) and not isinstance(value, jax.Array):
+        return _registered_children(jax, value)
+    return None
+
+
+def _with_role(items: Iterable[tuple[Any, Any]], role: _Role) -> list[_Child]:
+    return [(key, child, role) for key, child in items]
+
+
+def _is_static(field: dataclasses.Field) -> bool:
+    return bool(field.metadata.get("static") or not field.metadata.get("pytree_node", True))
+
+
+def _registered_children(jax: Any, value: Any) -> list[_Child] | None:
+    """One level of a class that is registered with JAX as a pytree."""
+    root = iter([False])  # JAX asks about the root first.
+    entries, _ = jax.tree_util.tree_flatten_with_path(value, is_leaf=lambda _: next(root, True))
+    if entries and not entries[0][0]:
+        return None
+    named = ((_key_name(key), child) for (key,), child in entries)
+    # An nnx module lists its own bookkeeping among its children.
+    return _with_role((entry for entry in named if entry[0] != "_pytree__state"), _Role.FIELD)
+
+
+def _key_name(key: Any) -> Any:
+    return next((getattr(key, name) for name in ("key", "name", "idx") if hasattr(key, name)), key)

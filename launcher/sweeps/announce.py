@@ -1,0 +1,44 @@
+"""What a sweep says before it starts, and what it hands back."""
+
+import sys
+from collections import Counter
+from dataclasses import dataclass
+
+from launcher.sweeps.planner import SweepPlan
+from launcher.sweeps.progress import describe_point
+
+
+@dataclass(frozen=True)
+class Outcome:
+    ids: list[str]
+    succeeded: bool
+    """Whether every trial that ran is done."""
+    conclusion: str = ""
+
+
+def say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def announce(plan: SweepPlan, output_dir: str, *, dry_run: bool) -> None:
+    to_run = {trial.id for trial in plan.trials}
+    if dry_run:
+        for id, point in plan.points.items():
+            print(
+                f"{id}  {'run ' if id in to_run else 'skip'}  {plan.states[id]:11}  {describe_point(point)}"
+            )
+    states = (plan.states[id] for id in to_run)
+    again = Counter("done before" if state == "done" else state for state in states if state != "new")
+    detail = f" ({', '.join(f'{count} {state}' for state, count in sorted(again.items()))})" if again else ""
+    total = len(plan.points)
+    queued = sum(state == "queued" for state in plan.states.values())
+    done = "" if again["done before"] else f"{total - len(to_run) - queued} already done, "
+    say(
+        f"{total} trial{'' if total == 1 else 's'} in {output_dir}: {done}"
+        f"{f'{queued} still queued, ' if queued else ''}{len(to_run)} to run{detail}."
+    )
+    if stale := sum(state == "stale" and id not in to_run for id, state in plan.states.items()):
+        say(
+            f"{stale} of the results {'is' if stale == 1 else 'are'} stale: {', '.join(sorted(plan.changed)[:5])} "
+            "changed since. Add --rerun stale to redo them."
+        )

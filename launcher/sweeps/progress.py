@@ -1,0 +1,96 @@
+"""What a sweep shows while it runs: a live bar on a terminal, plain lines anywhere else."""
+
+import contextlib
+import datetime
+import sys
+import time
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from launcher.config.values import untyped
+from launcher.runs.events import Finished
+from launcher.runs.folder import LOG
+
+_SECONDS_BETWEEN_LINES = 5
+
+
+def describe_point(point: Mapping[str, Any]) -> str:
+    return ", ".join(f"{key}: {untyped(value)!r}" for key, value in point.items())
+
+
+class Progress(contextlib.AbstractContextManager["Progress"]):
+    def __init__(self, total: int, output_dir: Path, said: Iterable[str] = ()) -> None:
+        self.total = total
+        self.done = self.failed = 0
+        self.running: set[str] = set()
+        self._output_dir = output_dir
+        self._said = set(said)
+        self._start: float | None = None
+        self._last_line = time.monotonic()
+        self._bar: Any = None
+
+    def __enter__(self) -> "Progress":
+        if sys.stderr.isatty() and self.total:
+            from rich.console import Console
+            from rich.progress import BarColumn, Progress, TextColumn
+
+            columns = BarColumn(), TextColumn("{task.description}")
+            self._bar = Progress(*columns, console=Console(stderr=True), transient=True)
+            self._task = self._bar.add_task(self._counts(), total=self.total)
+            self._bar.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._bar:
+            self._bar.stop()
+
+    def say(self, text: str) -> None:
+        if self._bar:
+            self._bar.console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        else:
+            print(text, file=sys.stderr, flush=True)
+
+    def say_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self.say(text)
+
+    def _counts(self) -> str:
+        ended = self.done + self.failed
+        text = f"{self.done}/{self.total} done, {self.failed} failed, {len(self.running)} running"
+        if self._start is None or not 0 < ended < self.total:
+            return text
+        left = (time.monotonic() - self._start) / ended * (self.total - ended)
+        return f"{text}, {datetime.timedelta(seconds=round(left))} left"
+
+    def started(self, id: str) -> None:
+        self._start = self._start or time.monotonic()
+        self.running.add(id)
+        self._refresh(force=False)
+
+    def finished(self, event: Finished, *, retrying: bool) -> None:
+        trial = event.trial
+        self.running.discard(trial.id)
+        for remark in event.remarks:
+            self.say_once(remark)
+        if event.status == "done":
+            self.done += 1
+        else:
+            self.failed += not retrying
+            cause = (event.cause or "").strip().partition("\n")[0]
+            log = "" if event.status == "not run" else f"\n    {self._output_dir / trial.id / LOG}"
+            self.say(
+                f"{trial.id} ({describe_point(trial.point)}) {event.status}{': ' if cause else ''}{cause}"
+                f"{' Trying again.' if retrying else ''}{log}"
+            )
+        self._refresh(force=self.done + self.failed in (1, self.total))
+
+    def _refresh(self, *, force: bool) -> None:
+        if self._bar:
+            self._bar.update(
+                self._task, completed=self.done + self.failed, total=self.total, description=self._counts()
+            )
+        elif force or time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
+            self._last_line = time.monotonic()
+            self.say(self._counts())

@@ -1,0 +1,226 @@
+"""A sweep whose next setting depends on the results so far. The run folders are its only state."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from launcher.analysis.load.scan import scan
+from launcher.config.values import Typed, blurred
+from launcher.errors import UsageError, did_you_mean, warn
+from launcher.runs.events import Backend
+from launcher.runs.folder import earlier_record
+from launcher.runs.spec import Job, Setup, Trial
+from launcher.storage.files.paths import as_path, list_names
+from launcher.sweeps.announce import Outcome, announce, say
+from launcher.sweeps.loop import Dispatcher
+from launcher.sweeps.options import SweepOptions
+from launcher.sweeps.planner import plan_sweep
+from launcher.sweeps.progress import Progress
+from launcher.sweeps.spaces.search import Search, Setting, Study
+
+Points = Sequence[Mapping[str, Any]]
+Identify = Callable[[Points], list[str]]
+
+_MOST_SETTINGS_WITHOUT_THE_METRIC = 3
+
+
+class SizedBackend(Backend, Protocol):
+    @property
+    def size(self) -> int:
+        """How many tasks can run at once."""
+
+
+def check_search(search: Search, points: Points, control: SweepOptions) -> Points:
+    """Refuses what cannot go with a search, and returns points that stand for all that it may try."""
+    if control.backend == "slurm":
+        raise UsageError(
+            "--search chooses each trial after the last, and --backend slurm queues them all at once. Use --random, "
+            "or --backend dask with workers that run on Slurm."
+        )
+    if control.shard is not None:
+        raise UsageError(
+            "--search cannot be split with --shard, since its trials are not known ahead. Use --workers."
+        )
+    if shared := sorted({key for point in points for key in point} & set(search.distributions)):
+        raise UsageError(f"{', '.join(shared)} is in --search and in another space. Keep it in one.")
+    first, *others = map(search.point, search.examples())
+    return [*({**first, **point} for point in points), *({**other, **points[0]} for other in others)]
+
+
+class _Scores:
+    """Each setting's trials, and the mean of their metric."""
+
+    def __init__(self, search: Search, output_dir: Path) -> None:
+        self._search, self._output_dir = search, output_dir
+        self.ids: dict[Setting, list[str]] = {}
+        self.means: dict[Setting, float] = {}
+        self._metrics: set[str] = set()
+        self._lacking: set[Setting] = set()
+
+    def score(self, setting: Setting) -> float | None:
+        """None unless every trial has a finite value: a mean of the seeds that survived would flatter a setting."""
+        values = []
+        for id in self.ids[setting]:
+            record = earlier_record(self._output_dir / id)
+            if record is None or record["status"] != "done":
+                continue
+            numbers = {
+                name: value for name, value in record["metrics"].items() if isinstance(value, int | float)
+            }
+            self._metrics.update(numbers)
+            if self._search.metric not in numbers:
+                self._lacking.add(setting)
+            elif math.isfinite(value := numbers[self._search.metric]):
+                values.append(value)
+        if len(values) < len(self.ids[setting]):
+            return None
+        self.means[setting] = math.fsum(value / len(values) for value in values)
+        return self.means[setting]
+
+    def check_metric(self, patience: int) -> None:
+        """A job may leave its metric out when it diverges, but not every time."""
+        metric = self._search.metric
+        if metric not in self._metrics and len(self._lacking) >= patience:
+            raise UsageError(
+                f"--{'maximize' if self._search.maximize else 'minimize'} {metric}: no finished trial has a number "
+                f"of that name.{did_you_mean(metric, self._metrics)} They have: "
+                f"{', '.join(sorted(self._metrics)) or 'none'}. The trials so far are kept, and will count."
+            )
+
+    def conclusion(self) -> str:
+        metric = self._search.metric
+        if not self.means:
+            return f"No setting has given a finite {metric}."
+        best = (max if self._search.maximize else min)(self.means, key=self.means.__getitem__)
+        ids = self.ids[best]
+        source = f"run {ids[0]}" if len(ids) == 1 else f"the mean of {len(ids)} runs"
+        point = self._search.point(best).items()
+        text = ", ".join(
+            f"{key}: {value.text if isinstance(value, Typed) else repr(value)}" for key, value in point
+        )
+        return (
+            f"Best of {len(self.ids)} settings: {metric} = {self.means[best]:.6g} ({source}) at\n    {text}"
+        )
+
+
+class Searcher:
+    def __init__(
+        self, setup: Setup, search: Search, points: Points, control: SweepOptions, identify: Identify
+    ) -> None:
+        self._setup, self._search, self._points = setup, search, points
+        self._control, self._identify = control, identify
+        self._output_dir = as_path(setup.output_dir)
+        self._study, self._scores = Study(search), _Scores(search, self._output_dir)
+        self._owners: dict[str, Setting] = {}
+        self._open: dict[Setting, set[str]] = {}
+        self._tasks: list[set[str]] = []
+        self._exhausted = False
+        self._resumed = self._rebuild()
+
+    def _points_of(self, setting: Setting) -> Points:
+        return [{**self._search.point(setting), **point} for point in self._points]
+
+    def _adopt(self, setting: Setting, ids: list[str]) -> bool:
+        """False if another setting has the same trials, as options such as 1 and 1.0 may."""
+        if any(id in self._owners for id in ids):
+            return False
+        self._scores.ids[setting] = list(dict.fromkeys(ids))
+        self._owners.update(dict.fromkeys(ids, setting))
+        return True
+
+    def _rebuild(self) -> list[Trial]:
+        """Takes up the settings that have runs in the folder, and returns their unfinished trials."""
+        job = self._setup.job
+        assert isinstance(job, Job)
+        runs = scan(self._output_dir, warn) if list_names(self._output_dir) else []
+        runs = [run for run in runs if run._record["job"].get("name") == job.name]
+        runs.sort(key=lambda run: run._record.get("started") or "")
+        present = {run.id for run in runs}
+        points: list[Mapping[str, Any]] = []
+        ids: list[str] = []
+        for setting in dict.fromkeys(
+            each for run in runs for each in self._search.readings(blurred(run._record["hparams"]))
+        ):
+            own = self._points_of(setting)
+            own_ids = self._identify(own)
+            if present.intersection(own_ids) and self._adopt(setting, own_ids):
+                self._study.add(setting)
+                points += own
+                ids += own_ids
+        plan = plan_sweep(self._setup, points, ids, rerun=self._control.rerun)
+        for trial in plan.trials:
+            self._open.setdefault(self._owners[trial.id], set()).add(trial.id)
+        for setting in self._scores.ids:
+            if setting not in self._open:
+                self._study.tell(setting, self._scores.score(setting))
+        if plan.points:  # First, as runs that lack the metric may be stale ones.
+            announce(plan, self._setup.output_dir, dry_run=self._control.dry_run)
+        self._scores.check_metric(_MOST_SETTINGS_WITHOUT_THE_METRIC)
+        each = f", with {len(self._points)} trials each" if len(self._points) > 1 else ""
+        say(
+            f"Searching in {self._setup.output_dir}: {len(self._scores.ids)} settings so far, "
+            f"{self._wanted} more to try{each}."
+        )
+        return plan.trials
+
+    @property
+    def _wanted(self) -> int:
+        count = min(self._search.samples, self._search.size)
+        return 0 if self._exhausted else max(int(count) - len(self._scores.ids), 0)
+
+    @property
+    def trials_left(self) -> int:
+        return len(self._resumed) + self._wanted * len(self._points)
+
+    def _propose(self) -> list[Trial]:
+        """The trials to run for one more setting."""
+        if (setting := self._study.ask()) is None:
+            self._exhausted = True
+            return []
+        points = self._points_of(setting)
+        ids = self._identify(points)
+        if not self._adopt(setting, ids):
+            self._study.tell(setting, None)
+            return []
+        trials = plan_sweep(self._setup, points, ids, rerun=self._control.rerun).trials
+        if trials:
+            self._open[setting] = {trial.id for trial in trials}
+        else:
+            self._study.tell(setting, self._scores.score(setting))
+        return trials
+
+    def _ended(self, id: str) -> None:
+        self._tasks = [left for task in self._tasks if (left := task - {id})]
+        setting = self._owners[id]
+        self._open[setting].remove(id)
+        if not self._open[setting]:
+            del self._open[setting]
+            self._study.tell(setting, self._scores.score(setting))
+            self._scores.check_metric(_MOST_SETTINGS_WITHOUT_THE_METRIC)
+
+    def run(self, backend: SizedBackend, dispatcher: Dispatcher, progress: Progress) -> None:
+        def add(trials: list[Trial]) -> None:
+            tasks = self._control.tasks(trials, 1)
+            self._tasks += [{trial.id for trial in task.trials} for task in tasks]
+            dispatcher.add(tasks)
+            ended = progress.done + progress.failed
+            progress.total = ended + dispatcher.unfinished + self._wanted * len(self._points)
+
+        add(self._resumed)
+        while (dispatcher.unfinished or self._wanted) and not dispatcher.stopped:
+            # As late as can be, so that each proposal knows as many results as it can.
+            while self._wanted and backend.room and len(self._tasks) < backend.size:
+                add(self._propose())
+            for event in dispatcher.step():
+                self._ended(event.trial.id)
+        if not self._wanted and len(self._scores.ids) < self._search.samples:
+            progress.say(
+                f"--search has only {len(self._scores.ids)} different settings, and all have been tried."
+            )
+
+    def outcome(self, *, succeeded: bool) -> Outcome:
+        if self._control.dry_run:
+            return Outcome(list(self._owners), True)
+        self._scores.check_metric(1)
+        return Outcome(list(self._owners), succeeded, self._scores.conclusion())

@@ -1,0 +1,1 @@
+"""The points of a sweep: grids, random draws, points files and search spaces."""

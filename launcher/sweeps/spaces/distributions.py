@@ -1,0 +1,112 @@
+"""What `--random` draws from.
+
+Each distribution maps a fraction in [0, 1) to a value. Draws become part of run ids, so that mapping and
+the hash behind the fraction must never change.
+"""
+
+import hashlib
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+from launcher.config.text.parse import Call
+from launcher.config.values import Typed
+from launcher.sweeps.spaces.axes import MAX_POINTS, as_axis, geometric
+from launcher.sweeps.spaces.calls import Unfit, function_name, list_items, numbers, read_entries, whole
+
+
+@dataclass(frozen=True)
+class Uniform:
+    low: float
+    high: float
+
+    def at(self, part: Fraction) -> float:
+        return float(Fraction(self.low) + (Fraction(self.high) - Fraction(self.low)) * part)
+
+
+@dataclass(frozen=True)
+class LogUniform:
+    low: float
+    high: float
+
+    def at(self, part: Fraction) -> float:
+        return geometric(self.low, self.high, part)
+
+
+@dataclass(frozen=True)
+class RandInt:
+    """The integers from `low` up to, but not including, `high`, as in `range` and `jax.random.randint`."""
+
+    low: int
+    high: int
+
+    def at(self, part: Fraction) -> int:
+        return self.low + math.floor((self.high - self.low) * part)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One of `options`, which are `Typed` if they came from text."""
+
+    options: tuple[Any, ...]
+
+    def at(self, part: Fraction) -> Any:
+        return self.options[math.floor(len(self.options) * part)]
+
+
+Distribution = Uniform | LogUniform | RandInt | Choice
+
+
+def draw(distribution: Distribution, key: str, index: int) -> Any:
+    """The value of `key` in sample `index`. It depends on no other key and no other sample."""
+    digest = hashlib.sha256(f"{key}\0{index}".encode(errors="backslashreplace")).digest()
+    return distribution.at(Fraction(int.from_bytes(digest[:16], "big"), 2**128))
+
+
+def parse_distributions(given: str | Mapping[str, Any], flag: str = "--random") -> dict[str, Distribution]:
+    """Reads `'lr: loguniform(1e-4, 1e-1), act: [relu, tanh]'`, or a mapping with such text or lists."""
+    return read_entries(given, flag, _distribution)
+
+
+def _distribution(value: Any) -> Distribution:
+    raw = value.value if isinstance(value, Typed) else value
+    if isinstance(raw, Distribution):
+        return raw
+    if isinstance(raw, Call):
+        return _called(raw)
+    if isinstance(raw, range) and raw and raw.step == 1:
+        return RandInt(raw.start, raw.stop)
+    # A pair in parentheses could as well mean the ends of an interval.
+    if isinstance(raw, list | set | frozenset | range) or getattr(raw, "ndim", 0) > 0:
+        axis = as_axis(value)
+        if axis.size > MAX_POINTS:
+            raise Unfit(f"there are over {MAX_POINTS:,} values to choose from. Use randint(low, high).")
+        return Choice(tuple(axis.values))
+    raise Unfit(
+        "expected uniform(low, high), loguniform(low, high), randint(low, high), choice(x, y, ...) or a list "
+        "in square brackets. A fixed value belongs in --hparams."
+    )
+
+
+def _called(call: Call) -> Distribution:
+    name = function_name(call, is_random=True)
+    if name == "choice":
+        options: Any = call.arguments
+        if len(options) == 1 and isinstance(options[0].value, list):  # NumPy's spelling.
+            options = options[0].value
+        if not options:
+            raise Unfit("there is nothing to choose from. Write choice(x, y, ...).")
+        return Choice(tuple(list_items(options)))
+    usage = f"{name}(low, high)"
+    low, high = numbers(call, usage, 2)
+    if low >= high:
+        raise Unfit(f"in {usage}, low must be less than high{', which is excluded' * (name == 'randint')}.")
+    if name == "randint":
+        return RandInt(whole(low, usage), whole(high, usage))
+    if name == "uniform":
+        return Uniform(float(low), float(high))
+    if low <= 0:
+        raise Unfit("loguniform takes the ends, not their exponents, and they must be above 0.")
+    return LogUniform(float(low), float(high))

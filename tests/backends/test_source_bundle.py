@@ -1,0 +1,99 @@
+"""A job run from the copy of its sources that a cluster gets."""
+
+import json
+import os
+from pathlib import Path
+
+import launcher
+from launcher.backends.local import LocalBackend
+from launcher.backends.source_bundle import pack, unpacked
+from launcher.backends.source_files import read_sources
+from launcher.backends.worker.handle import stop, wait
+from launcher.driver.arguments import make_setup
+from launcher.runs.events import Finished, Task
+from launcher.runs.spec import Trial
+
+
+def planned(job, **keywords):
+    local = LocalBackend(make_setup(job, **keywords), workers=1, most=1)
+    try:
+        setup, [id], _ = local.check([{}])
+    finally:
+        local.close()
+    return setup, Trial(id, {})
+
+
+def run_from(packed, trial, scratch):
+    scratch.mkdir()
+    with unpacked(packed, str(scratch)) as worker:
+        worker.submit(Task((trial,)))
+        events = []
+        while worker.busy:
+            wait([worker], 1)
+            events += worker.events()
+        stop([worker], hurry=False)
+    [finished] = [event for event in events if isinstance(event, Finished)]
+    assert finished.status == "done", finished.cause
+    return launcher.load_runs("runs")[0]
+
+
+def provenance(run):
+    record = json.loads((run.dir / "run.json").read_text())
+    return run.id, run.metrics, record["job"], record["code"]
+
+
+def test_packages_links_and_libraries_outside_the_project_are_as_they_were(project, tmp_path, monkeypatch):
+    job = """
+        import gin, library
+        from . import parts
+        def train():
+            import linked.late, single, other_library
+            from lab.deep import late
+            return parts.part() + library.A + other_library.A + late.A + linked.late.A + single.A
+    """
+    files = [
+        project.write("src/lab/__init__.py", "from lab.jobs import train"),
+        project.write("src/lab/jobs.py", job),
+        project.write("src/lab/parts.py", "import gin\n@gin.configurable\ndef part(size=0): return size"),
+        project.write("src/lab/deep/late.py", "A = 1"),
+        project.write("../libraries/library.py", "A = 10"),
+        project.write("../libraries/other_library.py", "A = 100"),
+        project.write("../far/linked/__init__.py", ""),
+        project.write("../far/linked/late.py", "A = 1000"),
+        project.write("../far/single.py", "A = 10000"),
+    ]
+    os.symlink(tmp_path / "far/linked", "src/linked")
+    os.symlink(tmp_path / "far/single.py", "src/single.py")
+    monkeypatch.syspath_prepend(tmp_path / "libraries")
+    monkeypatch.syspath_prepend(project.path / "src")
+    [local] = launcher.sweep("lab:train", hparams="size: 0.5", output_dir="local")
+    setup, trial = planned("lab:train", hparams="size: 0.5")
+    packed = pack(setup, print, timeout=None, isolate=False)
+    for file in files:
+        file.write_text("raise SystemExit")
+    remote = run_from(packed, trial, tmp_path / "scratch")
+    assert provenance(remote) == provenance(local) and remote.metrics == {"value": 11111.5}
+    assert not os.listdir(tmp_path / "scratch") and all(file.exists() for file in files)
+
+
+def test_a_file_that_the_job_wrote_beside_its_code_is_not_deleted(project, tmp_path):
+    project.write(
+        "job.py", "import pathlib\ndef f():\n    pathlib.Path(__file__).with_name('out').write_text('x')"
+    )
+    setup, trial = planned("job.py:f")
+    run_from(pack(setup, print, timeout=None, isolate=False), trial, tmp_path / "scratch")
+    assert [path.name for path in (tmp_path / "scratch").rglob("*") if not path.is_dir()] == ["out"]
+
+
+def test_only_code_is_taken_and_what_does_not_fit_is_named(project):
+    project.write("job.py", "import large\ndef f(): pass")
+    project.write("large.py", "#" * 5000)
+    project.write("tools/small.py", "")
+    project.write("tools/unused.py", "#" * 5000)
+    for name in ("data.csv", ".hidden/a.py", "env/pyvenv.cfg", "env/a.py", "old/.launcher/sources/a.py"):
+        project.write(name, "")
+    warnings = []
+    snapshot = read_sources(planned("job.py:f")[0], warnings.append, most_bytes=1000)
+    own = {os.path.relpath(file) for file in snapshot.files if Path(file).is_relative_to(project.path)}
+    assert own == {"job.py", "large.py", "tools/small.py"}
+    assert len(warnings) == 1 and "too large" in warnings[0]
