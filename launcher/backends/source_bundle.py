@@ -1,4 +1,4 @@
-"""What a cluster's machine needs to run a sweep's trials, and how it is laid out there."""
+"""Packs a sweep's setup and source files for a cluster, and lays them out on its machines."""
 
 import contextlib
 import enum
@@ -9,7 +9,7 @@ import shutil
 import sys
 import tempfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,10 +18,12 @@ from launcher.backends import compilation_cache
 from launcher.backends.machine import MachineShare
 from launcher.backends.source_files import SourceFiles, read_sources
 from launcher.backends.worker.handle import Worker
-from launcher.errors import UsageError
+from launcher.errors import UsageError, warn
+from launcher.job.code import old_pickles
 from launcher.job.code.provenance import NUMERIC_SETTINGS
 from launcher.job.code.user_files import PACKAGE, is_user_file
 from launcher.runs.spec import Job, Setup, Trial
+from launcher.sweeps.options import SweepOptions
 
 _MOST_LINKS_IN_A_FOLDER = 10_000
 
@@ -29,7 +31,8 @@ _MOST_LINKS_IN_A_FOLDER = 10_000
 @dataclass(frozen=True)
 class Bundle:
     setup: Setup
-    sources: SourceFiles
+    snapshot: SourceFiles
+    """Named as in the bundles that are already queued."""
     cwd: str
     environment: dict[str, str]
     timeout: float | None
@@ -47,14 +50,14 @@ def sendable(trials: Iterable[Trial]) -> tuple[Trial, ...]:
     return tuple(replace(trial, point=_plain(trial.point)) for trial in trials)
 
 
-def pack(setup: Setup, warn: Callable[[str], None], *, timeout: float | None, isolate: bool) -> bytes:
-    """A settled `setup`, with the sources and the JAX settings that change numbers, as they were at launch."""
+def pack(setup: Setup, options: SweepOptions) -> bytes:
+    """A resolved `setup`, with the sources and the JAX settings that change numbers, as they were at launch."""
     names = (name.upper() for name in NUMERIC_SETTINGS)
     environment = {name: os.environ[name] for name in names if name in os.environ}
     sources = read_sources(setup, warn)
     sources.files.update({file: text for file, text in (setup.sources or {}).items() if is_user_file(file)})
     setup = replace(setup, hparams=tuple(map(_plain, setup.hparams)), sources=None)
-    bundle = Bundle(setup, sources, os.getcwd(), environment, timeout, isolate)
+    bundle = Bundle(setup, sources, os.getcwd(), environment, options.timeout, options.isolate)
     return zlib.compress(pickle.dumps(bundle), 1)
 
 
@@ -107,8 +110,8 @@ def _relocated(job: Job, mirror: str) -> Job:
 @contextlib.contextmanager
 def unpacked(packed: bytes, scratch: str | None = None) -> Iterator[Worker]:
     """A worker for what `pack` made, with all the devices and cores of this process. The caller stops it."""
-    bundle: Bundle = pickle.loads(zlib.decompress(packed))
-    setup, sources = bundle.setup, bundle.sources
+    bundle: Bundle = old_pickles.loads(zlib.decompress(packed))
+    setup, sources = bundle.setup, bundle.snapshot
     assert isinstance(setup.job, Job)
     mirror = os.path.realpath(tempfile.mkdtemp(prefix="launcher-sources-", dir=scratch))
     try:

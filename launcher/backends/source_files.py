@@ -109,7 +109,7 @@ def _search(sources: SourceFiles, tops: list[str], most_bytes: int) -> str | Non
 
 
 def read_sources(setup: Setup, warn: Callable[[str], None], most_bytes: int = MOST_BYTES) -> SourceFiles:
-    """The sources for a settled `setup`. What its job has imported is taken whatever its size."""
+    """The sources for a `setup` whose job has been imported. What its job has imported is taken whatever its size."""
     job = setup.job
     assert isinstance(job, Job)
     path = [os.path.realpath(entry) for entry in sys.path]

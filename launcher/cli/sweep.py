@@ -106,14 +106,14 @@ def main(args: list[str], values: flags.FlagValues, function: Callable[..., Any]
         from launcher.driver.python_values import for_workers
 
         setup = for_workers(setup, function, [])[0]
-    outcome = run_sweep(setup, points, options, search)
-    ids = outcome.ids
+    result = run_sweep(setup, points, options, search)
+    ids = result.ids
     if ids and not options.dry_run and not options.detach:
         from launcher.analysis.tables.render import print_summary
 
         if len(ids) > _MOST_SUMMARISED:
             print(f"The first {_MOST_SUMMARISED} of {len(ids)} trials:")
         print_summary(collect(setup.output_dir, ids[:_MOST_SUMMARISED]), sys.stdout)
-    if outcome.conclusion:
-        print(outcome.conclusion)
-    return 0 if outcome.succeeded else 1
+    if result.conclusion:
+        print(result.conclusion)
+    return 0 if result.succeeded else 1

@@ -1,31 +1,64 @@
-"""Many trials, in other processes. Nothing here imports JAX, or the job."""
+"""`launcher.sweep`: puts the sampler, the planner and the backend together, and starts the loop.
+
+Nothing here imports JAX, or the job.
+"""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
 
-from launcher.backends.local import LocalBackend
+from launcher.backends.local import LocalBackend, local_workers
 from launcher.driver.arguments import Hparams, Locations, make_setup
 from launcher.errors import warn
 from launcher.job.process import signals
-from launcher.runs.events import Backend
 from launcher.runs.folder import earlier_record, true_record, writable_output_dir
 from launcher.runs.run import Run
 from launcher.runs.spec import Setup
 from launcher.storage.files.paths import Location, as_path, list_names
-from launcher.sweeps.announce import Outcome, announce, say
-from launcher.sweeps.loop import Dispatcher
+from launcher.sweeps.announce import announce, say
+from launcher.sweeps.backend import Backend
+from launcher.sweeps.loop import SweepLoop
 from launcher.sweeps.options import SweepOptions
-from launcher.sweeps.planner import parse_shard, plan_sweep
+from launcher.sweeps.planner import Planner, Points
 from launcher.sweeps.progress import Progress
+from launcher.sweeps.sampler import FixedSampler, Sampler
 from launcher.sweeps.spaces.search import Search, parse_search
 from launcher.sweeps.spaces.space import collect_points
 
 if TYPE_CHECKING:
     from launcher.analysis.study import Runs
-    from launcher.backends.dask.backend import DaskBackend
 
-Points = Sequence[Mapping[str, Any]]
+
+@dataclass(frozen=True)
+class SweepResult:
+    ids: list[str]
+    succeeded: bool
+    """Whether every trial that ran is done."""
+    conclusion: str
+
+
+def _cluster(output_dir: str, options: SweepOptions, search: Search | None) -> Backend | None:
+    """The backend, unless it is the local one. Made before the job's slow import, so that it fails early."""
+    if options.backend == "slurm":
+        from launcher.backends.slurm.backend import SlurmBackend
+
+        return SlurmBackend(output_dir, options, is_adaptive=search is not None)
+    if options.backend == "dask" and not options.dry_run:
+        from launcher.backends.dask.backend import DaskBackend
+
+        return DaskBackend(output_dir, options)
+    return None
+
+
+def _sampler(planner: Planner, points: Points, ids: list[str], search: Search | None) -> Sampler:
+    if search:
+        from launcher.sweeps.search_sampler import SearchSampler
+
+        return SearchSampler(planner, search, points)
+    plan = planner.plan(points, ids)
+    announce(plan, planner.output_dir, dry_run=planner.options.dry_run)
+    return FixedSampler(planner, plan.trials, list(plan.points))
 
 
 def _close(backend: Backend) -> None:
@@ -33,116 +66,43 @@ def _close(backend: Backend) -> None:
         backend.close()
 
 
-def _reach_cluster(setup: Setup, options: SweepOptions, stack: contextlib.ExitStack) -> Any:
-    """Fails before the job has been imported, which may be slow. For Dask, returns the client."""
-    if options.backend == "slurm":
-        from launcher.backends.slurm import commands, ledger
-
-        commands.check_available(ledger.ledger_folder(setup.output_dir))
-    if options.backend == "dask" and not options.dry_run:
-        from launcher.backends.dask.backend import connected
-
-        return stack.enter_context(connected(options.scheduler))
-    return None
-
-
-def _dask_backend(
-    client: Any, setup: Setup, options: SweepOptions, stack: contextlib.ExitStack
-) -> "DaskBackend":
-    from launcher.backends.dask.backend import DaskBackend
-    from launcher.backends.source_bundle import pack
-
-    packed = pack(setup, warn, timeout=options.timeout, isolate=options.isolate)
-    backend = DaskBackend(client, setup.output_dir, packed, workers=options.workers)
-    stack.callback(_close, backend)
-    backend.start()
-    return backend
-
-
-@contextlib.contextmanager
-def _dispatching(backend: Backend, progress: Progress, options: SweepOptions) -> Iterator[Dispatcher]:
-    dispatcher = Dispatcher(backend, progress, retries=options.retries, fail_fast=options.fail_fast)
-    with progress:
-        try:
-            yield dispatcher
-        except KeyboardInterrupt:
-            progress.say(f"Interrupted after {progress.done} of {progress.total}. {options.how_to_go_on}")
-            raise
-        if dispatcher.stopped and (unfinished := progress.total - progress.done - progress.failed):
-            progress.say(f"--fail_fast: stopped with {unfinished} of {progress.total} unfinished.")
-
-
-def _planner(setup: Setup, options: SweepOptions, most: int, stack: contextlib.ExitStack) -> LocalBackend:
-    """The local workers. A sweep on a cluster has one too, which only checks its points."""
-    local = LocalBackend(
-        setup,
-        workers=options.workers,
-        most=most if options.backend == "local" else 1,
-        timeout=options.timeout,
-        isolate=options.isolate,
-    )
-    stack.callback(_close, local)
-    if not options.dry_run and len(list_names(setup.output_dir)) < most:
-        local.warm_up()
-    return local
-
-
-def _run_points(setup: Setup, points: Points, options: SweepOptions, stack: contextlib.ExitStack) -> Outcome:
-    client = _reach_cluster(setup, options, stack)
-    local = _planner(setup, options, len(points), stack)
-    setup, ids, notices = local.check(points)
-    for notice in notices:
-        warn(notice)
-    if options.backend != "local":
-        _close(local)
-    plan = plan_sweep(setup, points, ids, rerun=options.rerun, shard=parse_shard(options.shard))
-    if options.backend == "slurm":
-        from launcher.backends.slurm.backend import sweep_on_slurm
-
-        return sweep_on_slurm(setup, plan, options, notices)
-    if not plan.trials or options.dry_run:
-        announce(plan, setup.output_dir, dry_run=options.dry_run)
-        return Outcome(list(plan.points), True)
-
-    output_dir = writable_output_dir(setup.output_dir)
-    backend = local if client is None else _dask_backend(client, setup, options, stack)
-    announce(plan, setup.output_dir, dry_run=False)
-    progress = Progress(len(plan.trials), output_dir, said=notices)
-    with _dispatching(backend, progress, options) as dispatcher:
-        dispatcher.add(options.tasks(plan.trials, backend.size))
-        dispatcher.run()
-    return Outcome(list(plan.points), not progress.failed)
-
-
-def _run_search(
-    setup: Setup, search: Search, points: Points, options: SweepOptions, stack: contextlib.ExitStack
-) -> Outcome:
-    from launcher.sweeps.search_sampler import Searcher, check_search
-
-    examples = check_search(search, points, options)
-    client = _reach_cluster(setup, options, stack)
-    local = _planner(setup, options, search.samples * len(points), stack)
-    setup, _, notices = local.check(examples)
-    for notice in notices:
-        warn(notice)
-    searcher = Searcher(setup, search, points, options, local.identify)
-    if not searcher.trials_left or options.dry_run:
-        return searcher.outcome(succeeded=True)
-
-    output_dir = writable_output_dir(setup.output_dir)
-    backend = local if client is None else _dask_backend(client, setup, options, stack)
-    progress = Progress(searcher.trials_left, output_dir, said=notices)
-    with _dispatching(backend, progress, options) as dispatcher:
-        searcher.run(backend, dispatcher, progress)
-    return searcher.outcome(succeeded=not progress.failed)
-
-
-def run_sweep(setup: Setup, points: Points, options: SweepOptions, search: Search | None = None) -> Outcome:
+def run_sweep(
+    setup: Setup, points: Points, options: SweepOptions, search: Search | None = None
+) -> SweepResult:
     """Runs what is left of the sweep. With a `search`, each of its settings is tried at all of `points`."""
+    to_check, most, said = points, len(points), set()
+    if search:
+        from launcher.sweeps.search_sampler import check_search
+
+        to_check, most = check_search(search, points, options), search.samples * len(points)
+
+    def warn_once(text: str) -> None:
+        if text not in said:
+            said.add(text)
+            warn(text)
+
     with signals.interruptible(), contextlib.ExitStack() as stack:
-        if search:
-            return _run_search(setup, search, points, options, stack)
-        return _run_points(setup, points, options, stack)
+        if cluster := _cluster(setup.output_dir, options, search):
+            stack.callback(_close, cluster)
+        # A sweep on a cluster has one local worker too, which only checks its points.
+        local = LocalBackend(local_workers(setup, options, 1 if cluster else most), warn_once)
+        stack.callback(_close, local)
+        if not options.dry_run and len(list_names(setup.output_dir)) < most:
+            local.warm_up()
+        setup, backend = local.resolve(), cluster or local
+        planner = Planner(setup, options, local.check, backend)
+        sampler = _sampler(planner, points, planner.identify(to_check), search)
+        if cluster and not search:
+            _close(local)
+        progress = Progress(sampler.trials_to_come, planner.output_dir, said=said)
+        if sampler.trials_to_come and not options.dry_run:
+            writable_output_dir(setup.output_dir)
+            backend.start(setup)
+            with progress:
+                SweepLoop(sampler, backend, progress, options).run(leave=lambda: options.detach)
+            if options.detach and options.rerun != "all":  # That would submit them again.
+                say("The same command without --detach waits for them.")
+        return SweepResult(sampler.ids, not progress.failed, "" if options.dry_run else sampler.conclusion())
 
 
 def collect(output_dir: Location, ids: Iterable[str]) -> "Runs":
@@ -195,27 +155,12 @@ def sweep(
     that fails is reported and comes back with its status; it raises nothing. `scheduler` may also be a
     `distributed.Client`. With `detach`, only the runs that have begun come back.
     """
+    keywords = locals()
     from launcher.driver.python_values import for_workers
     from launcher.job.code.importing import stop_if_importing
 
     stop_if_importing()
-    options = SweepOptions(
-        workers=workers,
-        isolate=isolate,
-        fuse=fuse,
-        fuse_check=fuse_check,
-        backend=backend,
-        scheduler=scheduler,
-        slurm=slurm,
-        trials_per_task=trials_per_task,
-        detach=detach,
-        shard=shard,
-        dry_run=dry_run,
-        rerun=rerun,
-        timeout=timeout,
-        retries=retries,
-        fail_fast=fail_fast,
-    )
+    options = SweepOptions(**{field.name: keywords[field.name] for field in fields(SweepOptions)})
     setup = make_setup(
         "",
         hparams=hparams,
@@ -230,10 +175,10 @@ def sweep(
     searched = parse_search(search, minimize=minimize, maximize=maximize, samples=samples, random=random)
     draws = None if searched else samples
     listed = collect_points(space, grid=grid, zip=zip, random=random, samples=draws, points=points)
-    # The options of a search travel to the workers as the values of points do.
+    # The choices of a search travel to the workers as the values of points do.
     choices = searched.options if searched else {}
     setup, (choices, *fit) = for_workers(setup, job, [choices, *listed])
-    outcome = run_sweep(setup, fit, options, searched and searched.with_options(choices))
-    if outcome.conclusion:
-        say(outcome.conclusion)
-    return collect(setup.output_dir, outcome.ids)
+    result = run_sweep(setup, fit, options, searched and searched.with_options(choices))
+    if result.conclusion:
+        say(result.conclusion)
+    return collect(setup.output_dir, result.ids)

@@ -4,21 +4,19 @@ from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from launcher.fuse.program import Program
 from launcher.fuse.trace import Trace
 from launcher.job.attempt import Attempt
 from launcher.job.process import signals
+from launcher.job.runner import TrialRunner
 from launcher.job.session import Plan
 from launcher.runs.events import Finished, Returned
 from launcher.runs.folder import LOG
 from launcher.runs.spec import Trial
 from launcher.storage.files.atomic import write_bytes
 from launcher.storage.files.paths import is_remote
-
-if TYPE_CHECKING:
-    from launcher.backends.worker.server import Server
 
 _WRITERS = 3
 
@@ -56,7 +54,9 @@ def _finish(trace: Trace, member: Member, attempt: Attempt, result: Any) -> Fini
         return Finished(trial, "failed", trial.replaces, f"its record cannot be written: {failure}")
 
 
-def run_batches(server: "Server", trace: Trace, program: Program, members: Sequence[Member]) -> list[Member]:
+def run_batches(
+    runner: TrialRunner, trace: Trace, program: Program, members: Sequence[Member]
+) -> list[Member]:
     """Runs `members`, and returns those that were not begun because the program failed."""
     waiting = deque(members)
 
@@ -64,7 +64,7 @@ def run_batches(server: "Server", trace: Trace, program: Program, members: Seque
         chunk: _Chunk = []
         while waiting and len(chunk) < program.size and not signals.received():
             member = waiting.popleft()
-            if attempt := server.begin(member.trial, member.plan, fused=True):
+            if attempt := runner.begin(member.trial, member.plan, fused=True):
                 chunk.append((member, attempt))
         return chunk
 
@@ -74,7 +74,7 @@ def run_batches(server: "Server", trace: Trace, program: Program, members: Seque
     writes: deque[Future[None]] = deque()
 
     def write(member: Member, attempt: Attempt, result: Any) -> None:
-        server.send(_finish(trace, member, attempt, result))
+        runner.send(_finish(trace, member, attempt, result))
 
     with signals.held(), ThreadPoolExecutor(_WRITERS) as writers:
         computed: list[tuple[tuple[Member, Attempt], Any]] = []
@@ -93,8 +93,8 @@ def run_batches(server: "Server", trace: Trace, program: Program, members: Seque
                 if not isinstance(error, Exception):
                     raise
                 # An ordinary run shows which of them it was, and leaves its traceback in the right log.
-                server.send(Returned(tuple(member.trial for member, _ in chunk)))
-                server.spent = True
+                runner.send(Returned.singly(member.trial for member, _ in chunk))
+                runner.retire()
                 break
         for pending in writes:
             pending.result()

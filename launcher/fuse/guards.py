@@ -10,9 +10,6 @@ from types import ModuleType
 from typing import Any
 
 import jax
-from jax._src.interpreters.partial_eval import DynamicJaxprTracer, JaxprStackFrame
-from jax._src.lax import lax
-from jax._src.numpy import array_constructors
 from jax.extend.core import jaxprs_in_params
 
 from launcher.fuse.obstacles import (
@@ -24,6 +21,8 @@ from launcher.fuse.obstacles import (
     present_line,
 )
 from launcher.fuse.swept_numbers import LOOP_REMEDY, Ledger, Swept
+from launcher.jax_compat.internals import private
+from launcher.jax_compat.tracing import CONVERSIONS, DynamicJaxprTracer, JaxprStackFrame, trace_of
 from launcher.job.process.patching import replaced
 
 MOST_OPERATIONS = 4000
@@ -34,7 +33,7 @@ _on_write: list[Callable[[], None]] = []
 @contextlib.contextmanager
 def bounded(tracer: Any, ledger: Ledger) -> Iterator[None]:
     """Stops a Python loop that unrolls into `tracer`'s trace, and an operation that the program cannot repeat."""
-    add, top = JaxprStackFrame.add_eqn, tracer._trace.frame
+    add, top = JaxprStackFrame.add_eqn, trace_of(tracer).frame
     sizes: dict[Any, int] = {}
     seen: set[tuple[Any, int]] = set()
     total, x64 = 0, jax.enable_x64.value
@@ -77,7 +76,7 @@ def arrays_unprintable(tracer: Any, ledger: Ledger) -> Iterator[None]:
         describe = getattr(DynamicJaxprTracer, name)
 
         def describe_or_stop(array: Any, *spec: str) -> str:
-            if array._trace is tracer._trace and job_is_asking():
+            if trace_of(array) is trace_of(tracer) and job_is_asking():
                 what = "the job prints an array or makes text of it, and a traced array has no value yet"
                 raise ledger.stop(Obstacle(what, "Return the array instead.", present_line()))
             return describe(array, *spec)
@@ -102,11 +101,10 @@ def _giving_arrays(module: ModuleType, name: str) -> contextlib.AbstractContextM
 @contextlib.contextmanager
 def arrays_as_usual() -> Iterator[None]:
     """Lets the job wait for a traced array, and makes `jnp.asarray(lr)` an array and no longer a number."""
-    with (
-        _giving_arrays(array_constructors, "array"),
-        _giving_arrays(lax, "_convert_element_type"),
-        replaced(DynamicJaxprTracer, "block_until_ready", lambda array: array),
-    ):
+    with contextlib.ExitStack() as stack:
+        for module, name in CONVERSIONS.items():
+            stack.enter_context(_giving_arrays(private(module), name))
+        stack.enter_context(replaced(DynamicJaxprTracer, "block_until_ready", lambda array: array))
         yield
 
 

@@ -1,4 +1,4 @@
-"""A worker's side of a fused task: which of its trials share a program here, and what becomes of the rest."""
+"""Runs a fused task inside a worker: traces the job, checks the program, and returns the trials that cannot use it."""
 
 import contextlib
 import functools
@@ -8,17 +8,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from launcher.backends.worker.messages import Preparing
 from launcher.config.configuration import Configuration
 from launcher.fuse.obstacles import Obstacle
-from launcher.fuse.slots import Slot, find_slots, least_alike, outline, partition
+from launcher.fuse.slots import Slot, find_slots, least_alike
 from launcher.job.reloader import NeedsNewProcess
+from launcher.job.runner import TrialRunner
 from launcher.job.session import Session
-from launcher.runs.events import Notice, Returned, Task
-from launcher.runs.spec import Trial
+from launcher.runs.events import Preparing, Returned, Task
 
 if TYPE_CHECKING:
-    from launcher.backends.worker.server import Server
     from launcher.fuse.compare import Stored
     from launcher.fuse.program import Program
     from launcher.fuse.trace import Trace
@@ -26,6 +24,7 @@ if TYPE_CHECKING:
 _LEAST_PER_WORKER = 4
 _MOST_CHECK_TRIALS = 3
 _SECONDS_OF_A_LONG_TRIAL = 0.5
+_PREPARING = Preparing("--fuse: trials run the ordinary way, because while fusing them")
 
 
 @functools.cache
@@ -43,45 +42,51 @@ def _compile_times() -> list[float]:
     return times
 
 
-class FusedTask:
-    """Trials go by their index in the task. Each leaves `_open` once: it is run, or handed back."""
+def run_fused(runner: TrialRunner, task: Task) -> None:
+    try:
+        runner.job.fresh()
+        fused = _FusedRunner(runner, task)
+    except NeedsNewProcess:
+        return runner.send(Returned((task,)))
+    fused.run()
+    runner.job.unload()
 
-    def __init__(self, server: "Server", task: Task) -> None:
-        self._server, self._task = server, task
-        self._plans = [server.plan(trial) for trial in task.trials]
+
+class _FusedRunner:
+    """Trials go by their index in the task. Each leaves `_open` once: it is run, or returned."""
+
+    def __init__(self, runner: TrialRunner, task: Task) -> None:
+        self._runner, self._task, self._say = runner, task, runner.say
+        self._plans = [runner.plan(trial) for trial in task.trials]
         self._open = dict.fromkeys(range(len(task.trials)))
         # One ordinary trial and one fused would compile as often as two ordinary ones.
         self._least = 3 if task.check else 2
 
-    def _hand_back(self, groups: Iterable[Sequence[int]], **changes: Any) -> None:
+    def _return(self, groups: Iterable[Sequence[int]], **changes: Any) -> None:
         """Returns each group as a task to fuse, or if it is too small for that as ordinary trials."""
-        trials: list[Trial] = []
-        tasks = []
+        tasks: list[Task] = []
         for group in groups:
             own = tuple(self._task.trials[index] for index in group)
-            trials += own
             for index in group:
                 del self._open[index]
             if len(own) >= self._least:
                 workers = max(round(self._task.workers * len(own) / len(self._task.trials)), 1)
                 tasks.append(replace(self._task, trials=own, **{"workers": workers, **changes}))
-        if trials:
-            self._server.send(Returned(tuple(trials), tasks=tuple(tasks)))
-
-    def _say(self, text: str) -> None:
-        self._server.send(Notice(text))
+            else:
+                tasks += Returned.singly(own).tasks
+        if tasks:
+            self._runner.send(Returned(tuple(sorted(tasks, key=lambda task: not task.fuse))))
 
     def run(self) -> None:
-        was_warm = self._server.job.is_warm
+        was_warm, may_fuse_rest = self._runner.job.is_warm, False
         try:
-            self._fuse()
+            may_fuse_rest = self._fuse()
         except NeedsNewProcess as reason:
-            if was_warm:
-                return self._hand_back([list(self._open)])
-            self._say(f"--fuse: trials run the ordinary way, because {reason}.")
+            if not (may_fuse_rest := was_warm):  # A new process would fare no better.
+                self._say(f"--fuse: trials run the ordinary way, because {reason}.")
         except Obstacle as obstacle:
             self._say(obstacle.message())
-        self._hand_back([index] for index in list(self._open))
+        self._return([list(self._open)] if may_fuse_rest else [[index] for index in self._open])
 
     def _run_ordinary(self, index: int) -> "Stored | None":
         """Runs a trial for good. Returns its result, if it has one."""
@@ -93,36 +98,35 @@ class FusedTask:
 
                 results.append(stored(result))
 
-        if not self._server.spent and self._server.run(self._task.trials[index], keep):
+        if not self._runner.is_spent and self._runner.run(self._task.trials[index], keep):
             del self._open[index]
         return results[0] if results else None
 
-    def _fuse(self) -> None:
-        groups = partition(self._open, lambda index: outline(self._plans[index].configuration))
-        self._hand_back(sorted(groups, key=len, reverse=True)[1:])
+    def _fuse(self) -> bool:
+        """Returns whether the trials that are still open afterwards are worth fusing in another process."""
         # A job that imports JAX itself may want to configure it first.
         if "jax" not in sys.modules:
             self._run_ordinary(next(iter(self._open)))
-            if self._server.spent:
-                return
+            if self._runner.is_spent:
+                return False
         if "jax" not in sys.modules:
             raise Obstacle("the job does not use JAX", "Leave --fuse out.")
         indices = list(self._open)
         if len(indices) < self._least:
-            return self._say(f"--fuse: groups of fewer than {self._least} trials run the ordinary way.")
+            self._say(f"--fuse: groups of fewer than {self._least} trials run the ordinary way.")
+            return False
         slots = find_slots([self._plans[index].configuration for index in indices])
-        if trace := self._trace(indices, slots):
-            self._run_traced(trace, indices, slots)
+        return self._run_traced(self._trace(indices, slots), indices, slots)
 
-    def _trace(self, indices: list[int], slots: list[Slot]) -> "Trace | None":
-        server = self._server
-        server.has_traced = True
+    def _trace(self, indices: list[int], slots: list[Slot]) -> "Trace":
+        runner = self._runner
+        runner.note_trace()
         first = self._task.trials[indices[0]]
 
         @contextlib.contextmanager
         def new_import() -> Iterator[tuple[Session, Configuration]]:
-            session, configuration = server.job.fresh(), server.plan(first).configuration
-            with server.job.running():
+            session, configuration = runner.job.fresh(), runner.plan(first).configuration
+            with runner.job.running():
                 yield session, configuration
 
         with self._preparing():
@@ -131,7 +135,7 @@ class FusedTask:
 
             self._search = TraceSearch(new_import, len(indices), slots, self._least)
             trace = self._search.run()
-        self._hand_back([indices[member] for member in other] for other in trace.ledger.others)
+        self._return([indices[member] for member in other] for other in trace.ledger.others)
         if trace.error:
             raise trace.error
         if trace.ledger.stragglers:
@@ -143,23 +147,23 @@ class FusedTask:
             )
         return trace
 
-    def _run_traced(self, trace: "Trace", indices: list[int], slots: list[Slot]) -> None:
+    def _run_traced(self, trace: "Trace", indices: list[int], slots: list[Slot]) -> bool:
         """From here on a member is a trial's place in `indices`, as it is to the trace."""
         from launcher.fuse.batches import Member, run_batches
         from launcher.fuse.program import Program, out_of_range
 
         misfits = out_of_range(trace)
-        if unfit := [member for member in trace.ledger.members if member in misfits]:
+        if misfits.intersection(trace.ledger.members):
             self._say("--fuse: trials with an integer too large for JAX's default type run the ordinary way.")
-            self._hand_back([indices[member]] for member in unfit)
+            self._return([indices[member]] for member in trace.ledger.members if member in misfits)
         members = [member for member in trace.ledger.members if member not in misfits]
         if len(members) < self._least:
-            return
+            return False
         workers = round(self._task.workers * len(members) / len(self._task.trials))
         count = max(min(workers, len(members) // _LEAST_PER_WORKER), 1)
         # Dealt out like cards, since cost often grows along a swept axis.
         shares = ([indices[member] for member in members[start::count]] for start in range(1, count))
-        self._hand_back(shares, workers=1, compile_first=True)
+        self._return(shares, workers=1, compile_first=True)
         members = members[::count]
 
         program = Program(trace, len(members))
@@ -169,26 +173,27 @@ class FusedTask:
         if self._task.check:
             candidates = least_alike(slots, members, to=trace.ledger.members[0])
             with (
-                self._server.job.set_aside()
+                self._runner.job.set_aside()
             ):  # The program may call the functions of the import that was traced.
                 reference = self._reference(trace, candidates, indices)
             if reference is None:
-                return
+                return False
             with self._preparing():
                 self._check(trace, program, *reference)
         members = [member for member in members if indices[member] in self._open]
         ours = [Member(m, self._task.trials[indices[m]], self._plans[indices[m]]) for m in members]
-        unstarted = run_batches(self._server, trace, program, ours)
+        unstarted = run_batches(self._runner, trace, program, ours)
         self._open = {indices[member.index]: None for member in unstarted}
-        self._hand_back([list(self._open)], workers=1)
+        self._task = replace(self._task, workers=1)
+        return True
 
     @contextlib.contextmanager
     def _preparing(self) -> Iterator[None]:
-        self._server.send(Preparing())
+        self._runner.send(_PREPARING)
         try:
             yield
         except Exception as error:
-            self._server.spent = True  # The device may refuse all further work.
+            self._runner.retire()  # The device may refuse all further work.
             cause = str(error).partition("\n")[0]
             what = f"fusing failed with {type(error).__name__}: {cause:.200}"
             raise Obstacle(what, "Leave --fuse out.") from None
@@ -229,16 +234,16 @@ class FusedTask:
 
         @contextlib.contextmanager
         def again() -> Iterator["Trace"]:
-            with self._server.job.set_aside():
+            with self._runner.job.set_aside():
                 yield self._search.again()
 
-        found = check_program(trace, program, member, ordinary, again, lambda: self._server.send(Preparing()))
+        found = check_program(trace, program, member, ordinary, again, lambda: self._runner.send(_PREPARING))
         if found.fault:
             raise Obstacle(
                 f"a fused trial differed from its ordinary run: {found.fault}",
                 "The result must depend only on the bindings and the seed: not on the clock, an unseeded "
                 "generator, type(), or a try/except around an array.",
-                definition_line(self._server.job.session),
+                definition_line(self._runner.job.session),
             )
         if found.amplified:
             self._say(

@@ -8,6 +8,7 @@ from typing import Any
 from launcher.config.configuration import Configuration
 from launcher.config.literals import gin_text
 from launcher.config.registry import Key
+from launcher.runs.code import digest
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,16 +46,17 @@ def _numbers(value: Any) -> list[int | float]:
     return found
 
 
-def outline(configuration: Configuration) -> Hashable:
+def group_of(configuration: Configuration) -> str:
     """Equal for configurations that differ only in the values of their ints and floats."""
-    return frozenset(
+    outline = sorted(
         (key, gin_text(_map_numbers(lambda number: type(number)(), binding.value), str))
         for key, binding in configuration.bindings.items()
     )
+    return digest(repr(outline).encode())
 
 
 def find_slots(configurations: Sequence[Configuration]) -> list[Slot]:
-    """The slots of configurations that have one outline."""
+    """The slots of configurations of one group."""
     first = configurations[0]
     slots = [Slot("seed", None, 0, [configuration.seed for configuration in configurations])]
     for key in first.bindings:

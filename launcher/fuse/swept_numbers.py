@@ -15,11 +15,11 @@ from types import MemberDescriptorType
 from typing import Any
 
 import numpy as np
-from jax._src.interpreters.partial_eval import DynamicJaxprTracer
 from jax.dtypes import canonicalize_dtype
 
 from launcher.fuse.obstacles import Obstacle, gin_is_writing, job_is_asking, present_line
 from launcher.fuse.slots import Slot, partition
+from launcher.jax_compat.tracing import DynamicJaxprTracer
 
 SPARE = (*[0.0] * 400, *[0] * 200, *[False] * 50, *[np.float64(0)] * 50)
 """The trace's arguments. JAX wants them all beforehand; those that no number took are left out of the program."""
@@ -166,7 +166,7 @@ class Swept(DynamicJaxprTracer):
     def __copy__(self) -> "Swept":
         return self
 
-    def __hash__(self) -> int:  # type: ignore[override]
+    def __hash__(self) -> int:
         # A cache would keep the tracer itself as its key, so the job is traced again with the plain number.
         self.ledger.unhashable = self.ledger.columns[id(self)].slots
         raise TypeError("unhashable type: a traced number")

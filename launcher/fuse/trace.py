@@ -12,8 +12,6 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 import jax
-from gin import config as gin_internals
-from jax._src.interpreters.partial_eval import DynamicJaxprTracer
 
 from launcher.config import registry
 from launcher.config.active import Usage, activated
@@ -22,6 +20,7 @@ from launcher.fuse import guards
 from launcher.fuse.obstacles import Obstacle, line_of, present_line
 from launcher.fuse.slots import Slot, filled
 from launcher.fuse.swept_numbers import SPARE, Ledger, SweptValues
+from launcher.jax_compat.tracing import DynamicJaxprTracer
 from launcher.job.code import tracebacks
 from launcher.job.current import RunContext, running
 from launcher.job.process import references
@@ -147,7 +146,7 @@ class _Try:
         with contextlib.ExitStack() as stack:
             configuration = filled(self._configuration, values)
             trace.usage = stack.enter_context(activated(configuration))
-            self._supplied = gin_internals._OPERATIVE_CONFIG
+            self._supplied = registry.TABLES["calls"]()
             stack.enter_context(running(RunContext(None, seed, Journal(None), on_use=self._on_use)))
             stack.enter_context(guards.bounded(spare[0], ledger))
             stack.enter_context(guards.arrays_unprintable(spare[0], ledger))

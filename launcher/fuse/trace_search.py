@@ -51,7 +51,7 @@ def _suspects(error: BaseException, ledger: Ledger) -> frozenset[Slot]:
 
 
 class TraceSearch:
-    """For `count` trials of one outline, which `slots` tell apart. A group has at least `least` trials."""
+    """For `count` trials of one group, which `slots` tell apart. A group has at least `least` trials."""
 
     def __init__(self, new_import: NewImport, count: int, slots: Sequence[Slot], least: int) -> None:
         self._new_import, self._count, self._slots, self._least = new_import, count, slots, least

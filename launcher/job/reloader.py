@@ -22,12 +22,13 @@ from launcher.config import registry
 from launcher.config.active import watching_reads
 from launcher.config.hparams import Warn
 from launcher.errors import UsageError
+from launcher.jax_compat.internals import is_distributed, is_tracing
 from launcher.job import cached
 from launcher.job.code.provenance import device_variables, is_device_variable
 from launcher.job.code.user_code import Unloaded, UserCode, library_patch
 from launcher.job.process.patching import replaced
 from launcher.job.process.state import ABSENT, Changes
-from launcher.job.session import Session, is_tracing, load_session
+from launcher.job.session import Session, load_session
 from launcher.runs.spec import Setup
 
 _BACKEND_SETTINGS = ("platform", "_devices", "jax_cpu_", "jax_pjrt_", "jax_xla_backend", "mock_")
@@ -282,8 +283,7 @@ class Reloader:
             return "the job left a thread running"
         if child := _live_child():
             return f"the job left a process running ({child}), which is killed"
-        distributed = sys.modules.get("jax._src.distributed")
-        if distributed and distributed.global_state.client is not None:
+        if is_distributed():
             return "the job calls jax.distributed.initialize"
         for name in ("stdin", "stdout", "stderr"):  # To let go of the job's stream could close ours.
             if getattr(sys, name) is not self._code.baseline["attributes"]["sys", name]:

@@ -19,6 +19,7 @@ from launcher.config.literals import Unstorable
 from launcher.config.names import Names
 from launcher.config.render import canonical_lines
 from launcher.errors import UsageError
+from launcher.jax_compat.internals import is_tracing
 from launcher.job.code import caller_settings, importing
 from launcher.job.code.locate import BUILT_IN, locate, portable_place
 from launcher.job.code.provenance import git_state
@@ -137,11 +138,6 @@ def _base_configuration(setup: Setup, job: Job, selector: str, warn: Warn) -> tu
     for hparams in setup.hparams:
         configuration = configuration.with_hparams(hparams, "--hparams")
     return configuration, reader
-
-
-def is_tracing() -> bool:
-    core: Any = sys.modules.get("jax._src.core")
-    return hasattr(core, "trace_state_clean") and not core.trace_state_clean()
 
 
 def load_session(

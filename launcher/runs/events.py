@@ -1,7 +1,7 @@
-"""What a sweep asks of a backend, and what it hears back. All of it is plain data that can be pickled."""
+"""The tasks that a sweep hands out, and the events that it hears back. All are plain data that can be pickled."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Protocol
 
 from launcher.runs.record import Record
 from launcher.runs.spec import Trial
@@ -19,13 +19,14 @@ class Task:
     workers: int = 1
     """How many workers the fused trials may be spread over."""
     compile_first: bool = False
-    """Another worker starts on this group with the check. In the other order, each finds half its work cached."""
+    """Compile before checking. Another worker does the reverse, so each reuses the other's compilation."""
 
 
 @dataclass(frozen=True)
 class Started:
     id: str
-    fused: bool = False
+    in_batch: bool = False
+    """Whether it runs together with other trials, so that a crash may be another's."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class Finished:
     remarks: tuple[str, ...] = ()
     elsewhere: bool = False
     """Whether it was another sweep that ran it."""
+    final: bool = False
+    """Whether the backend has done the retries itself."""
 
     @classmethod
     def of(
@@ -51,13 +54,26 @@ class Finished:
 
 @dataclass(frozen=True)
 class Returned:
-    """Trials that were not run, and are to be submitted again."""
+    """Work that was not done, and is to be submitted again."""
 
-    trials: tuple[Trial, ...]
+    tasks: tuple[Task, ...]
     busy: bool = False
-    """Another process holds their folders, so there is no hurry."""
-    tasks: tuple[Task, ...] = ()
-    """Those of the trials that are to be fused, in their groups. The others are submitted one by one."""
+    """Another process holds the folders, so there is no hurry."""
+
+    @classmethod
+    def singly(cls, trials: Iterable[Trial], busy: bool = False) -> "Returned":
+        return cls(tuple(Task((trial,)) for trial in trials), busy)
+
+    @property
+    def trials(self) -> list[Trial]:
+        return [trial for task in self.tasks for trial in task.trials]
+
+
+@dataclass(frozen=True)
+class Requeued:
+    """Trials that are not running at present, and that the backend will start again by itself."""
+
+    ids: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -65,18 +81,14 @@ class Notice:
     text: str
 
 
-Event = Started | Finished | Returned | Notice
+Event = Started | Finished | Returned | Requeued | Notice
 
 
-class Backend(Protocol):
-    @property
-    def room(self) -> int:
-        """How many more tasks can be submitted now."""
+@dataclass(frozen=True)
+class Preparing:
+    """From a runner to the worker's owner: until the next trial starts, the process works for the whole task.
 
-    def submit(self, task: Task) -> None: ...
+    If it dies or times out meanwhile, the trials are returned singly, and the user is told `notice` and the cause.
+    """
 
-    def poll(self, timeout: float) -> list[Event]:
-        """What has happened, waiting at most `timeout` seconds for something to."""
-
-    def close(self) -> None:
-        """Stops what is still running, and leaves it recorded as interrupted."""
+    notice: str

@@ -1,27 +1,19 @@
-"""What a sweep says before it starts, and what it hands back."""
+"""What a sweep says before it starts."""
 
 import sys
 from collections import Counter
-from dataclasses import dataclass
+from pathlib import Path
 
 from launcher.sweeps.planner import SweepPlan
 from launcher.sweeps.progress import describe_point
-
-
-@dataclass(frozen=True)
-class Outcome:
-    ids: list[str]
-    succeeded: bool
-    """Whether every trial that ran is done."""
-    conclusion: str = ""
 
 
 def say(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-def announce(plan: SweepPlan, output_dir: str, *, dry_run: bool) -> None:
-    to_run = {trial.id for trial in plan.trials}
+def announce(plan: SweepPlan, output_dir: Path, *, dry_run: bool) -> None:
+    to_run = {trial.id for trial in plan.trials if plan.states[trial.id] != "queued"}
     if dry_run:
         for id, point in plan.points.items():
             print(

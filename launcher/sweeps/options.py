@@ -1,13 +1,10 @@
 """The flags that say how a sweep's trials execute, checked against each other."""
 
+import re
 from dataclasses import dataclass, fields
 from typing import Any
 
-from launcher.config.values import untyped
 from launcher.errors import UsageError, did_you_mean
-from launcher.runs.events import Task
-from launcher.runs.spec import Trial
-from launcher.sweeps.planner import parse_shard
 
 _BACKENDS = ("local", "dask", "slurm")
 _KINDS: dict[str, tuple[Any, str]] = {
@@ -98,10 +95,6 @@ class SweepOptions:
             raise UsageError(
                 "--fail_fast needs the sweep to watch its jobs, and --detach leaves. Leave one out."
             )
-        if self.slurm:
-            from launcher.backends.slurm.options import parse_options
-
-            parse_options(self.slurm)
 
     @property
     def how_to_go_on(self) -> str:
@@ -113,17 +106,12 @@ class SweepOptions:
             )
         return "The same command goes on from here."
 
-    def tasks(self, trials: list[Trial], workers: int) -> list[Task]:
-        if self.fuse:
-            from launcher.driver.fusing import fused_tasks
 
-            return fused_tasks(trials, max(workers, 1), check=self.fuse_check)
-        return [Task((trial,)) for trial in (_seed_by_seed(trials) if workers > 1 else trials)]
-
-
-def _seed_by_seed(trials: list[Trial]) -> list[Trial]:
-    """Trials that differ only in their seed compile the same programs, so they should not run side by side."""
-    order: dict[str, int] = {}
-    return sorted(
-        trials, key=lambda trial: order.setdefault(repr(untyped(trial.point.get("seed"))), len(order))
+def parse_shard(shard: str | tuple[int, int] | None) -> tuple[int, int]:
+    """Shard N of N is shard 0, so that counting from 0 and counting from 1 both cover the sweep."""
+    match = re.fullmatch(
+        r"(\d+)/(\d+)", "/".join(map(str, shard)) if isinstance(shard, tuple) else shard or "0/1"
     )
+    if not match or not 0 <= int(match[1]) <= int(match[2]) or int(match[2]) < 1:
+        raise UsageError(f"--shard {shard}: write I/N with I from 0 to N-1, or from 1 to N, such as 2/4.")
+    return int(match[1]) % int(match[2]), int(match[2])

@@ -1,15 +1,22 @@
-"""Compares a sweep's trials with its output folder, to find what is left to run."""
+"""Makes trials of points: gives each its id, compares it with the output folder, and groups the trials in tasks."""
 
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from launcher.errors import UsageError
+from launcher.config.values import untyped
 from launcher.runs.code import changed_files
+from launcher.runs.events import Task
 from launcher.runs.folder import earlier_record, true_record
 from launcher.runs.spec import Job, Setup, Trial
 from launcher.storage.files.paths import as_path, list_names
+from launcher.sweeps.backend import Backend
+from launcher.sweeps.options import SweepOptions, parse_shard
+
+Points = Sequence[Mapping[str, Any]]
+Check = Callable[[Points, bool], list[tuple[str, str]]]
+"""Has a worker check points, since that needs the job imported. Gives each one's id and, if asked, its group:
+a label that is equal for the trials that can be fused."""
 
 
 @dataclass
@@ -17,58 +24,81 @@ class SweepPlan:
     points: dict[str, Mapping[str, Any]]
     """By id, in the order given."""
     states: dict[str, str] = field(default_factory=dict)
-    """By id: `new`, `stale`, or the status of the run that is there."""
+    """By id: `new`, `stale`, `queued`, or the status of the run that is there."""
     trials: list[Trial] = field(default_factory=list)
-    """What is to be run."""
+    """What is to be run, or is queued and to be waited for."""
     changed: set[str] = field(default_factory=set)
     """The files that make runs stale."""
 
 
-def parse_shard(shard: str | tuple[int, int] | None) -> tuple[int, int]:
-    """Shard N of N is shard 0, so that counting from 0 and counting from 1 both cover the sweep."""
-    match = re.fullmatch(
-        r"(\d+)/(\d+)", "/".join(map(str, shard)) if isinstance(shard, tuple) else shard or "0/1"
+class Planner:
+    def __init__(self, setup: Setup, options: SweepOptions, check: Check, backend: Backend) -> None:
+        assert isinstance(setup.job, Job)
+        self.job, self.output_dir, self.options = setup.job, as_path(setup.output_dir), options
+        self._check, self._backend = check, backend
+        self._groups: dict[str, str] = {}
+
+    def identify(self, points: Points) -> list[str]:
+        """The ids of `points`. A point that the job cannot take raises `UsageError`."""
+        checked = self._check(points, self.options.fuse)
+        self._groups.update(checked)
+        return [id for id, _ in checked]
+
+    def plan(self, points: Points, ids: Sequence[str]) -> SweepPlan:
+        index, count = parse_shard(self.options.shard)
+        own = set(sorted(set(ids))[index::count])  # By id, so that the order of the points does not matter.
+        plan = SweepPlan({})
+        for id, point in zip(ids, points, strict=True):
+            if id in own:
+                plan.points.setdefault(id, point)
+        self._compare_with_folder(plan)
+        adopted = self._backend.adopt(plan.trials) if plan.trials else {}
+        plan.states.update(adopted)
+        plan.trials = [trial for trial in plan.trials if adopted.get(trial.id) != "done"]
+        return plan
+
+    def _compare_with_folder(self, plan: SweepPlan) -> None:
+        present, rerun = set(list_names(self.output_dir)), self.options.rerun
+        changes: dict[str, list[str]] = {}
+        for id, point in plan.points.items():
+            record = earlier_record(self.output_dir / id) if id in present else None
+            state, replaces, changed = "new", None, []
+            if record:
+                replaces = None if record["status"] == "running" else record.get("attempt")
+                state = true_record(self.output_dir / id, record)["status"]
+                fingerprint = record["code"].get("fingerprint")
+                if fingerprint not in changes:
+                    changes[fingerprint] = changed_files(record["code"], self.job.root, self.job.session)
+                changed = changes[fingerprint]
+            if state == "done" and changed:
+                state = "stale"
+                plan.changed.update(changed)
+            plan.states[id] = state
+            redo = rerun == "all" or (rerun == "stale" and bool(changed))
+            if redo or state not in ("done", "stale"):
+                plan.trials.append(Trial(id, point, replaces, resume=not redo))
+
+    def tasks(self, trials: list[Trial], workers: int) -> list[Task]:
+        """A task for each trial, or with `--fuse` for each group, the largest first."""
+        if not self.options.fuse:
+            return [Task((trial,)) for trial in (_seed_by_seed(trials) if workers > 1 else trials)]
+        groups: dict[str, list[Trial]] = {}
+        for trial in trials:
+            groups.setdefault(self._groups.get(trial.id, trial.id), []).append(trial)
+        return [
+            Task(
+                tuple(group),
+                fuse=len(group) > 1,
+                check=self.options.fuse_check,
+                workers=max(round(workers * len(group) / len(trials)), 1),
+            )
+            for group in sorted(groups.values(), key=len, reverse=True)
+        ]
+
+
+def _seed_by_seed(trials: list[Trial]) -> list[Trial]:
+    """Trials that differ only in their seed compile the same programs, so they should not run side by side."""
+    order: dict[str, int] = {}
+    return sorted(
+        trials, key=lambda trial: order.setdefault(repr(untyped(trial.point.get("seed"))), len(order))
     )
-    if not match or not 0 <= int(match[1]) <= int(match[2]) or int(match[2]) < 1:
-        raise UsageError(f"--shard {shard}: write I/N with I from 0 to N-1, or from 1 to N, such as 2/4.")
-    return int(match[1]) % int(match[2]), int(match[2])
-
-
-def plan_sweep(
-    setup: Setup,
-    points: Sequence[Mapping[str, Any]],
-    ids: Sequence[str],
-    *,
-    rerun: str | None = None,
-    shard: tuple[int, int] = (0, 1),
-) -> SweepPlan:
-    assert isinstance(setup.job, Job)
-    own = set(
-        sorted(set(ids))[shard[0] :: shard[1]]
-    )  # By id, so that the order of the points does not matter.
-    plan = SweepPlan({})
-    for id, point in zip(ids, points, strict=True):
-        if id in own:
-            plan.points.setdefault(id, point)
-
-    output_dir = as_path(setup.output_dir)
-    present = set(list_names(output_dir))
-    changes: dict[str, list[str]] = {}
-    for id, point in plan.points.items():
-        record = earlier_record(output_dir / id) if id in present else None
-        state, replaces, changed = "new", None, []
-        if record:
-            replaces = None if record["status"] == "running" else record.get("attempt")
-            state = true_record(output_dir / id, record)["status"]
-            fingerprint = record["code"].get("fingerprint")
-            if fingerprint not in changes:
-                changes[fingerprint] = changed_files(record["code"], setup.job.root, setup.job.session)
-            changed = changes[fingerprint]
-        if state == "done" and changed:
-            state = "stale"
-            plan.changed.update(changed)
-        plan.states[id] = state
-        redo = rerun == "all" or (rerun == "stale" and bool(changed))
-        if redo or state not in ("done", "stale"):
-            plan.trials.append(Trial(id, point, replaces, resume=not redo))
-    return plan

@@ -30,6 +30,10 @@ class Progress(contextlib.AbstractContextManager["Progress"]):
         self._last_line = time.monotonic()
         self._bar: Any = None
 
+    @property
+    def ended(self) -> int:
+        return self.done + self.failed
+
     def __enter__(self) -> "Progress":
         if sys.stderr.isatty() and self.total:
             from rich.console import Console
@@ -57,11 +61,10 @@ class Progress(contextlib.AbstractContextManager["Progress"]):
             self.say(text)
 
     def _counts(self) -> str:
-        ended = self.done + self.failed
         text = f"{self.done}/{self.total} done, {self.failed} failed, {len(self.running)} running"
-        if self._start is None or not 0 < ended < self.total:
+        if self._start is None or not 0 < self.ended < self.total:
             return text
-        left = (time.monotonic() - self._start) / ended * (self.total - ended)
+        left = (time.monotonic() - self._start) / self.ended * (self.total - self.ended)
         return f"{text}, {datetime.timedelta(seconds=round(left))} left"
 
     def started(self, id: str) -> None:
@@ -84,13 +87,11 @@ class Progress(contextlib.AbstractContextManager["Progress"]):
                 f"{trial.id} ({describe_point(trial.point)}) {event.status}{': ' if cause else ''}{cause}"
                 f"{' Trying again.' if retrying else ''}{log}"
             )
-        self._refresh(force=self.done + self.failed in (1, self.total))
+        self._refresh(force=self.ended in (1, self.total))
 
     def _refresh(self, *, force: bool) -> None:
         if self._bar:
-            self._bar.update(
-                self._task, completed=self.done + self.failed, total=self.total, description=self._counts()
-            )
+            self._bar.update(self._task, completed=self.ended, total=self.total, description=self._counts())
         elif force or time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
             self.say(self._counts())

@@ -1,44 +1,34 @@
-"""A sweep whose next setting depends on the results so far. The run folders are its only state."""
+"""The sampler of `--search`, whose next setting depends on the results so far. The run folders are its only state."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from launcher.analysis.load.scan import scan
 from launcher.config.values import Typed, blurred
 from launcher.errors import UsageError, did_you_mean, warn
-from launcher.runs.events import Backend
+from launcher.runs.events import Task
 from launcher.runs.folder import earlier_record
-from launcher.runs.spec import Job, Setup, Trial
-from launcher.storage.files.paths import as_path, list_names
-from launcher.sweeps.announce import Outcome, announce, say
-from launcher.sweeps.loop import Dispatcher
+from launcher.runs.spec import Trial
+from launcher.storage.files.paths import list_names
+from launcher.sweeps.announce import announce, say
 from launcher.sweeps.options import SweepOptions
-from launcher.sweeps.planner import plan_sweep
-from launcher.sweeps.progress import Progress
+from launcher.sweeps.planner import Planner, Points
+from launcher.sweeps.sampler import Sampler
 from launcher.sweeps.spaces.search import Search, Setting, Study
-
-Points = Sequence[Mapping[str, Any]]
-Identify = Callable[[Points], list[str]]
 
 _MOST_SETTINGS_WITHOUT_THE_METRIC = 3
 
 
-class SizedBackend(Backend, Protocol):
-    @property
-    def size(self) -> int:
-        """How many tasks can run at once."""
-
-
-def check_search(search: Search, points: Points, control: SweepOptions) -> Points:
+def check_search(search: Search, points: Points, options: SweepOptions) -> Points:
     """Refuses what cannot go with a search, and returns points that stand for all that it may try."""
-    if control.backend == "slurm":
+    if options.detach:
         raise UsageError(
-            "--search chooses each trial after the last, and --backend slurm queues them all at once. Use --random, "
-            "or --backend dask with workers that run on Slurm."
+            "--search chooses each trial after the last, and --detach queues them all at once. Leave --detach out, "
+            "or use --random."
         )
-    if control.shard is not None:
+    if options.shard is not None:
         raise UsageError(
             "--search cannot be split with --shard, since its trials are not known ahead. Use --workers."
         )
@@ -104,24 +94,26 @@ class _Scores:
         )
 
 
-class Searcher:
-    def __init__(
-        self, setup: Setup, search: Search, points: Points, control: SweepOptions, identify: Identify
-    ) -> None:
-        self._setup, self._search, self._points = setup, search, points
-        self._control, self._identify = control, identify
-        self._output_dir = as_path(setup.output_dir)
+class SearchSampler(Sampler):
+    """Tries each of the search's settings at all of `points`."""
+
+    def __init__(self, planner: Planner, search: Search, points: Points) -> None:
+        self._planner, self._search, self._points = planner, search, points
+        self._output_dir = planner.output_dir
         self._study, self._scores = Study(search), _Scores(search, self._output_dir)
         self._owners: dict[str, Setting] = {}
         self._open: dict[Setting, set[str]] = {}
-        self._tasks: list[set[str]] = []
         self._exhausted = False
         self._resumed = self._rebuild()
+
+    @property
+    def ids(self) -> list[str]:
+        return list(self._owners)
 
     def _points_of(self, setting: Setting) -> Points:
         return [{**self._search.point(setting), **point} for point in self._points]
 
-    def _adopt(self, setting: Setting, ids: list[str]) -> bool:
+    def _add_setting(self, setting: Setting, ids: list[str]) -> bool:
         """False if another setting has the same trials, as options such as 1 and 1.0 may."""
         if any(id in self._owners for id in ids):
             return False
@@ -131,10 +123,8 @@ class Searcher:
 
     def _rebuild(self) -> list[Trial]:
         """Takes up the settings that have runs in the folder, and returns their unfinished trials."""
-        job = self._setup.job
-        assert isinstance(job, Job)
         runs = scan(self._output_dir, warn) if list_names(self._output_dir) else []
-        runs = [run for run in runs if run._record["job"].get("name") == job.name]
+        runs = [run for run in runs if run._record["job"].get("name") == self._planner.job.name]
         runs.sort(key=lambda run: run._record.get("started") or "")
         present = {run.id for run in runs}
         points: list[Mapping[str, Any]] = []
@@ -143,23 +133,23 @@ class Searcher:
             each for run in runs for each in self._search.readings(blurred(run._record["hparams"]))
         ):
             own = self._points_of(setting)
-            own_ids = self._identify(own)
-            if present.intersection(own_ids) and self._adopt(setting, own_ids):
+            own_ids = self._planner.identify(own)
+            if present.intersection(own_ids) and self._add_setting(setting, own_ids):
                 self._study.add(setting)
                 points += own
                 ids += own_ids
-        plan = plan_sweep(self._setup, points, ids, rerun=self._control.rerun)
+        plan = self._planner.plan(points, ids)
         for trial in plan.trials:
             self._open.setdefault(self._owners[trial.id], set()).add(trial.id)
         for setting in self._scores.ids:
             if setting not in self._open:
                 self._study.tell(setting, self._scores.score(setting))
         if plan.points:  # First, as runs that lack the metric may be stale ones.
-            announce(plan, self._setup.output_dir, dry_run=self._control.dry_run)
+            announce(plan, self._output_dir, dry_run=self._planner.options.dry_run)
         self._scores.check_metric(_MOST_SETTINGS_WITHOUT_THE_METRIC)
         each = f", with {len(self._points)} trials each" if len(self._points) > 1 else ""
         say(
-            f"Searching in {self._setup.output_dir}: {len(self._scores.ids)} settings so far, "
+            f"Searching in {self._output_dir}: {len(self._scores.ids)} settings so far, "
             f"{self._wanted} more to try{each}."
         )
         return plan.trials
@@ -170,7 +160,7 @@ class Searcher:
         return 0 if self._exhausted else max(int(count) - len(self._scores.ids), 0)
 
     @property
-    def trials_left(self) -> int:
+    def trials_to_come(self) -> int:
         return len(self._resumed) + self._wanted * len(self._points)
 
     def _propose(self) -> list[Trial]:
@@ -179,19 +169,22 @@ class Searcher:
             self._exhausted = True
             return []
         points = self._points_of(setting)
-        ids = self._identify(points)
-        if not self._adopt(setting, ids):
+        ids = self._planner.identify(points)
+        if not self._add_setting(setting, ids):
             self._study.tell(setting, None)
             return []
-        trials = plan_sweep(self._setup, points, ids, rerun=self._control.rerun).trials
+        trials = self._planner.plan(points, ids).trials
         if trials:
             self._open[setting] = {trial.id for trial in trials}
         else:
             self._study.tell(setting, self._scores.score(setting))
         return trials
 
-    def _ended(self, id: str) -> None:
-        self._tasks = [left for task in self._tasks if (left := task - {id})]
+    def ask(self, workers: int) -> list[Task]:
+        trials, self._resumed = self._resumed or self._propose(), []
+        return self._planner.tasks(trials, 1)
+
+    def tell(self, id: str) -> None:
         setting = self._owners[id]
         self._open[setting].remove(id)
         if not self._open[setting]:
@@ -199,28 +192,8 @@ class Searcher:
             self._study.tell(setting, self._scores.score(setting))
             self._scores.check_metric(_MOST_SETTINGS_WITHOUT_THE_METRIC)
 
-    def run(self, backend: SizedBackend, dispatcher: Dispatcher, progress: Progress) -> None:
-        def add(trials: list[Trial]) -> None:
-            tasks = self._control.tasks(trials, 1)
-            self._tasks += [{trial.id for trial in task.trials} for task in tasks]
-            dispatcher.add(tasks)
-            ended = progress.done + progress.failed
-            progress.total = ended + dispatcher.unfinished + self._wanted * len(self._points)
-
-        add(self._resumed)
-        while (dispatcher.unfinished or self._wanted) and not dispatcher.stopped:
-            # As late as can be, so that each proposal knows as many results as it can.
-            while self._wanted and backend.room and len(self._tasks) < backend.size:
-                add(self._propose())
-            for event in dispatcher.step():
-                self._ended(event.trial.id)
+    def conclusion(self) -> str:
         if not self._wanted and len(self._scores.ids) < self._search.samples:
-            progress.say(
-                f"--search has only {len(self._scores.ids)} different settings, and all have been tried."
-            )
-
-    def outcome(self, *, succeeded: bool) -> Outcome:
-        if self._control.dry_run:
-            return Outcome(list(self._owners), True)
+            say(f"--search has only {len(self._scores.ids)} different settings, and all have been tried.")
         self._scores.check_metric(1)
-        return Outcome(list(self._owners), succeeded, self._scores.conclusion())
+        return self._scores.conclusion()

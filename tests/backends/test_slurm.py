@@ -251,6 +251,24 @@ def test_a_fused_group_is_one_task(project):
     assert sum(bool(json.loads((run.dir / "run.json").read_text())["fused"]) for run in runs) >= 6
 
 
+def test_a_search_keeps_a_few_tasks_queued_and_goes_on_as_a_local_one(project):
+    job = """
+        import os, subprocess
+        def f(x: float, seed=0):
+            queued = subprocess.run(["squeue", "--array", "--noheader", "--states=PD,R"], capture_output=True).stdout
+            return {"y": (x - 0.3) ** 2 + seed, "task": "SLURM_JOB_ID" in os.environ, "queued": queued.count(b"\\n")}
+    """
+    project.write("job.py", job)
+    keywords = {"search": "x: uniform(0, 1)", "minimize": "y", "grid": "seed: range(2)", "workers": 1}
+    launcher.sweep("job.py:f", backend="slurm", samples=2, **keywords)
+    runs = launcher.sweep("job.py:f", backend="slurm", samples=3, **keywords)
+    local = launcher.sweep("job.py:f", samples=3, output_dir="local", **keywords)
+    assert [(run.id, run.metrics["y"]) for run in runs] == [(run.id, run.metrics["y"]) for run in local]
+    assert len(runs) == 6 and not list(Path("runs").glob("*/previous"))
+    # The task before may still be leaving the queue.
+    assert all(run.metrics["task"] and run.metrics["queued"] in (1, 2) for run in runs)
+
+
 def test_runs_can_go_to_an_object_store(project, s3_url):
     runs = launcher.sweep(
         "job.py:f", grid="x: range(2)", backend="slurm", trials_per_task=2, output_dir=s3_url

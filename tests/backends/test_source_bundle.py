@@ -5,19 +5,20 @@ import os
 from pathlib import Path
 
 import launcher
-from launcher.backends.local import LocalBackend
+from launcher.backends.local import LocalBackend, local_workers
 from launcher.backends.source_bundle import pack, unpacked
 from launcher.backends.source_files import read_sources
 from launcher.backends.worker.handle import stop, wait
 from launcher.driver.arguments import make_setup
 from launcher.runs.events import Finished, Task
 from launcher.runs.spec import Trial
+from launcher.sweeps.options import SweepOptions
 
 
 def planned(job, **keywords):
-    local = LocalBackend(make_setup(job, **keywords), workers=1, most=1)
+    local = LocalBackend(local_workers(make_setup(job, **keywords), SweepOptions(), 1), print)
     try:
-        setup, [id], _ = local.check([{}])
+        setup, [(id, _)] = local.resolve(), local.check([{}], False)
     finally:
         local.close()
     return setup, Trial(id, {})
@@ -68,7 +69,7 @@ def test_packages_links_and_libraries_outside_the_project_are_as_they_were(proje
     monkeypatch.syspath_prepend(project.path / "src")
     [local] = launcher.sweep("lab:train", hparams="size: 0.5", output_dir="local")
     setup, trial = planned("lab:train", hparams="size: 0.5")
-    packed = pack(setup, print, timeout=None, isolate=False)
+    packed = pack(setup, SweepOptions())
     for file in files:
         file.write_text("raise SystemExit")
     remote = run_from(packed, trial, tmp_path / "scratch")
@@ -81,7 +82,7 @@ def test_a_file_that_the_job_wrote_beside_its_code_is_not_deleted(project, tmp_p
         "job.py", "import pathlib\ndef f():\n    pathlib.Path(__file__).with_name('out').write_text('x')"
     )
     setup, trial = planned("job.py:f")
-    run_from(pack(setup, print, timeout=None, isolate=False), trial, tmp_path / "scratch")
+    run_from(pack(setup, SweepOptions()), trial, tmp_path / "scratch")
     assert [path.name for path in (tmp_path / "scratch").rglob("*") if not path.is_dir()] == ["out"]
 
 

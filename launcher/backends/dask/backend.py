@@ -17,14 +17,16 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from launcher.backends.dask import host
-from launcher.backends.source_bundle import sendable
+from launcher.backends.source_bundle import pack, sendable
 from launcher.errors import UsageError
 from launcher.extras import require
 from launcher.runs.events import Event, Finished, Notice, Returned, Started, Task
 from launcher.runs.folder import HIDDEN, earlier_record, record_lost
-from launcher.runs.spec import Trial
+from launcher.runs.spec import Setup, Trial
 from launcher.storage.files.atomic import remove, write_bytes
 from launcher.storage.files.paths import as_path
+from launcher.sweeps.backend import Backend
+from launcher.sweeps.options import SweepOptions
 
 _SECONDS_TO_CONNECT = 5
 _SECONDS_TO_RELEASE = 15
@@ -34,7 +36,7 @@ _INSTALL = "Install the same launcher, in the same Python environment, for the s
 
 
 @contextlib.contextmanager
-def connected(scheduler: Any) -> Iterator[Any]:
+def _connected(scheduler: Any) -> Iterator[Any]:
     """A client for an address. A caller's own client is left open."""
     distributed = require("distributed", "dask")
     if isinstance(scheduler, distributed.Client):
@@ -90,9 +92,9 @@ class _Sent:
         )
 
 
-class DaskBackend:
-    def __init__(self, client: Any, output_dir: str, packed: bytes, *, workers: int | None) -> None:
-        self._client, self._output_dir, self._most = client, output_dir, workers
+class DaskBackend(Backend):
+    def __init__(self, output_dir: str, options: SweepOptions) -> None:
+        self._output_dir, self._options = output_dir, options
         self._sweep = uuid.uuid4().hex
         self._token = as_path(output_dir) / HIDDEN / f"dask-{self._sweep}"
         self._numbers = itertools.count()
@@ -105,11 +107,16 @@ class DaskBackend:
         self._events: list[Event] = []
         self._wake: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._counted = 0.0
-        # A task and not scattered data, so that the scheduler can make it again when its worker is lost.
-        self._packed = client.submit(bytes, packed, key=f"launcher-sources-{self._sweep}")
+        self._packed: Any = None
+        self._connection = contextlib.ExitStack()
+        self._client = self._connection.enter_context(_connected(options.scheduler))
 
-    def start(self) -> None:
+    def start(self, setup: Setup) -> None:
         """Checks that the workers can do the sweep, before any of them has begun it."""
+        # A task and not scattered data, so that the scheduler can make it again when its worker is lost.
+        self._packed = self._client.submit(
+            bytes, pack(setup, self._options), key=f"launcher-sources-{self._sweep}"
+        )
         write_bytes(self._token, b"")
         self._client.subscribe_topic(host.topic(self._sweep), lambda event: self._wake.put(event[1]))
         self._take_census()
@@ -118,7 +125,7 @@ class DaskBackend:
 
     @property
     def size(self) -> int:
-        return min(len(self._usable), self._most or len(self._usable))
+        return min(len(self._usable), self._options.workers or len(self._usable))
 
     @property
     def room(self) -> int:
@@ -250,7 +257,7 @@ class DaskBackend:
     def close(self) -> None:
         # Whatever has become of the cluster, the error that ends the sweep is the one to report.
         with contextlib.suppress(Exception):
-            if self._client.status == "running":
+            if self._packed is not None and self._client.status == "running":
                 self._client.cancel([self._packed, *(sent.future for sent in self._sent.values())])
                 self._client.unsubscribe_topic(host.topic(self._sweep))
                 if self._usable:
@@ -262,4 +269,6 @@ class DaskBackend:
                         callback_timeout=_SECONDS_TO_RELEASE,
                     )
         with contextlib.suppress(OSError):
-            remove(self._token)
+            if self._packed is not None:
+                remove(self._token)
+        self._connection.close()

@@ -1,11 +1,11 @@
-"""A sweep on Slurm: submits what is neither done nor queued, and follows it."""
+"""Submits trials as job arrays, unless they are queued already, and follows them by their ledgers and the queue."""
 
-import contextlib
 import functools
 import hashlib
+import sys
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,26 +14,25 @@ from launcher.backends.slurm.ledger import Report, as_event, ledger_folder, read
 from launcher.backends.slurm.options import Options, parse_options
 from launcher.backends.slurm.task import run_task
 from launcher.backends.source_bundle import pack, sendable
-from launcher.errors import UsageError, warn
-from launcher.job.process import signals
-from launcher.runs.events import Finished, Notice, Started
+from launcher.errors import UsageError
+from launcher.runs.events import Event, Finished, Notice, Requeued, Task
 from launcher.runs.folder import earlier_record, record_lost, writable_output_dir
 from launcher.runs.spec import Setup, Trial
 from launcher.storage.files.atomic import remove, write_bytes
-from launcher.storage.files.locks import try_lock
+from launcher.storage.files.locks import Lock, try_lock
 from launcher.storage.files.paths import as_path, list_names
-from launcher.sweeps.announce import Outcome, announce, say
+from launcher.sweeps.announce import say
+from launcher.sweeps.backend import Backend
 from launcher.sweeps.options import SweepOptions
-from launcher.sweeps.planner import SweepPlan
-from launcher.sweeps.progress import Progress
 
 _SECONDS_BETWEEN_POLLS = (0.5, 30.0)
 _SECONDS_TO_COMPLETE = 10
+_TASKS_OF_A_SEARCH = 8
 
 
 @dataclass
-class _Watched:
-    """A task that is to run trials of this sweep."""
+class _SlurmTask:
+    """An element of a job array, with the trials of this sweep that it has yet to report."""
 
     folder: Path
     index: int
@@ -41,69 +40,7 @@ class _Watched:
     trials: dict[str, Trial]
     report: Report
     missed: bool = False
-
-
-@contextlib.contextmanager
-def _sole_submitter(ledger: Path) -> Iterator[None]:
-    """Two commands that both found a trial absent from the queue would both submit it."""
-    if (lock := try_lock(ledger / ".lock")) is None:
-        say("Waiting for another sweep to finish submitting.")
-    while lock is None:
-        time.sleep(0.2)
-        lock = try_lock(ledger / ".lock")
-    with lock:
-        yield
-
-
-def _already_queued(ledger: Path, plan: SweepPlan) -> list[_Watched]:
-    """The tasks of earlier commands that will run trials of `plan`, which are taken out of it."""
-    names = [name for name in list_names(ledger) if (ledger / name).is_dir() and not name.startswith(".")]
-    manifest = functools.cache(read_manifest)
-    to_run, watched = {trial.id: trial for trial in plan.trials}, []
-
-    def pending(name: str, index: int, report: Report) -> list[str]:
-        ended = {line["id"] for line in report.read() if line["kind"] == "finished"}
-        return [id for id in manifest(ledger / name)[index] if id in to_run and id not in ended]
-
-    # A task that is completing may have been cancelled or requeued, and only its next state tells which.
-    # One that stays so counts as gone, since a trial that is submitted twice still runs once.
-    deadline = time.monotonic() + _SECONDS_TO_COMPLETE
-    while True:
-        queue = commands.queued(names)
-        completing = {key for key, task in queue.items() if task.state == "COMPLETING"}
-        if time.monotonic() > deadline or not any(
-            pending(name, index, Report(ledger / name, index)) for name, index in completing
-        ):
-            break
-        time.sleep(1)
-    for (name, index), task in queue.items():
-        report = Report(ledger / name, index)
-        if (name, index) not in completing and (ids := pending(name, index, report)):
-            watched.append(
-                _Watched(ledger / name, index, task.id, {id: to_run.pop(id) for id in ids}, report)
-            )
-            plan.states.update(dict.fromkeys(ids, "queued"))
-    plan.trials = list(to_run.values())
-    return watched
-
-
-def _drop_just_done(plan: SweepPlan, output_dir: Path) -> None:
-    """A task may have ended between the planning and the look at the queue."""
-    present, done = set(list_names(output_dir)), set()
-    for trial in plan.trials:
-        record = earlier_record(output_dir / trial.id) if trial.id in present else None
-        if record and record["status"] == "done" and record.get("attempt") != trial.replaces:
-            plan.states[trial.id] = "done"
-            done.add(trial.id)
-    plan.trials = [trial for trial in plan.trials if trial.id not in done]
-
-
-def _batches(trials: list[Trial], control: SweepOptions) -> list[list[Trial]]:
-    groups = [list(task.trials) for task in control.tasks(trials, 1)]
-    if (size := control.trials_per_task) is None:
-        return groups
-    ordered = [trial for group in groups for trial in group]
-    return [ordered[start : start + size] for start in range(0, len(ordered), size)]
+    """Whether it was absent from the queue at the last look."""
 
 
 def _after(job: str, options: Options) -> Options:
@@ -114,132 +51,199 @@ def _after(job: str, options: Options) -> Options:
     return options if alternatives else {**options, "dependency": f"{given},afterany:{job}".lstrip(",")}
 
 
-def _submit(
-    setup: Setup, trials: list[Trial], control: SweepOptions, ledger: Path, names: list[str]
-) -> list[_Watched]:
-    """Adds each array's name to `names` before Slurm hears of it, so that it can always be cancelled."""
-    options, batches, limit = parse_options(control.slurm), _batches(trials, control), commands.array_limit()
-    packed = pack(setup, warn, timeout=control.timeout, isolate=control.isolate)
-    sources = ledger / f"sources-{hashlib.sha256(packed).hexdigest()[:16]}.pickle"
-    write_bytes(sources, packed)
-    watched: list[_Watched] = []
-    own, job = options, None
-    for start in range(0, len(batches), limit):
-        part = batches[start : start + limit]
-        folder = ledger / f"{options.get('job_name', 'launcher')}-{uuid.uuid4().hex[:12]}"
-        write_manifest(folder, part)
-        if job and control.workers:  # Slurm's cap is per array, so they take turns.
-            own = _after(job, options)
-        function = functools.partial(run_task, folder, sources, replace(control, slurm=None))
-        names.append(folder.name)
+class SlurmBackend(Backend):
+    """Collects what is submitted, and queues it at the next `poll`.
+
+    A sweep that `is_adaptive` gets a few Slurm tasks at a time. Any other is queued whole, for Slurm to pace.
+    """
+
+    def __init__(self, output_dir: str, options: SweepOptions, *, is_adaptive: bool) -> None:
+        self._output_dir, self._ledger, self._options = (
+            as_path(output_dir),
+            ledger_folder(output_dir),
+            options,
+        )
+        self._sbatch, self._is_adaptive = parse_options(options.slurm), is_adaptive
+        commands.check_available(self._ledger)
+        self._lock: Lock | None = None
+        self._adopted: dict[str, _SlurmTask] = {}
+        self._unqueued: list[list[Trial]] = []
+        self._followed: list[_SlurmTask] = []
+        self._names: list[str] = []
+        """The arrays that this command has submitted."""
+        self._start = self._polled = time.monotonic()
+
+    def _take_lock(self) -> None:
+        """Held until the submission. Two commands that both found a trial absent would both submit it."""
+        writable_output_dir(self._output_dir)
+        if (lock := try_lock(self._ledger / ".lock")) is None:
+            say("Waiting for another sweep to finish submitting.")
+        while lock is None:
+            time.sleep(0.2)
+            lock = try_lock(self._ledger / ".lock")
+        self._lock = lock
+
+    def adopt(self, trials: Sequence[Trial]) -> dict[str, str]:
+        if self._lock is None and not self._options.dry_run:
+            self._take_lock()
+        states = dict.fromkeys(self._find_queued({trial.id for trial in trials}), "queued")
+        # A task may have ended between the planning and the look at the queue.
+        present = set(list_names(self._output_dir)).difference(states)
+        for trial in trials:
+            record = earlier_record(self._output_dir / trial.id) if trial.id in present else None
+            if record and record["status"] == "done" and record.get("attempt") != trial.replaces:
+                states[trial.id] = "done"
+        return states
+
+    def _find_queued(self, wanted: set[str]) -> set[str]:
+        """Those of the ids `wanted` that tasks of earlier commands will run."""
+        ledger, manifest = self._ledger, functools.cache(read_manifest)
+        names = set(list_names(ledger)).difference(self._names)
+        names = {name for name in names if not name.startswith(".") and (ledger / name).is_dir()}
+
+        def pending(name: str, index: int, report: Report) -> set[str]:
+            ended = {line["id"] for line in report.read() if line["kind"] == "finished"}
+            return wanted.intersection(manifest(ledger / name)[index]) - ended
+
+        # A task that is completing may have been cancelled or requeued, and only its next state tells which.
+        # One that stays so counts as gone, since a trial that is submitted twice still runs once.
+        deadline = time.monotonic() + _SECONDS_TO_COMPLETE
+        while True:
+            queue = commands.queued(names)
+            completing = {key for key, entry in queue.items() if entry.state == "COMPLETING"}
+            if time.monotonic() > deadline or not any(
+                pending(name, index, Report(ledger / name, index)) for name, index in completing
+            ):
+                break
+            time.sleep(1)
+        for (name, index), entry in queue.items():
+            task = _SlurmTask(ledger / name, index, entry.id, {}, Report(ledger / name, index))
+            for id in () if (name, index) in completing else pending(name, index, task.report):
+                self._adopted.setdefault(id, task)
+        return wanted.intersection(self._adopted)
+
+    def start(self, setup: Setup) -> None:
+        self._packed = pack(setup, self._options)
+
+    @property
+    def size(self) -> int:
+        return self._options.workers or _TASKS_OF_A_SEARCH if self._is_adaptive else 1
+
+    @property
+    def room(self) -> int:
+        return (
+            max(self.size - len(self._followed) - len(self._unqueued), 0)
+            if self._is_adaptive
+            else sys.maxsize
+        )
+
+    def submit(self, task: Task) -> None:
+        if new := [trial for trial in task.trials if trial.id not in self._adopted]:
+            self._unqueued.append(new)
+        for trial in task.trials:
+            if adopted := self._adopted.pop(trial.id, None):
+                if not adopted.trials:
+                    self._followed.append(adopted)
+                adopted.trials[trial.id] = trial
+
+    def _queue(self, batches: list[list[Trial]]) -> None:
+        options, limit = self._options, commands.array_limit()
+        if size := options.trials_per_task:
+            trials = [trial for batch in batches for trial in batch]
+            batches = [trials[start : start + size] for start in range(0, len(trials), size)]
+        sources = self._ledger / f"sources-{hashlib.sha256(self._packed).hexdigest()[:16]}.pickle"
+        if not self._names:
+            write_bytes(sources, self._packed)
+        sbatch = self._sbatch
+        for start in range(0, len(batches), limit):
+            part = batches[start : start + limit]
+            folder = self._ledger / f"{sbatch.get('job_name', 'launcher')}-{uuid.uuid4().hex[:12]}"
+            write_manifest(folder, part)
+            function = functools.partial(run_task, folder, sources, replace(options, slurm=None))
+            self._names.append(folder.name)  # Before Slurm hears of it, so that it can always be cancelled.
+            try:
+                job = commands.submit_array(
+                    folder, function, list(enumerate(map(sendable, part))), sbatch, options.workers
+                )
+            except UsageError as error:
+                if not start:
+                    remove(folder)
+                    self._names.pop()
+                    raise
+                raise OSError(
+                    f"{error}\n{start} of {len(batches)} tasks are queued, and a larger --trials_per_task "
+                    f"makes fewer. {options.how_to_go_on}"
+                ) from None
+            if options.workers:  # Slurm's cap is per array, so they take turns.
+                sbatch = _after(job, self._sbatch)
+            for index, batch in enumerate(part):
+                id, own = f"{job}_{index}" if len(part) > 1 else job, {trial.id: trial for trial in batch}
+                self._followed.append(_SlurmTask(folder, index, id, own, Report(folder, index)))
+            say(f"Submitted Slurm job {job}: {len(part)} task{'s' * (len(part) > 1)}, with logs in {folder}")
+
+    def poll(self, timeout: float) -> list[Event]:
+        batches, self._unqueued = self._unqueued, []
+        if batches:
+            self._queue(batches)
+        self.close()
+        # The controller serves everyone, so a long sweep asks seldom.
+        now, (shortest, longest) = time.monotonic(), _SECONDS_BETWEEN_POLLS
+        if self._options.detach or now - self._polled < min(max((now - self._start) / 30, shortest), longest):
+            time.sleep(timeout)
+            return []
+        self._polled = now
         try:
-            job = commands.submit_array(
-                folder, function, list(enumerate(map(sendable, part))), own, control.workers
-            )
-        except UsageError as error:
-            if not watched:
-                remove(folder)
-                raise
-            raise OSError(
-                f"{error}\n{len(watched)} of {len(batches)} tasks are queued, and a larger --trials_per_task "
-                f"makes fewer. {control.how_to_go_on}"
-            ) from None
-        for index, batch in enumerate(part):
-            id = f"{job}_{index}" if len(part) > 1 else job
-            watched.append(
-                _Watched(folder, index, id, {trial.id: trial for trial in batch}, Report(folder, index))
-            )
-        say(f"Submitted Slurm job {job}: {len(part)} task{'s' * (len(part) > 1)}, with logs in {folder}")
-    return watched
+            queue = commands.queued({task.folder.name for task in self._followed})
+        except OSError as error:
+            return [Notice(f"{error}. Still trying.")]
+        events = [
+            event
+            for task in self._followed
+            for event in self._news(task, queue.get((task.folder.name, task.index)))
+        ]
+        self._followed = [task for task in self._followed if task.trials]
+        return [replace(event, final=True) if isinstance(event, Finished) else event for event in events]
 
+    def _news(self, task: _SlurmTask, entry: commands.Queued | None) -> list[Event]:
+        was_missed, task.missed = task.missed, entry is None
+        if entry and entry.state == "PENDING":
+            return [Requeued(tuple(task.trials))]
+        events = []
+        for line in task.report.read():
+            if event := as_event(line, task.trials):
+                events.append(event)
+            if isinstance(event, Finished):
+                del task.trials[event.trial.id]
+        # Not at the first miss, since a network file system may be late with the task's last lines.
+        if task.missed and was_missed:
+            events += [self._lost(task, trial) for trial in task.trials.values()]
+            task.trials = {}
+        return events
 
-def _hear(task: _Watched, progress: Progress) -> None:
-    for line in task.report.read():
-        event = as_event(line, task.trials)
-        if isinstance(event, Notice):
-            progress.say_once(event.text)
-        elif isinstance(event, Started):
-            progress.started(event.id)
-        elif isinstance(event, Finished):
-            del task.trials[event.trial.id]
-            progress.finished(event, retrying=False)
-
-
-def _account(task: _Watched, output_dir: Path, progress: Progress) -> None:
-    """Settles the trials of a task that has left the queue without a word about them."""
-    cause = (
-        f"Slurm task {task.id} was cancelled, could not start, or lost its node or its memory. "
-        f"Its log is in {task.folder}"
-    )
-    for trial in task.trials.values():
-        folder = output_dir / trial.id
+    def _lost(self, task: _SlurmTask, trial: Trial) -> Finished:
+        """For a trial whose task has left the queue without reporting it."""
+        cause = (
+            f"Slurm task {task.id} was cancelled, could not start, or lost its node or its memory. "
+            f"Its log is in {task.folder}"
+        )
+        folder = self._output_dir / trial.id
         record = record_lost(folder, "killed", cause) or earlier_record(folder)
         if record and record.get("attempt") != trial.replaces:
             event = Finished.of(trial, record)
-            progress.finished(replace(event, cause=event.cause or cause), retrying=False)
-        else:
-            progress.finished(Finished(trial, "not run", cause=cause), retrying=False)
-    task.trials = {}
+            return replace(event, cause=event.cause or cause)
+        return Finished(trial, "not run", cause=cause)
 
-
-def _follow(watched: list[_Watched], output_dir: Path, progress: Progress, stop: Callable[[], bool]) -> None:
-    start = time.monotonic()
-    shortest, longest = _SECONDS_BETWEEN_POLLS
-    while (watched := [task for task in watched if task.trials]) and not stop():
-        # The controller serves everyone, so a long sweep asks seldom.
-        time.sleep(min(max((time.monotonic() - start) / 30, shortest), longest))
-        try:
-            queue = commands.queued({task.folder.name for task in watched})
-        except OSError as error:
-            progress.say_once(f"{error}. Still trying.")
-            continue
-        for task in watched:
-            entry = queue.get((task.folder.name, task.index))
-            if entry and entry.state == "PENDING":
-                progress.running.difference_update(task.trials)
-            else:
-                _hear(task, progress)
-            # Not at once, since a network file system may be late with the task's last lines.
-            if entry is None and task.missed:
-                _account(task, output_dir, progress)
-            task.missed = entry is None
-
-
-def _cancel(names: list[str]) -> None:
-    with signals.held():
-        for name in reversed(names):  # A later array may be waiting for an earlier one to end.
+    def cancel(self) -> None:
+        for name in reversed(self._names):  # A later array may be waiting for an earlier one to end.
             try:
                 commands.cancel(name)
             except OSError as error:
                 say(f"{error}. Cancel the jobs with: scancel --name {name}")
+        if self._names:
+            say("Cancelled what this command submitted.")
 
-
-def sweep_on_slurm(setup: Setup, plan: SweepPlan, control: SweepOptions, said: list[str]) -> Outcome:
-    output_dir, ledger = as_path(setup.output_dir), ledger_folder(setup.output_dir)
-    names: list[str] = []
-    try:
-        with contextlib.ExitStack() as stack:
-            if plan.trials and not control.dry_run:
-                writable_output_dir(output_dir)
-                stack.enter_context(_sole_submitter(ledger))
-            watched = _already_queued(ledger, plan) if plan.trials else []
-            _drop_just_done(plan, output_dir)
-            announce(plan, setup.output_dir, dry_run=control.dry_run)
-            if plan.trials and not control.dry_run:
-                watched += _submit(setup, plan.trials, control, ledger, names)
-        if control.dry_run or control.detach:
-            if watched and control.detach and control.rerun != "all":  # That would submit them again.
-                say("The same command without --detach waits for them.")
-            return Outcome(list(plan.points), True)
-        with Progress(sum(len(task.trials) for task in watched), output_dir, said=said) as progress:
-            _follow(watched, output_dir, progress, lambda: control.fail_fast and progress.failed > 0)
-    except KeyboardInterrupt:
-        try:
-            _cancel(names)
-        finally:
-            say(f"Interrupted, and cancelled what this command submitted. {control.how_to_go_on}")
-        raise
-    if unfinished := progress.total - progress.done - progress.failed:
-        _cancel(names)
-        say(f"--fail_fast: stopped with {unfinished} of {progress.total} unfinished.")
-    return Outcome(list(plan.points), not progress.failed)
+    def close(self) -> None:
+        """What is queued stays so."""
+        if self._lock:
+            self._lock.release()
+        self._lock = None

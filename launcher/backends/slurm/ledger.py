@@ -53,7 +53,7 @@ def read_manifest(folder: Path) -> list[list[str]]:
 
 
 class Report:
-    """The lines of one task. Only the task writes them, in each of its stints."""
+    """The lines of one task. Only the task writes them, also after it is requeued."""
 
     def __init__(self, folder: Path, index: int) -> None:
         self._path = folder / f"{index}.jsonl"

@@ -1,5 +1,6 @@
 """One task of a Slurm array: a small local sweep that requeues itself when its time is up."""
 
+import contextlib
 import os
 import signal
 import time
@@ -8,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from launcher.backends.local import WorkerPool
+from launcher.backends.local import LocalBackend
 from launcher.backends.slurm import commands
 from launcher.backends.slurm.ledger import Report, read_manifest
 from launcher.backends.source_bundle import unpacked
@@ -18,11 +19,14 @@ from launcher.runs.events import Finished
 from launcher.runs.record import RECORD
 from launcher.runs.spec import Trial
 from launcher.storage.files.paths import as_path, is_remote, list_names
-from launcher.sweeps.loop import Dispatcher
+from launcher.sweeps.loop import SweepLoop
 from launcher.sweeps.options import SweepOptions
+from launcher.sweeps.planner import Planner
 from launcher.sweeps.progress import Progress
+from launcher.sweeps.sampler import FixedSampler
 
-_MOST_BARREN_STINTS = 3
+_MOST_IDLE_STARTS = 3
+"""How often in a row a task may reach its time limit without saving anything."""
 _SECONDS_FOR_A_SIGNAL = 0.5
 _WRITTEN_ANYWAY = (
     RECORD,
@@ -55,7 +59,7 @@ class _Reporter(Progress):
         super().__init__(total, output_dir)
         self._report, self._signals = report, signals
         self.begun: set[str] = set()
-        self.ended: set[str] = set()
+        self.reported: set[str] = set()
 
     def started(self, id: str) -> None:
         super().started(id)
@@ -74,12 +78,12 @@ class _Reporter(Progress):
                 return
         super().finished(event, retrying=retrying)
         if not retrying:
-            self.ended.add(event.trial.id)
+            self.reported.add(event.trial.id)
             self._report.finished(event)
 
 
 def _left(trials: Sequence[Trial], lines: list[dict[str, Any]], output_dir: Path) -> list[Trial]:
-    """The trials that earlier stints of this task did not end. One that they began goes on from its checkpoint."""
+    """The trials that earlier starts of this task did not end. One that they began goes on from its checkpoint."""
     begun, ended = (
         {line["id"] for line in lines if line["kind"] == kind} for kind in ("started", "finished")
     )
@@ -112,7 +116,7 @@ def _requeue(folder: Path, index: int) -> None:
         commands.requeue(task.id)
 
 
-def run_task(folder: Path, sources: Path, control: SweepOptions, batch: tuple[int, Sequence[Trial]]) -> None:
+def run_task(folder: Path, sources: Path, options: SweepOptions, batch: tuple[int, Sequence[Trial]]) -> None:
     signals = _Signals()
     index, trials = batch
     report = Report(folder, index)
@@ -123,28 +127,31 @@ def run_task(folder: Path, sources: Path, control: SweepOptions, batch: tuple[in
             lines = report.read()
             left = _left(trials, lines, output_dir)
             before = {trial.id: _saved(output_dir / trial.id) for trial in left}
-            reporter, pool = _Reporter(len(left), output_dir, report, signals), WorkerPool([worker])
-            dispatcher = Dispatcher(pool, reporter, retries=control.retries)
-            dispatcher.add(control.tasks(left, 1))
-            try:
-                while dispatcher.unfinished and not signals.received():
-                    dispatcher.step()
-            finally:
-                pool.close()
+            reporter = _Reporter(len(left), output_dir, report, signals)
+            with contextlib.closing(LocalBackend([worker], reporter.say_once)) as backend:
+                planner = Planner(worker.setup, options, backend.check, backend)
+                if options.fuse:  # To learn the groups.
+                    planner.identify([trial.point for trial in left])
+                loop = SweepLoop(
+                    FixedSampler(planner, left), backend, reporter, replace(options, fail_fast=False)
+                )
+                loop.run(leave=signals.received)
     except (UsageError, OSError) as error:
         report.write("notice", text=f"A Slurm task cannot run its trials: {error}")
         raise
 
-    left = [trial for trial in left if trial.id not in reporter.ended]
+    left = [trial for trial in left if trial.id not in reporter.reported]
     if not left:
         return
     if signal.SIGTERM not in signals.received():
-        advanced = bool(reporter.ended) or any(_saved(output_dir / id) - before[id] for id in reporter.begun)
+        advanced = bool(reporter.reported) or any(
+            _saved(output_dir / id) - before[id] for id in reporter.begun
+        )
         report.write("time_limit", advanced=advanced)
-        stints = [*(line["advanced"] for line in lines if line["kind"] == "time_limit"), advanced]
-        if len(stints) >= _MOST_BARREN_STINTS and not any(stints[-_MOST_BARREN_STINTS:]):
+        progress = [*(line["advanced"] for line in lines if line["kind"] == "time_limit"), advanced]
+        if len(progress) >= _MOST_IDLE_STARTS and not any(progress[-_MOST_IDLE_STARTS:]):
             cause = (
-                f"its Slurm task reached the time limit {_MOST_BARREN_STINTS} times in a row with no new checkpoint. "
+                f"its Slurm task reached the time limit {_MOST_IDLE_STARTS} times in a row with no new checkpoint. "
                 "Raise the time in --slurm, or save checkpoints."
             )
             for trial in left:

@@ -5,16 +5,16 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from launcher.backends.machine import MachineShare
-from launcher.backends.worker.messages import Check, Checked, Idle, Load, Loaded, Preparing, Refused
+from launcher.backends.worker.messages import Check, Checked, Idle, JobFiles, Load, Loaded, Refused
 from launcher.backends.worker.process import Process, describe_exit
 from launcher.errors import UsageError
 from launcher.job.process import signals
-from launcher.runs.events import Event, Finished, Notice, Returned, Started, Task
+from launcher.runs.events import Event, Finished, Notice, Preparing, Returned, Started, Task
 from launcher.runs.folder import LOCK, LOG, record_lost
 from launcher.runs.record import RECORD
 from launcher.runs.spec import Setup, Trial
@@ -25,7 +25,7 @@ from launcher.storage.files.paths import as_path, is_remote
 _SECONDS_TO_STOP = 1.2
 _SECONDS_TO_EXIT = 10
 _SECONDS_TO_RECORD = 1
-_MOST_BARREN_DEATHS = 4
+_MOST_DEATHS_BEFORE_A_TRIAL = 4
 
 
 class Worker:
@@ -54,10 +54,11 @@ class Worker:
         self._open: dict[str, Trial] = {}
         self._started: dict[str, float] = {}
         self._task = Task(())
-        self._fused: set[str] = set()
-        """The started trials that are in a compiled program, where a crash may be another's."""
+        self._in_batch: set[str] = set()
         self._preparing: float | None = None
-        self._barren_deaths = 0
+        """Since when the process works for the whole task."""
+        self._notice_if_lost = ""
+        self._deaths_before_a_trial = 0
         self._has_worked = False
         self._leaving: float | None = None
         """When a process that was told to exit is killed. Until it is gone it may hold the device."""
@@ -74,30 +75,37 @@ class Worker:
             self._process.send(Load(self.setup))
 
     def use(self, setup: Setup) -> None:
-        """Goes on with the setup that planning has settled."""
+        """Goes on with the setup that `LocalBackend.resolve` has made."""
         self.setup = setup
         if self._process:
             self._loads += 1
             self._process.send(Load(setup))
 
-    def check(self, request: Check) -> tuple[Checked, list[str]]:
-        """The answer, and any warnings. Blocks."""
-        notices: list[str] = []
+    def load(self, warn: Callable[[str], None]) -> JobFiles:
+        """Waits for the first import of the job."""
+        return self._await(Loaded, None, warn).found
+
+    def check(self, request: Check, warn: Callable[[str], None]) -> list[tuple[str, str]]:
+        return self._await(Checked, request, warn).points
+
+    def _await(self, answer: type, request: Check | None, warn: Callable[[str], None]) -> Any:
+        """Sends `request` once the job is loaded, again to a new process if this one ends, and waits."""
         while True:
             self.start()
             assert self._process is not None
-            sent = False
+            unsent = request
             try:
                 while True:
-                    if not self._loads and not sent:
-                        sent = True
-                        self._process.send(request)
-                    message = self._process.connection.recv()
-                    if isinstance(message, Checked):
-                        return message, notices
-                    notices += [event.text for event in self._heard(message) if isinstance(event, Notice)]
+                    if unsent and not self._loads:
+                        self._process.send(unsent)
+                        unsent = None
+                    for event in self._handle(message := self._process.connection.recv()):
+                        if isinstance(event, Notice):
+                            warn(event.text)
+                    if isinstance(message, answer):
+                        return message
             except (EOFError, OSError):
-                self._bury()
+                self._lost()
 
     def submit(self, task: Task) -> None:
         self.start()
@@ -111,7 +119,7 @@ class Worker:
             self._process.send(self._unsent)
             self._unsent = None
 
-    def _heard(self, message: Any) -> list[Event]:
+    def _handle(self, message: Any) -> list[Event]:
         if isinstance(message, Refused):
             if not self._has_worked or not self.working:
                 raise UsageError(message.message)
@@ -126,7 +134,7 @@ class Worker:
             self._send_task()
             return []
         if isinstance(message, Preparing):
-            self._preparing = time.monotonic()
+            self._preparing, self._notice_if_lost = time.monotonic(), message.notice
             return []
         if isinstance(message, Idle):
             self._isolate |= message.isolate
@@ -136,15 +144,15 @@ class Worker:
                 self._leaving = time.monotonic() + _SECONDS_TO_EXIT
             return []
         if isinstance(message, Started):
-            self._barren_deaths, self._preparing, self._has_worked = 0, None, True
+            self._deaths_before_a_trial, self._preparing, self._has_worked = 0, None, True
             self._started[message.id] = time.monotonic()
-            if message.fused:
-                self._fused.add(message.id)
+            if message.in_batch:
+                self._in_batch.add(message.id)
         elif isinstance(message, Finished | Returned):
             for trial in [message.trial] if isinstance(message, Finished) else message.trials:
                 del self._open[trial.id]
                 self._started.pop(trial.id, None)
-                self._fused.discard(trial.id)
+                self._in_batch.discard(trial.id)
         return [message]
 
     def events(self) -> list[Event]:
@@ -155,42 +163,42 @@ class Worker:
                 # A forked child of the job can keep the connection open after the worker has died.
                 dead = self._process.popen.poll() is not None
                 if self._process.connection.poll():
-                    events += self._heard(self._process.connection.recv())
+                    events += self._handle(self._process.connection.recv())
                 elif dead:
                     raise EOFError
                 else:
                     break
         except (EOFError, OSError):
-            return events + self._bury()
+            return events + self._lost()
         if self._leaving is not None and time.monotonic() > self._leaving:
-            return events + self._bury("it did not exit")
+            return events + self._lost("it did not exit")
         since = min(self._started.values(), default=self._preparing)
         if self._timeout and since is not None and time.monotonic() - since > self._timeout:
-            events += self._bury(f"it ran past the --timeout of {self._timeout:g} s")
+            events += self._lost(f"it ran past the --timeout of {self._timeout:g} s")
         return events
 
-    def _bury(self, cause: str | None = None) -> list[Event]:
+    def _lost(self, cause: str | None = None) -> list[Event]:
         assert self._process is not None
         status, output = self._process.end(0 if cause else 1)
         self._process, self._unsent, self.busy = None, None, False
         if self._leaving is not None:
             self._leaving = None
             return []
-        self._barren_deaths += not self._started and self._preparing is None
-        if self._barren_deaths >= _MOST_BARREN_DEATHS:
+        self._deaths_before_a_trial += not self._started and self._preparing is None
+        if self._deaths_before_a_trial >= _MOST_DEATHS_BEFORE_A_TRIAL:
             last = output[-4000:].decode(errors="replace")
             raise UsageError(
                 f"The worker keeps dying before any trial: {describe_exit(status)}.\n{last}".rstrip()
             )
-        return self._account("killed", cause or describe_exit(status), output)
+        return self._record_lost_trials("killed", cause or describe_exit(status), output)
 
-    def _account(self, status: str, cause: str | None, output: bytes) -> list[Event]:
+    def _record_lost_trials(self, status: str, cause: str | None, output: bytes) -> list[Event]:
         """Settles the trials that the process took with it."""
         events: list[Event] = []
         for id in self._started:
             trial = self._open.pop(id)
-            # Each of a fused batch runs again the ordinary way, where only the guilty one fails.
-            again = id in self._fused
+            # Each trial of a batch runs again by itself, so that only the guilty one fails.
+            again = id in self._in_batch
             ending = ("interrupted", None) if again else (status, cause)
             try:
                 folder = as_path(self.setup.output_dir) / id
@@ -203,17 +211,14 @@ class Worker:
             if gone:  # The store cannot be reached, or the job has emptied its own folder.
                 events.append(Finished(trial, status, trial.replaces, cause))
             elif record is None or (again and record["status"] == "interrupted"):
-                events.append(Returned((trial,), busy=record is None))
+                events.append(Returned.singly([trial], busy=record is None))
             else:
                 events.append(Finished.of(trial, record))
-        if rest := tuple(self._open.values()):
-            fuse = self._task.fuse and self._preparing is None
-            events.append(Returned(rest, tasks=(replace(self._task, trials=rest),) if fuse else ()))
-            if self._preparing is not None:
-                events.append(
-                    Notice(f"--fuse: trials run the ordinary way, because while fusing them {cause}.")
-                )
-        self._open, self._started, self._fused, self._preparing = {}, {}, set(), None
+        if (rest := tuple(self._open.values())) and self._preparing is None:
+            events.append(Returned((replace(self._task, trials=rest),)))
+        elif rest:
+            events += [Returned.singly(rest), Notice(f"{self._notice_if_lost} {cause}.")]
+        self._open, self._started, self._in_batch, self._preparing = {}, {}, set(), None
         return events
 
 
@@ -243,7 +248,9 @@ def stop(workers: Iterable[Worker], *, hurry: bool) -> None:
         worker._process, worker._leaving, worker.busy = None, None, False
         worker._started = dict.fromkeys(worker._open, 0)  # Word of a start may not have been read yet.
         recorders.append(
-            threading.Thread(target=worker._account, args=("interrupted", None, output), daemon=True)
+            threading.Thread(
+                target=worker._record_lost_trials, args=("interrupted", None, output), daemon=True
+            )
         )
         recorders[-1].start()
     # A store that does not answer must not hold up Ctrl-C. A record that is left reads as `killed`.

@@ -1,10 +1,10 @@
-"""The messages between a worker process and its owner, beside the tasks and events of `interface`."""
+"""The messages between a worker process and its owner, beside tasks and events."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from launcher.runs.spec import Setup
+from launcher.runs.spec import Job, Setup
 
 
 @dataclass(frozen=True)
@@ -15,8 +15,20 @@ class Load:
 
 
 @dataclass(frozen=True)
+class JobFiles:
+    """What only importing the job can tell. The fields are those of `Setup`."""
+
+    job: Job
+    gin_texts: Mapping[tuple[str, str], tuple[str, str]]
+    modules: Mapping[str, str]
+    launch: Mapping[str, Any]
+    sources: Mapping[str, bytes]
+
+
+@dataclass(frozen=True)
 class Loaded:
-    pass
+    found: JobFiles | None
+    """None if the setup had it all."""
 
 
 @dataclass(frozen=True)
@@ -24,24 +36,19 @@ class Check:
     """Check these points. Answered by `Checked` or `Refused`."""
 
     points: Sequence[Mapping[str, Any]]
-    wants_setup: bool = False
+    groups: bool
+    """Whether to find out which of them can be fused."""
 
 
 @dataclass(frozen=True)
 class Checked:
-    ids: list[str]
-    setup: Setup | None
-    """With the job located, and the files that loading it has read."""
+    points: list[tuple[str, str]]
+    """The id and the group of each."""
 
 
 @dataclass(frozen=True)
 class Refused:
     message: str
-
-
-@dataclass(frozen=True)
-class Preparing:
-    """Until the next trial starts, the process works for a whole fused task: it traces, compiles or checks."""
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ import gin
 
 from launcher.config import registry
 from launcher.errors import UsageError
+from launcher.job.code import old_pickles
 from launcher.job.code.locate import imports_safely, job_of, lookup
 from launcher.job.code.user_files import CACHE_TYPE, is_user_file, module_file
 from launcher.runs.spec import Job
@@ -110,7 +111,7 @@ def unpack(shipped: bytes) -> Callable[..., Any]:
     with registry.redefinable():
         for module in modules:
             importlib.import_module(module)
-        function, registrations, constants = pickle.loads(payload)
+        function, registrations, constants = old_pickles.loads(payload)
         for target, name, options, in_place in registrations:
             if registry.matching(f"{options['module']}.{name}"):
                 continue

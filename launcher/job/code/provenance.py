@@ -8,7 +8,9 @@ import subprocess
 import sys
 from typing import Any
 
+from launcher.jax_compat import internals
 from launcher.job.code.user_files import module_file, site_folder
+from launcher.job.process.state import environment
 
 NUMERIC_SETTINGS = (
     "jax_default_matmul_precision",
@@ -80,20 +82,15 @@ def _device_variables(environment: tuple[tuple[bytes, bytes], ...]) -> dict[str,
     return {name: value for name, value in variables.items() if is_device_variable(name)}
 
 
-def environment() -> dict[bytes, bytes]:
-    """A copy, made in a hundredth of the time that `os.environ.copy` takes."""
-    return os.environ._data.copy()  # type: ignore[attr-defined]
-
-
 def device_variables() -> dict[str, str]:
     return _device_variables(tuple(environment().items()))
 
 
 def process_facts() -> dict[str, Any]:
     """Facts of this process as it is now. JAX is neither imported nor started for their sake."""
-    jax, bridge = sys.modules.get("jax"), sys.modules.get("jax._src.xla_bridge")
+    jax: Any = sys.modules.get("jax")
     settings = jax.config.values if jax else {}
-    devices = jax.devices() if jax and bridge and bridge.backends_are_initialized() else []
+    devices = jax.devices() if internals.has_started() else []
     return {
         "host": platform.node(),
         "pid": os.getpid(),

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
+from launcher.jax_compat import internals
 from launcher.job.process import references
 from launcher.storage.metrics.run_log import fetch_logged_arrays
 
@@ -73,7 +74,7 @@ class JobBuffers:
         held = _new_ids(self._before) - abandoned
         if not held:
             return 0
-        live = _live_arrays()
+        live = internals.live_arrays()
         old = _memory_of(array for array in live if id(array) in self._before._arrays)
         new = _memory_of(array for array in live if id(array) in held)
         return sum(size for address, size in new.items() if address not in old)
@@ -112,30 +113,24 @@ def job_buffers(user_modules: Callable[[], Iterable[ModuleType]]) -> Iterator[Jo
         raise
     finally:
         # A queued computation may have no address until it runs, and Ctrl-C must not wait for that.
-        if not interrupted or all(map(_is_ready, _live_arrays())):
+        if not interrupted or all(map(_is_ready, internals.live_arrays())):
             buffers._delete_abandoned()
 
 
-def _live_arrays() -> list[Any]:
-    """The arrays of every platform. `jax.live_arrays` lists those of one, and starts the backends."""
-    bridge = sys.modules.get("jax._src.xla_bridge")
-    if bridge is None or not bridge.backends_are_initialized():
-        return []
-    return [array for backend in bridge.backends().values() for array in backend.live_arrays()]
-
-
 def live_bytes() -> int:
-    return sum(array.nbytes for array in _live_arrays())
+    return sum(array.nbytes for array in internals.live_arrays())
 
 
 def _snapshot(only: set[int] | None = None) -> BufferIdSet:
     arrays = BufferIdSet()
-    arrays._arrays.update((id(array), array) for array in _live_arrays() if only is None or id(array) in only)
+    arrays._arrays.update(
+        (id(array), array) for array in internals.live_arrays() if only is None or id(array) in only
+    )
     return arrays
 
 
 def _new_ids(before: BufferIdSet) -> set[int]:
-    return set(map(id, _live_arrays())).difference(before._arrays)
+    return set(map(id, internals.live_arrays())).difference(before._arrays)
 
 
 def _arrays_in(value: Any) -> list[Any]:
@@ -143,12 +138,13 @@ def _arrays_in(value: Any) -> list[Any]:
 
     Following references, and not only pytree nodes, also opens typed keys, `jax.Ref`s and plain objects.
     """
-    module = sys.modules.get("jax._src.array")
-    if module is None:
+    if (kind := internals.array_type()) is None:
         return []
-    if type(value) is module.ArrayImpl:
-        return [value]
-    return [part for part in references.reachable([value]) if type(part) is module.ArrayImpl]
+    return (
+        [value]
+        if type(value) is kind
+        else [part for part in references.reachable([value]) if type(part) is kind]
+    )
 
 
 def _finish_effects() -> None:
@@ -158,8 +154,7 @@ def _finish_effects() -> None:
     try:
         jax.effects_barrier()
     except Exception as error:
-        # JAX keeps the failed token, and would raise this again from every later ordered effect.
-        sys.modules["jax._src.dispatch"].runtime_tokens.clear()
+        internals.forget_failed_effects()
         logging.getLogger("launcher").warning("A JAX computation with side effects failed: %s", error)
 
 
@@ -175,7 +170,7 @@ def _memory_of(arrays: Iterable[Any]) -> dict[int, int]:
     sizes = {}
     for array in arrays:
         try:
-            shards = [array] if len(array.sharding.device_set) == 1 else array._arrays
+            shards = [array] if len(array.sharding.device_set) == 1 else internals.shards(array)
             sizes.update({shard.unsafe_buffer_pointer(): shard.nbytes for shard in shards})
         except (RuntimeError, ValueError):  # The result of a failed computation has no address.
             sizes[0] = 0
@@ -186,7 +181,7 @@ def _delete(ids: set[int]) -> None:
     """Deletes the arrays with these ids, except those that share memory with an array that stays."""
     if not ids:
         return
-    live = _live_arrays()
+    live = internals.live_arrays()
     in_use = set(_memory_of(array for array in live if id(array) not in ids))
     doomed = [(array, _memory_of([array])) for array in live if id(array) in ids]
     # A sharded array that stays for the sake of one shard needs the others too, and so spares their aliases.

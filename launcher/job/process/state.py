@@ -19,7 +19,7 @@ import numpy as np
 from absl import flags
 
 from launcher.config import registry
-from launcher.job.code.provenance import environment
+from launcher.jax_compat import internals
 
 ABSENT: Any = object()
 State = dict[str, Mapping[Any, Any]]
@@ -40,6 +40,11 @@ class _Table(NamedTuple):
 def _attribute(module: str, name: str) -> Any:
     """None until the module has been imported far enough."""
     return getattr(sys.modules.get(module), "__dict__", {}).get(name)
+
+
+def environment() -> dict[bytes, bytes]:
+    """A copy, made in a hundredth of the time that `os.environ.copy` takes."""
+    return os.environ._data.copy()  # type: ignore[attr-defined]
 
 
 def _mapping(find: Callable[[], Any]) -> _Table:
@@ -140,11 +145,6 @@ def _umask() -> int:
     return mask
 
 
-def _mesh() -> Any:
-    mesh = sys.modules["jax._src.mesh"].get_concrete_mesh()
-    return None if mesh is None or mesh.empty else mesh
-
-
 _SETTINGS: dict[str, tuple[str, Callable[[], Any], Callable[[Any], Any]]] = {
     "the working directory": ("os", os.getcwd, os.chdir),
     "the umask": ("os", _umask, os.umask),
@@ -159,7 +159,7 @@ _SETTINGS: dict[str, tuple[str, Callable[[], Any], Callable[[Any], Any]]] = {
     ),
     "the print options": ("numpy", np.get_printoptions, lambda options: np.set_printoptions(**options)),
     "NumPy's error handling": ("numpy", np.geterr, lambda handling: np.seterr(**handling)),
-    "the mesh": ("jax", _mesh, lambda mesh: sys.modules["jax"].set_mesh(mesh)),
+    "the mesh": ("jax", internals.mesh, lambda mesh: sys.modules["jax"].set_mesh(mesh)),
     "torch's default type": (
         "torch",
         lambda: sys.modules["torch"].get_default_dtype(),

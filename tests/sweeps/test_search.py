@@ -165,7 +165,7 @@ def test_a_mistyped_metric_stops_the_search_early_and_loses_nothing(project, cap
         ({"search": "lr: 0.1"}, "--search: lr: expected uniform"),
         ({"search": "lrr: uniform(0, 1)"}, "no parameter 'lrr'"),
         ({"shard": "0/2"}, "cannot be split"),
-        ({"backend": "slurm"}, "queues them all at once"),
+        ({"backend": "slurm", "detach": True}, "queues them all at once"),
     ],
 )
 def test_a_search_that_cannot_work_is_refused_before_anything_runs(project, keywords, message):

@@ -1,0 +1,68 @@
+"""JAX's state, read without importing JAX or starting its backend: a job may want to configure it first."""
+
+import sys
+from typing import Any
+
+
+class UnsupportedJax(Exception):
+    """The installed JAX lacks a private name that the launcher uses."""
+
+
+def is_imported() -> bool:
+    jax = sys.modules.get("jax")
+    return jax is not None and not getattr(jax.__spec__, "_initializing", False)
+
+
+def private(path: str) -> Any:
+    """The object at `jax._src.<path>`. JAX must be imported."""
+    found = sys.modules["jax"]
+    try:
+        for name in ("_src", *path.split(".")):
+            module = getattr(found, "__name__", "")
+            found = sys.modules.get(f"{module}.{name}") or getattr(found, name)
+    except AttributeError:
+        raise UnsupportedJax(
+            f"JAX {sys.modules['jax'].__version__} has no jax._src.{path}, which launcher needs. "
+            "Upgrade launcher, or install an earlier JAX."
+        ) from None
+    return found
+
+
+def has_started() -> bool:
+    return is_imported() and private("xla_bridge.backends_are_initialized")()
+
+
+def live_arrays() -> list[Any]:
+    """The arrays of every platform. `jax.live_arrays` lists those of one, and starts the backends."""
+    backends = private("xla_bridge.backends")().values() if has_started() else ()
+    return [array for backend in backends for array in backend.live_arrays()]
+
+
+def array_type() -> type | None:
+    """The type of the arrays that own device memory."""
+    return private("array.ArrayImpl") if is_imported() else None
+
+
+def shards(array: Any) -> list[Any]:
+    """Unlike `addressable_shards`, this makes no new arrays."""
+    private("array.ArrayImpl._arrays")
+    return array._arrays
+
+
+def is_tracing() -> bool:
+    return is_imported() and not private("core.trace_state_clean")()
+
+
+def is_distributed() -> bool:
+    return is_imported() and private("distributed.global_state.client") is not None
+
+
+def mesh() -> Any:
+    """What `jax.set_mesh` has set, or None."""
+    found = private("mesh.get_concrete_mesh")() if is_imported() else None
+    return None if found is None or found.empty else found
+
+
+def forget_failed_effects() -> None:
+    """JAX keeps a failed effect's token, and would raise its error again from every later ordered effect."""
+    private("dispatch.runtime_tokens.clear")()

@@ -1,0 +1,154 @@
+"""Runs trials the ordinary way inside a worker, each with a new import of the job, and reports them as events."""
+
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import psutil
+
+from launcher.errors import UsageError
+from launcher.job import cached
+from launcher.job.attempt import AlreadyEnded, Attempt, Busy
+from launcher.job.execute import execute
+from launcher.job.process import signals
+from launcher.job.process.buffers import live_bytes
+from launcher.job.reloader import NeedsNewProcess, Reloader
+from launcher.job.session import Plan
+from launcher.runs.events import Event, Finished, Notice, Preparing, Returned, Started, Task
+from launcher.runs.spec import Trial
+
+_GROWTH_ALLOWED = 400 * 2**20
+_LEAST_SECONDS_OF_SLOW_IMPORTS = 0.25
+_LEAST_SHARE_OF_SLOW_IMPORTS = 0.25
+
+
+class _Growth:
+    """Tells when a worker has grown well past what its first trial needed, on the host or on its device."""
+
+    def __init__(self) -> None:
+        self._process = psutil.Process()
+        self._first: tuple[int, int] | None = None
+
+    def is_excessive(self) -> bool:
+        """Between trials. What `cached` keeps has a bound of its own."""
+        now = self._process.memory_info().rss - cached.kept_bytes(), live_bytes() - cached.kept_bytes()
+        first = self._first = self._first or now
+        return any(
+            size - start > max(_GROWTH_ALLOWED, start // 2) for size, start in zip(now, first, strict=True)
+        )
+
+
+class TrialRunner:
+    """`send` may be called from several threads."""
+
+    def __init__(self, send: Callable[[Event | Preparing], None]) -> None:
+        self.send = send
+        self.job = Reloader(self.say)
+        self._growth = _Growth()
+        self._said: set[str] = set()
+        self._trial_seconds = 0.0
+        self._is_spent = self._has_traced = False
+
+    def say(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self.send(Notice(text))
+
+    @property
+    def is_spent(self) -> bool:
+        """Whether this process must be replaced before the next trial."""
+        return self._is_spent or bool(self.job.obstacle)
+
+    def retire(self) -> None:
+        self._is_spent = True
+
+    def note_trace(self) -> None:
+        """Hears that the job was traced, after which a library may hold a dead tracer."""
+        self._has_traced = True
+
+    def plan(self, trial: Trial) -> Plan:
+        try:
+            plan = self.job.session.plan(trial.point)
+            if plan.id != trial.id:
+                raise UsageError(
+                    "The job's parameters have changed since this sweep was planned. Start it again: finished "
+                    "trials are kept."
+                )
+        except UsageError:
+            self.job.refuse("a later import of the job has other parameters than the first")
+            raise
+        return plan
+
+    def run_task(self, task: Task) -> None:
+        for index, trial in enumerate(task.trials):
+            if self.is_spent or not self.run(trial):
+                return self.send(Returned.singly(task.trials[index:]))
+
+    def begin(self, trial: Trial, plan: Plan, **fields: Any) -> Attempt | None:
+        """Takes the trial's folder, or else reports what became of the trial."""
+        try:
+            attempt = Attempt.begin(self.job.session, plan, trial, **fields)
+        except Busy:
+            self.send(Returned.singly([trial], busy=True))
+        except AlreadyEnded as ended:
+            self.send(Finished.of(trial, ended.record, elsewhere=True))
+        except (OSError, UsageError) as error:
+            self.send(Finished(trial, "failed", trial.replaces, f"its folder cannot be used: {error}"))
+        else:
+            self.send(Started(trial.id, attempt.record["fused"]))
+            return attempt
+        return None
+
+    def run(self, trial: Trial, on_result: Callable[[Any], None] = lambda result: None) -> bool:
+        """Runs one trial the ordinary way. False if it needs a new process."""
+        start = time.monotonic()
+        try:
+            self.job.fresh()
+            plan = self.plan(trial)
+        except NeedsNewProcess:
+            return False
+        with signals.held():
+            if not self._execute(trial, plan, on_result):
+                return True
+        del plan  # It holds values of the job's types.
+        if pyplot := sys.modules.get("matplotlib.pyplot"):
+            pyplot.close("all")
+        self.job.unload()
+        self._is_spent |= self._growth.is_excessive()
+        self._trial_seconds += time.monotonic() - start
+        least = max(_LEAST_SECONDS_OF_SLOW_IMPORTS, _LEAST_SHARE_OF_SLOW_IMPORTS * self._trial_seconds)
+        if self.job.import_seconds > least:
+            self.say(
+                "Each trial imports the job anew, and that takes much of its time. If the import loads or computes "
+                "data, do so in a function with @launcher.cached."
+            )
+        return True
+
+    def _execute(self, trial: Trial, plan: Plan, on_result: Callable[[Any], None]) -> bool:
+        """Reports the trial, and returns whether it was begun."""
+        if (attempt := self.begin(trial, plan)) is None:
+            return False
+        try:
+            outcome = execute(attempt, echo=False, guard=self.job.running, on_result=on_result)
+        except OSError as error:
+            self.send(Finished(trial, "failed", trial.replaces, f"its record cannot be written: {error}"))
+            return True
+        kind = type(outcome.error).__name__
+        # If some library has kept a tracer of ours, that is no fault of this trial either.
+        if isinstance(outcome.error, NeedsNewProcess) or (
+            self._has_traced and kind == "UnexpectedTracerError"
+        ):
+            self._is_spent = True
+            again = replace(trial, replaces=outcome.record["attempt"], resume=attempt.resumes)
+            self.send(Returned.singly([again]))
+        else:
+            self.send(Finished.of(trial, outcome.record, tuple(attempt.remarks())))
+        # After one of these the device may refuse all further work.
+        self._is_spent |= attempt.has_abandoned or kind in (
+            "JaxRuntimeError",
+            "XlaRuntimeError",
+            "MemoryError",
+        )
+        return True
