@@ -1,5 +1,6 @@
 """What of the Slurm backend needs no cluster: its options and its files."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -103,3 +104,14 @@ def test_a_line_cut_short_by_a_kill_spoils_no_other(tmp_path):
     assert reader.read() == [{"kind": "started", "id": "a"}]
     writer.write("started", id="b")
     assert reader.read() == [{"kind": "started", "id": "b"}] and reader.read() == []
+
+
+def test_a_task_that_the_first_release_queued_still_runs_with_its_ids(project):
+    shutil.copytree(GOLDEN / "queued", "queued")
+    as_submitit = (
+        "import pickle\nfunction, batch = pickle.load(open('queued/task.pickle', 'rb'))\nfunction(batch)"
+    )
+    project.python("-P", "-c", as_submitit)
+    runs = launcher.load_runs("runs")
+    assert [[run.id for run in runs]] == read_manifest(Path("queued"))
+    assert [run.metrics for run in runs] == [{"value": 2}, {"value": 4}]
