@@ -1,9 +1,10 @@
-"""The last few states of a long job, and its best.
+"""Saves and restores a job's checkpoints, keeping the latest few and the best.
 
-Each checkpoint is one file, whose name holds all that choosing and pruning need. So there is no index to fall
-out of step with the files, and an object store is asked for nothing but a listing.
+Each checkpoint is one file, and its name holds its serial number, step and metric. Choosing and pruning thus
+need only a listing of the folder, even on an object store, and there is no index that could go stale.
 """
 
+import contextlib
 import dataclasses
 import math
 import operator
@@ -30,7 +31,7 @@ _UNFINISHED = re.compile(r"\.\d+_step.*\.tmp")
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
-    """What `Checkpoints.save` was given."""
+    """A restored checkpoint: the arguments that `Checkpoints.save` was called with."""
 
     step: int
     state: Any
@@ -39,7 +40,7 @@ class Checkpoint:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Entry:
+class _CheckpointFile:
     serial: int
     step: int
     mode: str | None
@@ -81,17 +82,17 @@ class Checkpoints:
         entries = _parse(names)
         if metric is not None:
             self._check_mode(entries)
-        for name in filter(_UNFINISHED.fullmatch, names):  # What a killed save left.
+        for name in filter(_UNFINISHED.fullmatch, names):  # Temporary files of a killed save.
             atomic.remove(self._directory / name)
         serial = entries[-1].serial + 1 if entries else 0
         name = f"{serial:06d}_step{step}{'' if metric is None else f'_{self._mode}{metric!r}'}.h5"
         about = {"step": step, "metric": metric, "rows": rows}
-        encoding.write_trees(
-            self._directory / name, {"tree": state, "metadata": metadata, "checkpoint": about}
-        )
+        trees = {"tree": state, "metadata": metadata, "checkpoint": about}
+        encoding.write_trees(self._directory / name, trees)
 
-        sound = _current([entry for entry in entries if entry.name not in self._damaged] + _parse([name]))
-        kept = {*sound[-self._keep :], *_ranked(sound)[:1]}
+        undamaged = [entry for entry in entries if entry.name not in self._damaged]
+        readable = _newest_per_step(undamaged + _parse([name]))
+        kept = {*readable[-self._keep :], *_ranked(readable)[:1]}
         for entry in entries:
             if entry not in kept:
                 atomic.remove(self._directory / entry.name)
@@ -102,7 +103,7 @@ class Checkpoints:
         """Loads a checkpoint, or returns None if nothing has been saved.
 
         Args:
-            which: 'latest', 'best' or a step. A damaged latest or best gives way to the next, with a warning.
+            which: 'latest', 'best' or a step. If the latest or best is damaged, warns and loads the next.
             like: A template for the state, as in `load_pytree`.
         """
         if not isinstance(which, str):
@@ -111,29 +112,29 @@ class Checkpoints:
             raise UsageError(f"which must be 'latest', 'best' or a step, not {which!r}.")
         while self._directory is not None and (entries := _parse(list_names(self._directory))):
             try:
-                return self._first_sound(self._directory, self._candidates(entries, which), like)
+                return self._first_readable(self._directory, self._candidates(entries, which), like)
             except FileNotFoundError:
-                if entries == _parse(list_names(self._directory)):  # Otherwise the job has just pruned it.
+                if entries == _parse(list_names(self._directory)):  # If not, it was just pruned: retry.
                     raise
         return None
 
-    def _candidates(self, entries: list[_Entry], which: str | int) -> list[_Entry]:
+    def _candidates(self, entries: list[_CheckpointFile], which: str | int) -> list[_CheckpointFile]:
         if which == "latest":
             return entries[::-1]
         if which == "best":
             self._check_mode(entries)
-            if ranked := _ranked(_current(entries)):
+            if ranked := _ranked(_newest_per_step(entries)):
                 return ranked
             raise UsageError(
                 f"No checkpoint in {self._directory} is best: none has a metric other than NaN. "
                 "Pass metric= to save, or restore 'latest'."
             )
-        if found := [entry for entry in _current(entries) if entry.step == which]:
+        if found := [entry for entry in _newest_per_step(entries) if entry.step == which]:
             return found
         steps = sorted({entry.step for entry in entries})
         raise UsageError(f"{self._directory} has no checkpoint of step {which}. It has steps {steps}.")
 
-    def _first_sound(self, directory: Path, candidates: list[_Entry], like: Any) -> Checkpoint:
+    def _first_readable(self, directory: Path, candidates: list[_CheckpointFile], like: Any) -> Checkpoint:
         faults: list[str] = []
         for entry in candidates:
             try:
@@ -149,7 +150,7 @@ class Checkpoints:
             f"No checkpoint could be restored. {' '.join(faults)} To start afresh, move {directory} away."
         )
 
-    def _check_mode(self, entries: list[_Entry]) -> None:
+    def _check_mode(self, entries: list[_CheckpointFile]) -> None:
         if other := {entry.mode for entry in entries} - {None, self._mode}:
             mode = other.pop()
             raise UsageError(
@@ -170,24 +171,23 @@ def _load(path: Path, like: Any) -> Checkpoint:
     return Checkpoint(about["step"], state, about["metric"], metadata)
 
 
-def _parse(names: list[str]) -> list[_Entry]:
-    """The checkpoints among `names`, in the order of their saving."""
-    entries = [
-        _Entry(int(match[1]), int(match[2]), match[3], float(match[4]) if match[4] else None, match[0])
-        for match in map(_NAME.fullmatch, names)
-        if match
-    ]
+def _parse(names: list[str]) -> list[_CheckpointFile]:
+    """The checkpoint files among `names`, oldest first."""
+    entries = []
+    for match in filter(None, map(_NAME.fullmatch, names)):
+        metric = float(match[4]) if match[4] else None
+        entries.append(_CheckpointFile(int(match[1]), int(match[2]), match[3], metric, match[0]))
     return sorted(entries, key=operator.attrgetter("serial"))
 
 
-def _current(entries: list[_Entry]) -> list[_Entry]:
-    """Those that no later checkpoint of the same step replaces."""
+def _newest_per_step(entries: list[_CheckpointFile]) -> list[_CheckpointFile]:
+    """Drops each entry whose step was saved again later."""
     newest = {entry.step: entry for entry in entries}
     return [entry for entry in entries if newest[entry.step] is entry]
 
 
-def _ranked(entries: list[_Entry]) -> list[_Entry]:
-    """Those with a metric, best first. Of equals, the earlier is better."""
+def _ranked(entries: list[_CheckpointFile]) -> list[_CheckpointFile]:
+    """The entries that have a metric, best first. The earlier one wins a tie."""
     scores = {
         entry: entry.metric if entry.mode == "min" else -entry.metric
         for entry in entries
@@ -197,18 +197,14 @@ def _ranked(entries: list[_Entry]) -> list[_Entry]:
 
 
 def _whole_number(value: Any, name: str) -> int:
-    try:
+    with contextlib.suppress(TypeError):
         if not isinstance(value, bool):
             return operator.index(value)
-    except TypeError:
-        pass
     raise UsageError(f"{name} must be an integer, not {value!r}.")
 
 
 def _real_number(value: Any) -> float:
-    try:
+    with contextlib.suppress(TypeError, ValueError):
         if not isinstance(value, str | bytes) and not np.shape(value) and not np.iscomplexobj(value):
             return float(value)
-    except (TypeError, ValueError):
-        pass
     raise UsageError(f"metric must be one real number, not {value!r}.")

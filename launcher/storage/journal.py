@@ -1,4 +1,4 @@
-"""What a job keeps in its folder as it goes: logged metrics and checkpoints."""
+"""Gives a running job its metrics log and its checkpoints, both in the run's folder."""
 
 import functools
 from typing import TYPE_CHECKING
@@ -12,6 +12,8 @@ CHECKPOINTS = "checkpoints"
 
 
 class Journal(RunLog):
+    """What `current_run().log` and `current_run().checkpoints` use."""
+
     @functools.cached_property
     def checkpoints(self) -> "Checkpoints":
         from launcher.storage.checkpoints import Checkpoints

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from launcher.errors import UsageError
-from launcher.storage.files import leases
+from launcher.storage.files import leases, object_store
 from launcher.storage.files.atomic import write_bytes
 from launcher.storage.files.locks import is_locked, try_lock
 from launcher.storage.files.paths import as_path, list_names
@@ -145,12 +145,10 @@ def test_one_of_many_rivals_takes_over_a_dead_lease(tmp_path):
 
 
 def test_the_store_lets_only_the_first_writer_create_a_lease(s3_url):
-    from launcher.storage.files import remote
-
     path = as_path(s3_url) / "lock"
-    remote.create(path, b"first")
+    object_store.create(path, b"first")
     with pytest.raises(FileExistsError):
-        remote.create(path, b"second")
+        object_store.create(path, b"second")
     assert path.read_bytes() == b"first"
 
 

@@ -21,13 +21,7 @@ def path(tmp_path):
     return tmp_path / "log.h5"
 
 
-def listed(tree):
-    if isinstance(tree, dict):
-        return {name: listed(value) for name, value in tree.items()}
-    return tree if isinstance(tree, str) else tree.tolist()
-
-
-def test_appends_stack_and_sets_replace(path):
+def test_appends_stack_and_sets_replace(listed, path):
     buffer = np.zeros(2)
     with H5Logger(path) as logger:
         logger.set_and_write(config={"name": "first", "size": [1, 2, 3]})
@@ -49,14 +43,14 @@ def test_appends_stack_and_sets_replace(path):
         assert (file["inner/loss"].dtype, file["empty"].shape) == (np.float32, (3, 0, 2))
 
 
-def test_the_blacklist_leaves_out_names_and_groups_and_verbose_prints_the_rest(path, capsys):
+def test_the_blacklist_leaves_out_names_and_groups_and_verbose_prints_the_rest(listed, path, capsys):
     with H5Logger(path, blacklist=["grad", "eval/images"], verbose=True) as logger:
         logger.append(grad={"w": object()}, grad_norm=2.5, eval={"images": object(), "hits": np.ones((2, 3))})
     assert listed(h5_to_dict(path)) == {"grad_norm": [2.5], "eval": {"hits": [[[1] * 3] * 2]}}
     assert capsys.readouterr().out == "grad_norm=2.5  eval/hits=float64[2, 3]\n"
 
 
-def test_rows_are_written_when_the_block_fails(path):
+def test_rows_are_written_when_the_block_fails(listed, path):
     with pytest.raises(ZeroDivisionError), H5Logger(path) as logger:
         logger.append(x=1)
         logger.append(x=1 / 0)
@@ -89,7 +83,7 @@ def test_no_earlier_file_is_lost(path):
         ({"y": {"z": 1}, "y/z": 2}, "two values named 'y/z'"),
     ],
 )
-def test_a_refused_row_appends_nothing(path, bad, message):
+def test_a_refused_row_appends_nothing(listed, path, bad, message):
     with H5Logger(path) as logger:
         logger.set(fixed=0)
         logger.append(n=0, x=[1, 2], group={"a": 1}, huge=2**53 + 1)
@@ -206,7 +200,7 @@ def test_rows_survive_a_write_that_fails(path):
     assert h5_to_dict(path.parent / "folder" / "log.h5")["x"][:, 0].tolist() == list(range(8))
 
 
-def test_a_displaced_logger_does_not_mix_its_rows_in(path):
+def test_a_displaced_logger_does_not_mix_its_rows_in(listed, path):
     first = H5Logger(path)
     first.append_and_write(x=1)
     H5Logger(path).append_and_write(x=2)

@@ -51,12 +51,6 @@ def round_trip(file, value, **options):
     return h5_to_dict(load_h5py(file))
 
 
-def listed(tree):
-    if isinstance(tree, dict):
-        return {name: listed(node) for name, node in tree.items()}
-    return tree.tolist() if isinstance(tree, np.ndarray) else tree
-
-
 def golden_value():
     return {
         "loss": 0.25,
@@ -88,7 +82,7 @@ def contents(path):
     return found
 
 
-def test_the_golden_file_reads():
+def test_the_golden_file_reads(listed):
     assert listed(h5_to_dict(GOLDEN)) == {
         "loss": 0.25,
         "name": "naïve",
@@ -156,7 +150,7 @@ def test_scalars_are_0d_arrays_and_keys_keep_their_order(file):
         ({"a/b": 1, "a": {"c": 2}}, {"a": {"b": 1, "c": 2}}),
     ],
 )
-def test_values_survive(file, value, expected):
+def test_values_survive(listed, file, value, expected):
     assert listed(round_trip(file, value)) == expected
 
 
@@ -168,7 +162,7 @@ def test_values_survive(file, value, expected):
         max_leaves=6,
     )
 )
-def test_generated_trees_survive(file, tree):
+def test_generated_trees_survive(listed, file, tree):
     assert listed(round_trip(file, {"tree": tree})) == {"tree": tree}
 
 
@@ -190,7 +184,7 @@ def test_every_value_of_a_narrow_float_is_an_exact_float32(file, name):
         np.testing.assert_array_equal(loaded.astype(np.float64), every.astype(np.float64))
 
 
-def test_narrow_integers_and_keys_are_ordinary_integers(file):
+def test_narrow_integers_and_keys_are_ordinary_integers(listed, file):
     key = jax.random.key(3, impl="rbg")
     value = {"i": np.array([-8, 7], jnp.int4), "u": np.array(15, jnp.uint4), "key": key}
     assert listed(round_trip(file, value)) == {
@@ -201,7 +195,7 @@ def test_narrow_integers_and_keys_are_ordinary_integers(file):
     assert contents(file)["key"][0] == {"key_impl": "rbg"}
 
 
-def test_optax_flax_and_equinox_states_save_under_their_own_names(file):
+def test_optax_flax_and_equinox_states_save_under_their_own_names(listed, file):
     import equinox as eqx
     import optax
     from flax import nnx
@@ -233,7 +227,7 @@ def test_optax_flax_and_equinox_states_save_under_their_own_names(file):
     }
 
 
-def test_a_table_keeps_its_columns_types_and_labels(file):
+def test_a_table_keeps_its_columns_types_and_labels(listed, file):
     import pandas as pd
 
     table = pd.DataFrame({"n": [2**53 + 1, 1], "x": [0.5, 1.5], "s": ["a", "b"]}, index=["p", "q"])
@@ -243,7 +237,7 @@ def test_a_table_keeps_its_columns_types_and_labels(file):
     }
 
 
-def test_labelled_arrays_keep_their_coordinates(file):
+def test_labelled_arrays_keep_their_coordinates(listed, file):
     import xarray as xr
 
     data = xr.Dataset({"loss": ("step", [0.5, 0.25])}, coords={"step": [10, 20]})
@@ -288,12 +282,12 @@ def test_like_scalars_are_packed(file, items, dtype):
         [np.ones(1)] * 2,
     ],
 )
-def test_a_list_that_one_array_would_alter_stays_by_index(file, items):
+def test_a_list_that_one_array_would_alter_stays_by_index(listed, file, items):
     expected = {str(index): listed(item) for index, item in enumerate(items) if item is not None}
     assert listed(round_trip(file, items, pack_lists=True)) == expected
 
 
-def test_jax_scalars_are_packed_and_several_return_values_are_not(file):
+def test_jax_scalars_are_packed_and_several_return_values_are_not(listed, file):
     loaded = round_trip(file, ([jnp.float32(1), jnp.float32(2)], Point(1, 2)), pack_lists=True)
     assert loaded["0"].dtype == np.float32 and listed(loaded) == {"0": [1, 2], "1": {"y": 1, "x": 2}}
     assert save_results(file, (0.5, 0.25), attrs={}).metrics == {"0": 0.5, "1": 0.25}

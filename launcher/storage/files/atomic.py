@@ -1,4 +1,4 @@
-"""File operations that a reader sees whole or not at all, on local disks and object stores."""
+"""Atomic writes, moves and deletes, on local disks and object stores: readers never see half a file."""
 
 import contextlib
 import errno
@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from launcher.storage.files import object_store
 from launcher.storage.files.paths import Location, as_path, is_remote
 
 
@@ -15,15 +16,13 @@ from launcher.storage.files.paths import Location, as_path, is_remote
 def atomic_write(path: Location) -> Iterator[Path]:
     """Yields an empty local file to fill, which takes the place of `path` only if the block succeeds.
 
-    After a power cut `path` holds the old or the new content. `sync_directory` makes it the new.
+    After a power cut, `path` has either the old or the new content. Call `sync_directory` to ensure the new.
     """
     path = as_path(path)
     if is_remote(path):
-        from launcher.storage.files import remote
-
         with _scratch_file() as temporary:
             yield temporary
-            remote.upload(temporary, path)
+            object_store.upload(temporary, path)
         return
 
     with _replacing(path) as (temporary, descriptor):
@@ -34,7 +33,7 @@ def atomic_write(path: Location) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def _replacing(path: Path) -> Iterator[tuple[str, int]]:
-    """Yields the name of a new local file and a descriptor of it, which the block is to sync and close."""
+    """Yields a temporary file's name and descriptor, then renames it to `path`. The caller syncs and closes."""
     # Like open(), write through a symbolic link, where a rename would replace the link.
     target = os.path.realpath(path) if os.path.islink(path) else str(path)
     parent, name = os.path.split(target)
@@ -54,9 +53,7 @@ def _replacing(path: Path) -> Iterator[tuple[str, int]]:
 def write_bytes(path: Location, data: bytes) -> None:
     """Replaces `path` with `data`, atomically."""
     if is_remote(path):
-        from launcher.storage.files import remote
-
-        remote.put(as_path(path), data)
+        object_store.put(as_path(path), data)
         return
     with _replacing(as_path(path)) as (_, descriptor):
         try:
@@ -70,13 +67,11 @@ def write_bytes(path: Location, data: bytes) -> None:
 
 @contextlib.contextmanager
 def local_copy(path: Location) -> Iterator[Path]:
-    """Yields a local file with the content of `path`: the file itself, or a download that the block ends."""
+    """Yields `path` if it is local, and otherwise a temporary download of it."""
     path = as_path(path)
     if is_remote(path):
-        from launcher.storage.files import remote
-
         with _scratch_file() as temporary:
-            remote.download(path, temporary)
+            object_store.download(path, temporary)
             yield temporary
     else:
         yield path
@@ -91,9 +86,7 @@ def move(source: Location, target: Location) -> None:
     if is_remote(source) != is_remote(target):
         raise OSError(errno.EXDEV, "Cannot move between a disk and a store", str(source), None, str(target))
     if is_remote(source):
-        from launcher.storage.files import remote
-
-        remote.move(source, target)
+        object_store.move(source, target)
     else:
         os.lstat(source)
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -101,12 +94,10 @@ def move(source: Location, target: Location) -> None:
 
 
 def remove(path: Location) -> None:
-    """Deletes a file, or a folder with all it holds, if there is one. A link goes and its target stays."""
+    """Deletes a file or a whole folder, if it exists. Deleting a symbolic link leaves its target."""
     path = as_path(path)
     if is_remote(path):
-        from launcher.storage.files import remote
-
-        remote.remove(path)
+        object_store.remove(path)
     elif os.path.isdir(path) and not os.path.islink(path):
         while os.path.lexists(path):  # rmtree gives up at an entry that another process deleted first.
             with contextlib.suppress(FileNotFoundError):

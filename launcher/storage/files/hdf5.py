@@ -1,8 +1,10 @@
 """Opening HDF5 files, with errors that say what is wrong with one."""
 
+import contextlib
 import errno
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import h5py
@@ -25,10 +27,23 @@ class BadFile(UsageError, OSError):
     """A file is truncated, damaged or of another format. It is an OSError too, as h5py's own errors are."""
 
 
+@contextlib.contextmanager
+def raising_bad_file(path: Location) -> Iterator[None]:
+    """Converts the various errors from reading a damaged file into BadFile."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except (OSError, LookupError, ValueError, TypeError, RuntimeError, EOFError) as error:
+        if isinstance(error, OSError) and error.errno:  # A disk or network error: the file may be fine.
+            raise
+        raise BadFile(f"{path} is truncated or damaged: {error}") from None
+
+
 def open_h5(path: Location) -> h5py.File:
     """Opens a local or remote HDF5 file to read. Raises FileNotFoundError or BadFile."""
     path = as_path(path)
-    # A download stays readable through its descriptor after its name is gone.
+    # A temporary download is deleted on return, but stays readable through the open file.
     with local_copy(path) as local:
         try:
             return _open(local)
@@ -43,7 +58,7 @@ def open_h5(path: Location) -> h5py.File:
 
 
 def _open(path: Path) -> h5py.File:
-    # HDF5 refuses to open a file twice with different locking, so its default comes first.
+    # Try HDF5's default locking first: it refuses to open one file twice with different locking settings.
     try:
         return h5py.File(path, "r")
     except OSError as error:

@@ -1,4 +1,4 @@
-"""A lock for places without flock: a small file that names its holder, who keeps it fresh."""
+"""Leases: locks for storage without flock. A lease is a small file that its holder rewrites regularly."""
 
 import contextlib
 import dataclasses
@@ -11,7 +11,7 @@ import typing
 from pathlib import Path
 
 from launcher.errors import UsageError
-from launcher.storage.files import atomic
+from launcher.storage.files import atomic, object_store
 from launcher.storage.files.paths import is_remote
 
 FORMAT = 1
@@ -26,8 +26,8 @@ class _Holder:
     renewed: float
     host: str = ""
     pid: int = 0
-    started: float = 0.0  # Tells the holder from a later process with the same pid.
-    path: str = ""  # Tells the lease from a copy of it.
+    started: float = 0.0  # The process's start time, in case its pid is reused.
+    path: str = ""  # Where the lease was written, to detect a copied folder.
 
     def encode(self) -> bytes:
         return json.dumps({"format": FORMAT, **dataclasses.asdict(self)}).encode()
@@ -37,7 +37,7 @@ class _Holder:
             if _start_time(self.pid) != self.started:
                 return False
             if self.path == str(path):
-                return True  # Even while it is suspended.
+                return True  # A suspended process keeps its lease, though it cannot renew it.
         return time.time() - self.renewed < EXPIRY_SECONDS
 
 
@@ -47,12 +47,12 @@ class Lease:
     def __init__(self, path: Path, holder: _Holder) -> None:
         self._path, self._holder = path, holder
         self._released = threading.Event()
-        self._heart = threading.Thread(target=self._beat, name="launcher-lease", daemon=True)
-        self._heart.start()
+        self._renewer = threading.Thread(target=self._keep_renewing, name="launcher-lease", daemon=True)
+        self._renewer.start()
 
-    def _beat(self) -> None:
+    def _keep_renewing(self) -> None:
         while not self._released.wait(HEARTBEAT_SECONDS):
-            with contextlib.suppress(OSError):  # The next beat may find the store back.
+            with contextlib.suppress(OSError):  # The store may be back by the next renewal.
                 if not _is_held_by(self._path, self._holder):
                     print(
                         f"Warning: lost the lock {self._path}; another process may write there.",
@@ -64,8 +64,8 @@ class Lease:
 
     def release(self) -> None:
         self._released.set()
-        self._heart.join()
-        # Finished work must not fail for this: the lease ends with this process in any case.
+        self._renewer.join()
+        # Do not fail a finished job over this. The lease expires anyway once this process ends.
         with contextlib.suppress(OSError):
             if _is_held_by(self._path, self._holder):
                 atomic.remove(self._path)
@@ -82,8 +82,8 @@ def acquire(path: Path) -> Lease | None:
     elif holder.is_alive(path):
         return None
     else:
-        # Deleting a dead lease could delete the one that a quicker rival has just put in its place. So rivals
-        # compete for a second lease, and its winner replaces the dead one.
+        # Deleting the expired lease could delete a new one that a faster process has just written. So the
+        # processes compete for a second lease, and only the winner overwrites the expired one.
         turn = acquire(path.with_name(f"{path.name}.takeover"))
         if turn is None:
             return None
@@ -92,10 +92,10 @@ def acquire(path: Path) -> Lease | None:
                 atomic.write_bytes(path, me.encode())
         finally:
             turn.release()
-    # Reading back settles a retried request, and most races on a store that ignores conditions.
+    # Read back to see who won. The request may have been retried, or the store may lack conditional writes.
     holder = _read(path)
     if holder is None:
-        return acquire(path)  # A rival came and went.
+        return acquire(path)  # Another process took the lease and has already released it.
     return Lease(path, me) if holder.token == me.token else None
 
 
@@ -111,9 +111,7 @@ def _is_held_by(path: Path, holder: _Holder) -> bool:
 
 def _create(path: Path, data: bytes) -> None:
     if is_remote(path):
-        from launcher.storage.files import remote
-
-        remote.create(path, data)
+        object_store.create(path, data)
     else:
         with open(atomic.open_creating_parents(path, os.O_WRONLY | os.O_EXCL), "wb") as file:
             file.write(data)
@@ -121,8 +119,10 @@ def _create(path: Path, data: bytes) -> None:
 
 def _read(path: Path) -> _Holder | None:
     try:
-        # Without a readable holder it is still being written, or never will be: its age decides.
-        return _decode(path, path.read_bytes()) or _Holder("", _modified(path))
+        if holder := _decode(path, path.read_bytes()):
+            return holder
+        # The file is still being written, or its writer died. Its age decides whether it counts as held.
+        return _Holder("", object_store.modified(path) if is_remote(path) else path.stat().st_mtime)
     except (FileNotFoundError, NotADirectoryError):
         return None
 
@@ -141,16 +141,8 @@ def _decode(path: Path, data: bytes) -> _Holder | None:
     )
 
 
-def _modified(path: Path) -> float:
-    if is_remote(path):
-        from launcher.storage.files import remote
-
-        return remote.modified(path)
-    return path.stat().st_mtime
-
-
 def _this_host() -> str:
-    """Equal only for processes that see each other's pids, which containers of one name may not."""
+    """Identifies the pid namespace. The host name is not enough, since containers can share one."""
     name = os.uname().nodename
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()

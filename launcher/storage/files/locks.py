@@ -1,4 +1,4 @@
-"""Exclusive locks that end with their holder: flock where there is one, a lease elsewhere.
+"""Exclusive file locks that are freed when their process dies: flock if available, otherwise a lease.
 
 A lock uses the file `path` and, at times, siblings whose names begin with its name. Releasing removes them.
 """
@@ -67,11 +67,11 @@ def try_lock(path: Location) -> Lock | None:
         if error.errno not in _NO_FLOCK:
             raise
         return _try_lease(_lease_path(path))
+    if lock is None:
+        return None
     with contextlib.ExitStack() as undo:
-        if lock is None:
-            return None
         undo.enter_context(lock)
-        if leases.is_held(_lease_path(path)):  # By a machine whose mount of this folder has no flock.
+        if leases.is_held(_lease_path(path)):  # Held from a machine that mounts this without flock.
             return None
         undo.pop_all()
     return lock
@@ -113,13 +113,13 @@ def _try_flock(path: Path) -> Lock | None:
         with contextlib.ExitStack() as undo:
             undo.callback(_close, descriptor)
             if _flock(descriptor, fcntl.LOCK_EX):
-                # A holder unlinks the file as it leaves, and a lock on an unlinked file excludes nobody.
+                # The previous holder may have just deleted the file, and locking that excludes nobody.
                 if _is_at(descriptor, path):
                     undo.pop_all()
                     return Lock(lambda: _unlock(descriptor, path))  # noqa: B023 (the loop ends here)
             elif not _flock(descriptor, fcntl.LOCK_SH):
                 return None
-        # Only probes were in the way. They share the lock, and for a moment only.
+        # Retry: the file was deleted, or `is_locked` briefly held a shared lock on it.
         time.sleep(random.SystemRandom().uniform(0, 0.002))
     raise TimeoutError(
         errno.ETIMEDOUT, "A suspended process is in the middle of checking this lock", str(path)
@@ -159,7 +159,7 @@ def _open(opener: Callable[[], int]) -> int:
 
 def _close(descriptor: int) -> None:
     with _no_fork:
-        # A subprocess holds a copy of the descriptor between its fork and its exec.
+        # Unlock explicitly: between its fork and its exec, a subprocess has a copy of the descriptor.
         with contextlib.suppress(OSError):
             fcntl.flock(descriptor, fcntl.LOCK_UN)
         _descriptors.discard(descriptor)

@@ -1,4 +1,4 @@
-"""Locations as users give them, local or on an object store, as path objects."""
+"""Turns a local path or an s3:// or gs:// URL into a path object."""
 
 import os
 import re
@@ -18,7 +18,7 @@ _DRIVERS = {"s3": ("s3fs", "s3"), "gs": ("gcsfs", "gcs")}
 def as_path(location: Location) -> Path:
     """A `pathlib.Path` for a local location, and an `etils.epath.Path` for a URL.
 
-    Local paths stay clear of etils, which is slow to import and takes `/s3/x` and `/gs/x` for URLs.
+    Local paths avoid etils, which is slow to import and treats `/s3/x` and `/gs/x` as URLs.
     """
     text = os.fsdecode(location)
     if not text:
@@ -61,7 +61,7 @@ def is_remote(path: Location) -> bool:
 
 
 def absolute(path: Location) -> Path:
-    """The same place, whatever the working directory becomes. Symbolic links keep their names."""
+    """Makes `path` independent of the working directory, without resolving symbolic links if possible."""
     path = as_path(path)
     if is_remote(path):
         return path
@@ -78,3 +78,11 @@ def list_names(directory: Location) -> list[str]:
         return sorted(os.listdir(directory))
     except (FileNotFoundError, NotADirectoryError):
         return []
+
+
+def read_text(path: Path) -> str | None:
+    """A file's text for display, with invalid bytes replaced. None if the file cannot be read."""
+    try:
+        return path.read_bytes().decode(errors="replace")
+    except OSError:
+        return None

@@ -1,4 +1,4 @@
-"""The datasets of a log as its writer knows them: their shapes and types, and the rows not yet written."""
+"""Buffers a log's unwritten rows, and checks that each dataset keeps one shape and a compatible dtype."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -8,8 +8,7 @@ import numpy as np
 
 from launcher.errors import UsageError
 from launcher.storage.metrics.growing_file import Change
-
-_EXACT_IN_FLOAT64 = 2**53
+from launcher.storage.results.leaves import EXACT_IN_FLOAT64
 
 
 @dataclasses.dataclass
@@ -18,12 +17,12 @@ class _Column:
     dtype: np.dtype
     has_huge_integers: bool = False
     drained: int = 0
-    replacement: np.ndarray | None = None  # Rows that take the place of all drained so far.
+    replacement: np.ndarray | None = None  # Rows that will overwrite all those drained so far.
     rows: list[np.ndarray] = dataclasses.field(default_factory=list)
 
 
 class Columns:
-    """Checks each row against those before it. A call that raises changes nothing."""
+    """The datasets of one log. A call that raises changes nothing."""
 
     def __init__(self) -> None:
         self._columns: dict[str, _Column] = {}
@@ -31,7 +30,7 @@ class Columns:
         self._groups: set[str] = set()
 
     def declare(self, row: Mapping[str, Any], label: Callable[[str], str] = str) -> None:
-        """Checks and fixes the names and shapes of `row`, whose arrays may still be on a device."""
+        """Checks the names and shapes in `row` and records new ones. Its arrays may still be on a device."""
         new = [name for name in row if name not in self._columns]
         for name, value in row.items():
             column = self._columns.get(name)
@@ -67,7 +66,7 @@ class Columns:
         self._values.update(row)
 
     def replace(self, name: str, rows: np.ndarray) -> None:
-        """Makes `rows` the whole of a column. With none, its next row may have any shape."""
+        """Replaces all rows of a column. If `rows` is empty, the next row may have any shape."""
         if len(rows):
             self._reserve([name])
             self._columns[name] = _Column(
@@ -81,7 +80,7 @@ class Columns:
         return len(column.rows) + (column.drained if column.replacement is None else len(column.replacement))
 
     def drain(self, changes: list[Change]) -> None:
-        """Moves what is new to the end of `changes`."""
+        """Moves everything buffered since the last call to the end of `changes`."""
         for name, column in self._columns.items():
             if column.replacement is not None:
                 changes.append(Change(name, column.replacement, 0))
@@ -123,8 +122,8 @@ class Columns:
 
 
 def has_huge_integers(array: np.ndarray) -> bool:
-    """Whether float64 might round them."""
+    """Whether `array` has integers too large for float64 to hold exactly."""
     if array.dtype.kind not in "iu" or array.itemsize < 8 or not array.size:
         return False
     low, high = (int(array.min()), int(array.max())) if array.ndim else (array.item(),) * 2
-    return max(-low, high) > _EXACT_IN_FLOAT64
+    return max(-low, high) > EXACT_IN_FLOAT64

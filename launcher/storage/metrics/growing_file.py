@@ -1,8 +1,8 @@
-"""An HDF5 file that grows at a cost linear in its size, and that is whole at every moment.
+"""Appends to an HDF5 file atomically, without copying the whole file each time.
 
-HDF5 cannot update a file safely in place, and copying it for each update costs the square of its size. So
-there are two copies. An update brings the hidden spare up to date and renames it over the visible file, which
-in turn becomes the spare. A spare that a reader still has open is left to that reader, and copied afresh.
+HDF5 cannot update a file safely in place, and a copy per update would take quadratic time. So there are two
+copies. An update brings the hidden spare up to date and renames it over the visible file, which becomes the
+next spare. If a reader still has the spare open, the update starts from a fresh copy instead.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ import h5py
 import numpy as np
 
 from launcher.errors import UsageError
-from launcher.storage.files import atomic
+from launcher.storage.files import atomic, object_store
 from launcher.storage.files.paths import is_remote, list_names
 
 FORMAT = 1
@@ -36,7 +36,7 @@ _MAX_CHUNK_BYTES = 1 << 24
 
 @dataclasses.dataclass(frozen=True)
 class Change:
-    """The rows of a dataset from `start` on, or with no start, its whole value. It is safe to repeat."""
+    """A dataset's rows from `start` on, or its whole value if `start` is None. Safe to apply twice."""
 
     name: str
     data: np.ndarray
@@ -44,7 +44,7 @@ class Change:
 
 
 class GrowingFile:
-    """The one writer of `path`. Its first update replaces whatever is there."""
+    """The only writer of `path`. Its first update replaces any existing file."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -72,17 +72,15 @@ class GrowingFile:
             with contextlib.suppress(OSError):  # Without hard links every update makes a copy.
                 if self.exists and local.stat().st_size >= _SPARE_FROM_BYTES:
                     os.link(local, spare)
-        # Or a power cut could bring the visible name back to the copy that the next update changes.
+        # Without this, a power cut could undo the rename and expose the copy that the next update modifies.
         atomic.sync_directory(local.parent)
         self._spare_lacks = list(changes)
         if is_remote(self._path):
-            from launcher.storage.files import remote
-
-            remote.upload(local, self._path)
+            object_store.upload(local, self._path)
         self.exists = True
 
-    def tidy(self) -> None:
-        """Removes the spare. Later updates still work."""
+    def remove_spare(self) -> None:
+        """Frees the spare's disk space. Later updates still work."""
         self._spare_lacks = None
         if self._local is not None:
             _discard(_spare_of(self._local))
@@ -95,7 +93,7 @@ class GrowingFile:
             return self._local
         self._local = local = Path(os.path.realpath(self._path))
         weakref.finalize(self, _remove_if_owner, _spare_of(local), os.getpid())
-        for name in list_names(local.parent):  # What a killed writer left.
+        for name in list_names(local.parent):  # Remove a killed writer's temporary files.
             if re.fullmatch(rf"\.{re.escape(local.name)}\.[0-9a-f]{{16}}\.tmp", name):
                 _discard(local.parent / name)
         return local
@@ -103,7 +101,7 @@ class GrowingFile:
     @contextlib.contextmanager
     def _open(self, temporary: Path) -> Iterator[h5py.File]:
         if not self.exists:
-            # Without a lasting record of free space, a value that is set often would bloat the file.
+            # Track free space across opens, or a value that is set often would bloat the file.
             space = {"fs_strategy": "fsm", "fs_persist": True}
             with h5py.File(temporary, "w", locking=False, track_order=True, **space) as file:
                 file.attrs.update({**_VERSIONS, "writer": np.bytes_(self._token)})
@@ -145,7 +143,7 @@ def _remove_if_owner(path: Path, pid: int) -> None:
 
 @contextlib.contextmanager
 def _claim(spare: Path, unseen: Path) -> Iterator[bool]:
-    """Yields whether nobody else uses `spare`. `unseen` is a file beside it that nobody has open."""
+    """Yields whether no reader has `spare` open. `unseen`, a file nobody has open, tests for lease support."""
     with contextlib.ExitStack() as stack:
         try:
             file = stack.enter_context(open(spare, "r+b"))
@@ -157,14 +155,14 @@ def _claim(spare: Path, unseen: Path) -> Iterator[bool]:
                 stack.callback(fcntl.flock, file, fcntl.LOCK_UN)
             free = _is_only_opener(file.fileno())
             if locked and not free:
-                with open(unseen, "r+b") as control:  # Where there are no leases, the lock alone decides.
+                with open(unseen, "r+b") as control:  # Without Linux file leases, trust the flock alone.
                     free = not _is_only_opener(control.fileno())
             free = free and os.fstat(file.fileno()).st_nlink == 1
         yield free
 
 
 def _lock(descriptor: int) -> bool:
-    """Takes the flock. Returns False where there is no such thing, and raises if someone has it."""
+    """Takes the flock. Returns False if the file system has no flock, and raises if it is taken."""
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -175,11 +173,11 @@ def _lock(descriptor: int) -> bool:
 
 
 def _is_only_opener(descriptor: int) -> bool:
-    """Linux grants a write lease only on a file that nobody else has open, with or without a lock."""
+    """Whether nobody else has the file open, locked or not. Only then does Linux grant a write lease."""
     if not hasattr(fcntl, "F_SETLEASE"):
         return False
     try:
-        # An open during the lease is announced by a signal. The default one is fatal; this one is ignored.
+        # Opening a leased file signals the holder. The default, SIGIO, would kill us; SIGURG is ignored.
         fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)
         fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_WRLCK)
         fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
@@ -192,11 +190,8 @@ def _apply(file: h5py.File, change: Change) -> None:
     name, data, start = change.name, change.data, change.start
     dataset = file.get(name)
     if start is None:
-        if (
-            dataset is not None
-            and (dataset.shape, dataset.dtype) == (data.shape, data.dtype)
-            and not data.dtype.hasobject
-        ):
+        fits = dataset is not None and (dataset.shape, dataset.dtype) == (data.shape, data.dtype)
+        if fits and not data.dtype.hasobject:
             dataset[...] = data
         else:
             _create(file, name, data)

@@ -1,4 +1,4 @@
-"""Streams values to an HDF5 file that others can read meanwhile."""
+"""`H5Logger`, which streams values to an HDF5 file that other processes can read meanwhile."""
 
 import threading
 from collections.abc import Callable, Iterable, Mapping
@@ -16,10 +16,10 @@ from launcher.storage.metrics.rows import flatten, to_host
 class H5Logger:
     """Collects arrays, scalars, strings and nested dicts of them, and writes one dataset per name.
 
-    The file always holds exactly what some `write()` left. Leaving a `with` block writes too.
+    Each `write()` is atomic, so readers never see part of one. Leaving a `with` block writes too.
 
     Args:
-        output: The file. One that is there already is kept as `output.old`, at the first write.
+        output: The file. An existing one is renamed to `output.old` at the first write.
         blacklist: Names to leave out. A nested one is 'outer/inner', and 'outer' stands for all inside it.
         verbose: Whether to print each value as it is given.
     """
@@ -39,7 +39,7 @@ class H5Logger:
         self._record(self._columns.append, values)
 
     def set(self, /, **values: Any) -> None:
-        """Makes each value the whole of its dataset."""
+        """Stores each value as a whole dataset, replacing its previous value."""
         self._record(self._columns.set, values)
 
     def write(self) -> None:
@@ -68,7 +68,7 @@ class H5Logger:
     def __exit__(self, *exception: object) -> None:
         with self._lock:
             self.write()
-            self._file.tidy()
+            self._file.remove_spare()
 
     def _record(self, store: Callable[[Mapping[str, np.ndarray]], None], values: Mapping[str, Any]) -> None:
         leaves = flatten(values, self._is_blacklisted if self._blacklist else None)

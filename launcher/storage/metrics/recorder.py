@@ -1,4 +1,4 @@
-"""Takes logged values without waiting for the device or the disk, and writes them in the background."""
+"""Queues logged values and writes them in the background, so logging waits for neither device nor disk."""
 
 import collections
 import functools
@@ -7,7 +7,7 @@ import math
 import sys
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -36,24 +36,24 @@ class Recorder:
         self._unreadable: str | None = None
         try:
             self._history = history.History({} if path is None else history.read(path))
-        except BadFile as error:  # It stays unless the job logs, for it may be the job's own file.
+        except BadFile as error:  # It may be the job's own file, so it is moved only if the job logs.
             self._history, self._unreadable = history.History({}), str(error)
         self._declared = Columns()
         self._waiting: collections.deque[tuple[Any, dict[str, Any]]] = collections.deque()
         self._unsaved: list[Change] = []
         self._checkpoint_step: int | None = None
-        self._since_checkpoint: set[str] | None = None  # The metrics logged, until one comes round again.
-        self._last_complaint = ""
+        self._since_checkpoint: set[str] | None = None  # Metrics logged since then, until one repeats.
+        self._last_warning = ""
         # Two locks, so that logging never waits for a write. Reentrant, for a save in a signal handler.
-        self._memory, self._disk = threading.RLock(), threading.RLock()
+        self._memory_lock, self._disk_lock = threading.RLock(), threading.RLock()
         self._is_writing = False
         self._closed = threading.Event()
         self._flusher: threading.Thread | None = None
 
     def log(self, step: Any, values: Mapping[str, Any]) -> None:
-        row = {name: _take(name, value) for name, value in flatten(values).items()}
-        step = None if step is None else _take_step(step)
-        with self._memory:
+        row = {name: _copy(name, value) for name, value in flatten(values).items()}
+        step = None if step is None else _copy_step(step)
+        with self._memory_lock:
             if self._path is not None:
                 history.declare(self._declared, row)
             self._waiting.append((step, row))
@@ -63,45 +63,46 @@ class Recorder:
                 self._flusher.start()
             is_urgent = step is not None and self._follows_checkpoint(step, row)
         if is_urgent:
-            self._flush(wait=True)
+            self._flush()
 
     def fetch(self) -> None:
-        with self._memory:
+        with self._memory_lock:
             self._fetch(wait=True)
 
     def checkpoint(self, step: int) -> dict[str, int]:
-        with self._memory:
+        with self._memory_lock:
             self._fetch(wait=True)
             self._checkpoint_step, self._since_checkpoint = step, set()
-            self._settle()
+            self._apply_or_drop(self._history.settle, self._checkpoint_step)
             counts = self._history.checkpoint()
-        self._flush(wait=True)
+        self._flush()
         return counts
 
     def restored(self, counts: Mapping[str, int]) -> None:
-        with self._memory:
+        with self._memory_lock:
             self._fetch(wait=True)
             self._history.restored(counts)
-        self._flush(wait=True)
+        self._flush()
 
     def close(self) -> dict[str, bool | int | float | str]:
         try:
-            with self._memory:
+            with self._memory_lock:
                 self._fetch(wait=True)
-                self._settle()
-            self._flush(wait=True)
+                self._apply_or_drop(self._history.settle, self._checkpoint_step)
+            self._flush()
         finally:
             self._closed.set()
             if self._flusher is not None:
                 self._flusher.join()
             if self._file is not None:
-                self._file.tidy()
+                self._file.remove_spare()
         return self._history.last_scalars()
 
     def _follows_checkpoint(self, step: Any, row: Mapping[str, Any]) -> bool:
-        """Whether the row may belong to the work just saved, which a resumed job will not repeat.
+        """Whether the row may describe work that was just checkpointed, and so must be written at once.
 
-        The steps alone cannot tell, for a job may save `i + 1`, or its epoch, and then log `i`.
+        A resumed job would not log it again. Comparing steps is not enough, because a job may save step
+        `i + 1`, or its epoch, and then log step `i`.
         """
         if self._since_checkpoint is not None and self._since_checkpoint.isdisjoint(row):
             self._since_checkpoint.update(row)
@@ -110,41 +111,35 @@ class Recorder:
         return isinstance(step, np.ndarray) and step.item() == self._checkpoint_step
 
     def _fetch(self, wait: bool) -> None:
-        """Moves rows from the queue to the history, in order: all of them, or those that are computed."""
+        """Moves queued rows to the history, in order. Unless `wait`, stops at one still being computed."""
         while self._waiting:
             step, row = self._waiting.popleft()
             if not wait and not (_is_ready(step) and all(map(_is_ready, row.values()))):
                 self._waiting.appendleft((step, row))
                 return
-            fetched = {name: self._arrive(name, value) for name, value in row.items()}
-            at = None if step is None else self._arrive("step", step)
+            fetched = {name: self._to_host_or_drop(name, value) for name, value in row.items()}
+            values = {name: value for name, value in fetched.items() if value is not None}
+            at = None if step is None else self._to_host_or_drop("step", step)
             if step is not None and at is None:
                 continue
-            if (
-                self._path is None
-            ):  # Outside a run there is no telling where one series ends, nor any need to.
-                self._history.last.update(
-                    {name: value for name, value in fetched.items() if value is not None}
-                )
+            if self._path is None:
+                # Outside a run, rows of unrelated jobs arrive here, and only the last values are needed.
+                self._history.last.update(values)
                 continue
-            for name, value in fetched.items():
-                try:
-                    if value is not None:
-                        self._history.add(name, at, value)
-                except UsageError as error:
-                    self._complain(f"A logged value was dropped. {error}")
+            for name, value in values.items():
+                self._apply_or_drop(self._history.add, name, at, value)
 
-    def _settle(self) -> None:
+    def _apply_or_drop(self, update: Callable[..., None], *args: Any) -> None:
         try:
-            self._history.settle(self._checkpoint_step)
+            update(*args)
         except UsageError as error:
-            self._complain(f"A logged value was dropped. {error}")
+            self._warn_once(f"A logged value was dropped. {error}")
 
-    def _arrive(self, name: str, value: Any) -> np.ndarray | None:
+    def _to_host_or_drop(self, name: str, value: Any) -> np.ndarray | None:
         try:
             return value if isinstance(value, np.ndarray) else to_host(name, value)
         except (RuntimeError, ValueError) as error:
-            self._complain(f"A logged {name!r} was dropped: it failed or was deleted on the device. {error}")
+            self._warn_once(f"A logged {name!r} was dropped: it failed or was deleted on the device. {error}")
             return None
 
     def _keep_flushing(self) -> None:
@@ -154,8 +149,8 @@ class Recorder:
             self._flush(wait=False)
             rest = max(FLUSH_SECONDS, min(_REST_FACTOR * (time.monotonic() - began), 60))
 
-    def _flush(self, wait: bool) -> None:
-        with self._memory:
+    def _flush(self, wait: bool = True) -> None:
+        with self._memory_lock:
             self._fetch(wait)
             if self._closed.is_set() or not self._history.changed:
                 return
@@ -164,15 +159,15 @@ class Recorder:
                 self._history.columns.drain(changes)
             finally:
                 self._unsaved += changes  # In one step, so that a write under way sees only whole rows.
-        # Never both locks at once: a signal handler that saves may already hold the first.
-        with self._disk:
+        # Never take both locks at once: a signal handler that saves a checkpoint may hold the memory lock.
+        with self._disk_lock:
             if self._is_writing:  # A signal handler has interrupted this very thread's write.
                 return
             try:
                 self._is_writing = True
                 self._write(self._unsaved[:])
             except Exception as error:  # The job's checkpoints and result matter more than its log.
-                self._complain(f"Could not write {self._path}; the rows are kept for the next try. {error}")
+                self._warn_once(f"Could not write {self._path}; the rows are kept for the next try. {error}")
             finally:
                 self._is_writing = False
 
@@ -185,14 +180,14 @@ class Recorder:
             self._file.update(changes)
         del self._unsaved[: len(changes)]
 
-    def _complain(self, message: str) -> None:
-        if message != self._last_complaint:
-            self._last_complaint = message
+    def _warn_once(self, message: str) -> None:
+        if message != self._last_warning:
+            self._last_warning = message
             _warn("%s", message)
 
 
-def _take(name: str, value: Any) -> Any:
-    """A private copy of `value`: on the host, or if it is still being computed, on its device."""
+def _copy(name: str, value: Any) -> Any:
+    """Copies `value` to the host, or on its device if it is still being computed."""
     jax = sys.modules.get("jax")
     if jax is not None and not isinstance(value, jax.core.Tracer) and not _is_ready(value):
         try:
@@ -215,14 +210,14 @@ def _device_copy() -> Any:
 def _is_ready(value: Any) -> bool:
     try:
         return not hasattr(value, "is_ready") or value.is_deleted() or value.is_ready()
-    except RuntimeError:  # Fetching it will say why.
+    except RuntimeError:  # The error is reported when the value is fetched.
         return True
 
 
-def _take_step(step: Any) -> Any:
+def _copy_step(step: Any) -> Any:
     if not isinstance(step, Mapping):
-        taken = _take("step", step)
-        is_number = not taken.shape and taken.dtype.kind in "iuf"
-        if is_number and (not isinstance(taken, np.ndarray) or math.isfinite(taken)):
-            return taken
+        copy = _copy("step", step)
+        is_number = not copy.shape and copy.dtype.kind in "iuf"
+        if is_number and (not isinstance(copy, np.ndarray) or math.isfinite(copy)):
+            return copy
     raise UsageError(f"step must be one finite number, not {step!r}. Write log(step=i, loss=loss).")

@@ -1,4 +1,4 @@
-"""Turns what a job logs into flat rows of named NumPy arrays, encoded as in the plain layout."""
+"""Turns what a job logs into flat rows of named NumPy arrays, with the names and types of `save_h5py`."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -9,7 +9,7 @@ import numpy as np
 from launcher.errors import UsageError
 from launcher.storage.metrics.columns import has_huge_integers
 from launcher.storage.pytrees.nodes import split
-from launcher.storage.results.leaves import ENCODES, TEXT, Leaf, Unstorable, is_array, pack, to_leaf
+from launcher.storage.results.leaves import ENCODES, TEXT, Leaf, NoDatasetForm, is_array, pack, to_leaf
 from launcher.storage.results.tree import to_tree
 from launcher.storage.results.write import leaves
 
@@ -59,24 +59,23 @@ def _is_array_literal(value: Any) -> bool:
 
 
 def to_host(name: str, value: Any) -> np.ndarray:
-    """A copy of `value` that later changes to it, or its deletion, do not reach."""
+    """A NumPy copy of `value`, unaffected if the job later changes or deletes the original."""
     if type(value) is float:
         return np.array(value)
     try:
         if isinstance(value, np.ma.MaskedArray):
-            raise Unstorable("its mask would be lost; log its filled() values")
+            raise NoDatasetForm("its mask would be lost; log its filled() values")
         leaf = _from_list(name, value) if type(value) in (list, tuple) else to_leaf(value)
         if ENCODES in leaf.attrs or not (leaf.dtype.kind in "biufcS" or leaf.dtype.metadata == TEXT.metadata):
-            raise Unstorable(
+            raise NoDatasetForm(
                 f"this {type(value).__name__} has no plain HDF5 type; convert it to a float or to clean text"
             )
-    except Unstorable as reason:
+    except NoDatasetForm as reason:
         raise UsageError(f"Cannot log {name!r}: {reason}.") from None
     if leaf.dtype.kind == "S":
         return to_host(name, np.char.decode(leaf.array, "utf-8", "backslashreplace"))
-    return np.array(
-        leaf.array, leaf.dtype if leaf.dtype.isnative else leaf.dtype.newbyteorder("="), order="C"
-    )
+    native = leaf.dtype if leaf.dtype.isnative else leaf.dtype.newbyteorder("=")
+    return np.array(leaf.array, native, order="C")
 
 
 def _from_list(name: str, items: Any) -> Leaf:
@@ -87,4 +86,4 @@ def _from_list(name: str, items: Any) -> Leaf:
         stacked = np.stack(arrays)
         if stacked.dtype.kind in "iu" or not any(map(has_huge_integers, arrays)):
             return to_leaf(stacked)
-    raise Unstorable("its items do not make one array; log them under separate names")
+    raise NoDatasetForm("its items do not make one array; log them under separate names")

@@ -1,4 +1,4 @@
-"""`current_run().log`, and how a checkpoint keeps its place in the log.
+"""Implements `current_run().log`, and keeps the log consistent with checkpoints across a resume.
 
 Many jobs log nothing, so NumPy and h5py are imported only by those that do.
 """
@@ -25,9 +25,9 @@ os.register_at_fork(after_in_child=_open_logs.clear)
 
 
 class RunLog:
-    """The metrics in a run's folder. Any that are there belong to the attempt being resumed.
+    """The metrics log in a run's folder. If a log is there already, the run is resuming and continues it.
 
-    Without a folder everything works and nothing is written.
+    With `directory=None`, logging works but nothing is written.
     """
 
     def __init__(self, directory: Path | None) -> None:
@@ -40,13 +40,13 @@ class RunLog:
         _open_logs.add(self)
 
     def log(self, /, step: Any = None, **values: Any) -> None:
-        """Records `values` at `step`, or with no step, each at the step after its own last one."""
+        """Records `values` at `step`. Without a step, each metric uses its own previous step plus one."""
         if self._directory is not None and self._pid != os.getpid():
             raise UsageError("A forked process cannot log to its parent's run. Send the parent the values.")
         (self._recorder or self._start()).log(step, values)
 
     def close(self) -> dict[str, bool | int | float | str]:
-        """Writes what is left, or warns that it cannot, and returns the last value of each scalar metric."""
+        """Writes pending rows, warning if that fails, and returns the last value of each scalar metric."""
         _open_logs.discard(self)
         recorder = self._in_use() if self._pid == os.getpid() else None
         return {} if recorder is None else recorder.close()
@@ -77,14 +77,14 @@ def read_history(path: Location) -> "dict[str, dict[str, np.ndarray]]":
 
 
 def fetch_logged_arrays() -> None:
-    """Brings to the host each logged value that is still on a device. Call it before deleting new arrays."""
+    """Copies logged values from the device to the host. Call it before deleting a job's device arrays."""
     for log in list(_open_logs):
         if log._recorder is not None:
             log._recorder.fetch()
 
 
 def before_checkpoint(step: int) -> dict[str, dict[str, int]]:
-    """Writes every open log, and returns each metric's number of rows, by run, for the checkpoint to keep."""
+    """Flushes every open log. Returns the row counts by run and metric, for the checkpoint to store."""
     rows = {name: recorder.checkpoint(step) for name, recorder in _recorders()}
     for log in list(_open_logs):
         log._saved_step = step
@@ -92,9 +92,9 @@ def before_checkpoint(step: int) -> dict[str, dict[str, int]]:
 
 
 def after_restore(rows: Mapping[str, Mapping[str, int]]) -> None:
-    """Makes a resumed run's log continue from `rows`, which `before_checkpoint` once returned."""
+    """Makes a resumed run's log continue from `rows`, the counts that its checkpoint stored."""
     for name, recorder in _recorders():
-        if name in rows:  # Or the checkpoint is another run's, such as pretrained weights.
+        if name in rows:  # If not, the checkpoint is another run's, such as pretrained weights.
             recorder.restored(rows[name])
 
 

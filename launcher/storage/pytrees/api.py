@@ -1,8 +1,8 @@
-"""Saves and loads pytrees exactly, without pickle."""
+"""`save_pytree` and `load_pytree`, which round-trip a pytree exactly, without pickle."""
 
 from typing import Any
 
-from launcher.storage.files.hdf5 import open_h5
+from launcher.storage.files.hdf5 import open_h5, raising_bad_file
 from launcher.storage.files.paths import Location, as_path
 from launcher.storage.pytrees import encoding, other_formats
 from launcher.storage.pytrees.nodes import build
@@ -21,8 +21,8 @@ def load_pytree(path: Location, like: Any = None, *, allow_pickle: bool = False)
     """Loads what `save_pytree` saved.
 
     Args:
-        path: The file. It may also have a root group `pytree` of typed groups, or be the NAME of a pair
-            NAME_array.npy and NAME_tree.pkl.
+        path: The file. Two other layouts load too: an HDF5 file whose group `pytree` holds groups with a
+            `type` attribute, and a pair NAME_array.npy and NAME_tree.pkl, given as NAME.
         like: A tree of the same structure, shapes and dtypes, which supplies classes, functions and
             shardings. Its arrays may be `jax.ShapeDtypeStruct`s.
         allow_pickle: Whether NAME_tree.pkl may be unpickled, which can run any code.
@@ -32,7 +32,7 @@ def load_pytree(path: Location, like: Any = None, *, allow_pickle: bool = False)
     if stem is not None:
         return other_formats.load_pair(stem, like, allow_pickle)
     with open_h5(path) as file:
-        with encoding.blaming(path):
+        with raising_bad_file(path):
             root = None if encoding.MARK in file.attrs else file.get("pytree")
         if root is not None:
             return other_formats.load_groups(root, path, like)

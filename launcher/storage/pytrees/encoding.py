@@ -1,4 +1,4 @@
-"""The exact HDF5 encoding of pytrees.
+"""Writes and reads the HDF5 format of `save_pytree` and of checkpoints.
 
 The dataset `structure` is UTF-8 JSON that describes one or more named trees and holds their Python scalars.
 Each array is a dataset in the group `arrays`. Both carry a CRC-32, since HDF5 checks only its own metadata.
@@ -12,7 +12,7 @@ import os
 import struct
 import sys
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import h5py
@@ -20,19 +20,10 @@ import numpy as np
 
 from launcher.errors import UsageError
 from launcher.storage.files.atomic import atomic_write, sync_directory
-from launcher.storage.files.hdf5 import BadFile
+from launcher.storage.files.hdf5 import BadFile, raising_bad_file
 from launcher.storage.files.paths import Location, as_path
-from launcher.storage.pytrees.nodes import (
-    Array,
-    Branch,
-    Code,
-    Constant,
-    Node,
-    build,
-    child_path,
-    is_code,
-    split,
-)
+from launcher.storage.pytrees import nodes
+from launcher.storage.pytrees.nodes import Array, Branch, CodePlaceholder, Constant, Node, child_path
 
 FORMAT = 1
 MARK = "launcher_pytree_format"
@@ -42,8 +33,8 @@ _EARLY_WRITEBACK_BYTES = 1 << 20
 def write_trees(path: Location, trees: Mapping[str, Any]) -> None:
     """Saves the trees in one file, atomically. At most one array is copied at a time."""
     with atomic_write(path) as temporary, h5py.File(temporary, "w", libver="v108", locking=False) as file:
-        writer = _Writer(file)
-        structure = {name: writer.encode(tree, name) for name, tree in trees.items()}
+        encoder = _Encoder(file)
+        structure = {name: encoder.encode(tree, name) for name, tree in trees.items()}
         # Escaping to ASCII would join two lone surrogates into one character.
         text = json.dumps(structure, ensure_ascii=False).encode("utf-8", "surrogatepass")
         file["structure"] = np.frombuffer(text, np.uint8)
@@ -51,7 +42,7 @@ def write_trees(path: Location, trees: Mapping[str, Any]) -> None:
     sync_directory(as_path(path).parent)
 
 
-class _Writer:
+class _Encoder:
     def __init__(self, file: h5py.File) -> None:
         self._descriptor = file.id.get_vfd_handle()
         self._arrays = file.create_group("arrays")
@@ -67,9 +58,9 @@ class _Writer:
             return {"array": kind, **self._store(np.asarray(value), path)}
         if constant := _encode_constant(value):
             return constant
-        if parts := split(value):
+        if parts := nodes.split(value):
             return self._branch(value, parts[0], path, in_model)
-        if in_model and is_code(value):
+        if in_model and nodes.is_code(value):
             return {"code": str(getattr(value, "__name__", type(value).__name__))}
         raise UsageError(
             f"Cannot save {path}, a {type(value).__name__}. Convert it to an array, a number, a string or a "
@@ -123,14 +114,14 @@ class _Writer:
             h5py.h5s.ALL, h5py.h5s.ALL, stored
         )
         if data.nbytes >= _EARLY_WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
-            # Sets the disk to work now, beside the checksum and the next array, not at the final fsync.
+            # Start the disk write now, so that it overlaps the checksum and the next array.
             with contextlib.suppress(OSError):
                 os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
         return {**entry, "dataset": name, "crc32": _checksum(data)}
 
 
 def _fetch(array: Any) -> np.ndarray:
-    """The values of a JAX array, through an alias: an array that is read keeps its host copy for life."""
+    """Copies a JAX array to the host. Reads through an alias, or JAX would cache the copy on `array`."""
     import jax
 
     count = len(array.sharding.device_set)
@@ -165,7 +156,7 @@ def _decode_dtype(encoded: Any) -> np.dtype:
 
         return np.dtype(encoded["ml_dtypes"])
     dtype = np.lib.format.descr_to_dtype(encoded)
-    # Only the canonical instance of a dtype counts as built in.
+    # Return NumPy's own instance of the dtype, since `_storable` tests `isbuiltin`.
     return np.dtype(dtype.name) if dtype.kind in "biufc" and dtype.isnative else dtype
 
 
@@ -183,22 +174,9 @@ def _encode_constant(value: Any) -> dict[str, Any] | None:
     return {"bytes": value.hex()} if isinstance(value, bytes) else None
 
 
-@contextlib.contextmanager
-def blaming(path: Location) -> Iterator[None]:
-    """Turns whatever a damaged file makes its reader raise into a BadFile."""
-    try:
-        yield
-    except UsageError:
-        raise
-    except (OSError, LookupError, ValueError, TypeError, RuntimeError, EOFError) as error:
-        if isinstance(error, OSError) and error.errno:  # The disk's or the network's fault, which may pass.
-            raise
-        raise BadFile(f"{path} is truncated or damaged: {error}") from None
-
-
 def read_trees(file: h5py.File, path: Location) -> dict[str, Node]:
     """The trees in an open file. Their arrays can be read until it closes."""
-    with blaming(path):
+    with raising_bad_file(path):
         if MARK not in file.attrs:
             raise BadFile(
                 f"{path} is an HDF5 file, but save_pytree did not write it. Try launcher.h5_to_dict."
@@ -218,7 +196,7 @@ def _decode(entry: dict[str, Any], arrays: h5py.Group, path: Location) -> Node:
     match entry:
         case {"branch": kind, "name": name, "children": encoded}:
             children = [_decode(child, arrays, path) for child in encoded]
-            keys = [build(_decode(key, arrays, path), path) for key in entry.get("keys", ())]
+            keys = [nodes.build(_decode(key, arrays, path), path) for key in entry.get("keys", ())]
             return Branch(kind, name, keys or range(len(children)), children)
         case {"array": kind}:
             read = functools.partial(_read_array, entry, arrays, path)
@@ -227,7 +205,7 @@ def _decode(entry: dict[str, Any], arrays: h5py.Group, path: Location) -> Node:
             dtype = _decode_dtype(entry["dtype"])
             return Array(kind, tuple(entry["shape"]), dtype, read, entry.get("weak", False))
         case {"code": name}:
-            return Code(name)
+            return CodePlaceholder(name)
         case {"int": digits}:
             return Constant(int(digits, 16))
         case {"float": digits}:
@@ -240,7 +218,7 @@ def _decode(entry: dict[str, Any], arrays: h5py.Group, path: Location) -> Node:
 
 
 def _read_array(entry: dict[str, Any], arrays: h5py.Group, path: Location) -> np.ndarray:
-    with blaming(path):
+    with raising_bad_file(path):
         dtype = _decode_dtype(entry["dtype"])
         if dtype.hasobject:  # Its bytes would be taken for pointers.
             raise BadFile(f"{path} is damaged: it describes an array of Python objects.")

@@ -1,4 +1,4 @@
-"""A stored pytree before its arrays are read, and how live containers come apart."""
+"""The node types of a stored pytree, and conversion between them and Python containers."""
 
 import collections
 import copy
@@ -21,7 +21,7 @@ _EXACT_KINDS: dict[type, str] = {
 
 @dataclasses.dataclass(frozen=True)
 class Branch:
-    """A container. `kind` is dict, ordered, list, tuple, named, or custom if only its class can build it."""
+    """A container. `kind` is dict, ordered, list, tuple, named (a namedtuple) or custom (any other class)."""
 
     kind: str
     name: str
@@ -31,7 +31,7 @@ class Branch:
 
 @dataclasses.dataclass(frozen=True)
 class Array:
-    """An array. `kind` is jax, key, numpy or scalar, or foreign if the file does not say."""
+    """An unread array. `kind` is jax, key, numpy, scalar, or foreign if another program wrote the file."""
 
     kind: str
     shape: tuple[int, ...]
@@ -48,17 +48,17 @@ class Constant:
 
 
 @dataclasses.dataclass(frozen=True)
-class Code:
-    """The place of a function or class inside a model. It is not stored: the template supplies it."""
+class CodePlaceholder:
+    """Stands for a function or class in a model. Code is not stored: the `like=` template supplies it."""
 
     name: str
 
 
-Node = Branch | Array | Constant | Code
+Node = Branch | Array | Constant | CodePlaceholder
 
 
 def split(value: Any) -> tuple[Branch, Callable[[list[Any]], Any]] | None:
-    """A container's live children and the function that builds its like from others; None for a leaf."""
+    """Splits a container into its children and a function that rebuilds it from new ones. None for a leaf."""
     cls = type(value)
     name = f"{cls.__module__}:{cls.__qualname__}"
     if isinstance(value, tuple) and hasattr(cls, "_fields"):
@@ -78,15 +78,16 @@ def _split_registered(value: Any, name: str) -> tuple[Branch, Callable[[list[Any
     if jax is None or value is None or not jax.tree_util.is_tree_node(type(value)):
         return None
     pairs, structure = jax.tree_util.tree_flatten_with_path(value, is_leaf=lambda child: child is not value)
-    keys = [_plain_key(path[0]) for path, _ in pairs]
+    names = (key_name(path[0]) for path, _ in pairs)
+    keys = [key if type(key) in (str, int) else str(key) for key in names]
     if len(set(keys)) < len(keys):
         keys = list(range(len(keys)))
     return Branch("custom", name, keys, [child for _, child in pairs]), structure.unflatten
 
 
-def _plain_key(entry: Any) -> Any:
-    key = next((getattr(entry, field) for field in ("key", "name", "idx") if hasattr(entry, field)), entry)
-    return key if type(key) in (str, int) else str(key)
+def key_name(entry: Any) -> Any:
+    """The dict key, attribute name or index in one entry of a JAX key path."""
+    return next((getattr(entry, field) for field in ("key", "name", "idx") if hasattr(entry, field)), entry)
 
 
 def _refill(mapping: dict[Any, Any], children: list[Any]) -> dict[Any, Any]:
@@ -102,7 +103,7 @@ def is_code(value: Any) -> bool:
 
 
 def child_path(path: str, branch: Branch, key: Any) -> str:
-    """How an error spells the place of a child, such as `tree['opt'][0].mu`."""
+    """A child's path for error messages, such as `tree['opt'][0].mu`."""
     if branch.kind in ("named", "custom") and isinstance(key, str) and key.isidentifier():
         return f"{path}.{key}"
     return f"{path}[{key!r}]"
@@ -124,7 +125,7 @@ def build(node: Node, source: object) -> Any:
 def _build(node: Node, unbuilt: set[str]) -> Any:
     if isinstance(node, Constant):
         return node.value
-    if isinstance(node, Code):
+    if isinstance(node, CodePlaceholder):
         return None
     if isinstance(node, Array):
         return build_array(node)
@@ -144,7 +145,7 @@ def _build(node: Node, unbuilt: set[str]) -> Any:
 
 
 def _named_tuple(name: str, fields: tuple[str, ...]) -> type[tuple[Any, ...]]:
-    """The original class if the program has it loaded already, else a stand-in."""
+    """The original class if its module is already imported, otherwise a namedtuple with the same fields."""
     module, _, qualified = name.rpartition(":")
     found: Any = sys.modules.get(module)
     for part in qualified.split("."):

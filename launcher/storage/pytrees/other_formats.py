@@ -1,4 +1,4 @@
-"""Two layouts of pytrees that other programs write."""
+"""Loads pytrees that other programs wrote, as typed HDF5 groups or as a .npy and .pkl pair."""
 
 import functools
 import pickle
@@ -12,8 +12,7 @@ import numpy as np
 
 from launcher.errors import UsageError
 from launcher.storage.files.atomic import local_copy
-from launcher.storage.files.hdf5 import BadFile
-from launcher.storage.pytrees.encoding import blaming
+from launcher.storage.files.hdf5 import BadFile, raising_bad_file
 from launcher.storage.pytrees.nodes import Array, Branch, Constant, Node, build
 from launcher.storage.pytrees.templates import fill
 
@@ -23,7 +22,7 @@ _ARRAYS, _STRUCTURE = "_array.npy", "_tree.pkl"
 def load_groups(root: h5py.HLObject, path: Path, like: Any) -> Any:
     """Loads a tree whose containers are groups with a `type` attribute."""
     unordered: set[str] = set()
-    with blaming(path):
+    with raising_bad_file(path):
         node = _group_node(root, path, unordered)
     if like is not None:
         return fill(node, like, path)
@@ -67,7 +66,7 @@ def _group_node(item: h5py.HLObject, path: Path, unordered: set[str]) -> Node:
 
 
 def _read_dataset(dataset: h5py.Dataset, path: Path) -> np.ndarray:
-    with blaming(path):
+    with raising_bad_file(path):
         return np.asarray(dataset[()])
 
 
@@ -115,7 +114,7 @@ def load_pair(stem: Path, like: Any, allow_pickle: bool) -> Any:
 
 def _read_leaves(path: Path, allow_pickle: bool) -> list[np.ndarray]:
     leaves = []
-    with local_copy(path) as local, open(local, "rb") as file, blaming(path):
+    with local_copy(path) as local, open(local, "rb") as file, raising_bad_file(path):
         while file.peek(1):
             try:
                 leaves.append(np.lib.format.read_array(file, allow_pickle=allow_pickle))

@@ -1,4 +1,4 @@
-"""Fills a template, the `like=` of a load, with stored values."""
+"""Loads stored values into the structure, classes and shardings of a `like=` template."""
 
 import dataclasses
 import sys
@@ -7,23 +7,14 @@ from typing import Any
 import numpy as np
 
 from launcher.errors import UsageError
-from launcher.storage.pytrees.nodes import (
-    Array,
-    Branch,
-    Code,
-    Constant,
-    Node,
-    build_array,
-    child_path,
-    is_code,
-    split,
-)
+from launcher.storage.pytrees import nodes
+from launcher.storage.pytrees.nodes import Array, Branch, CodePlaceholder, Constant, Node, child_path
 
 _NUMBERS = (bool, int, float, complex)
 
 
 class _Mismatch(Exception):
-    pass
+    """The file and the template differ. The message says where."""
 
 
 def fill(node: Node, like: Any, source: object, path: str = "tree") -> Any:
@@ -38,7 +29,7 @@ def fill(node: Node, like: Any, source: object, path: str = "tree") -> Any:
 
 
 def _fill(node: Node, like: Any, path: str) -> Any:
-    parts = split(like)
+    parts = nodes.split(like)
     if parts and isinstance(node, Branch):
         branch, rebuild = parts
         saved = _pair_up(node, branch, path)
@@ -51,7 +42,7 @@ def _fill(node: Node, like: Any, path: str) -> Any:
             return {key: filled[key] for key in saved}
         return rebuild(values)
     if not parts:
-        if isinstance(node, Code) and is_code(like):
+        if isinstance(node, CodePlaceholder) and nodes.is_code(like):
             return like
         if isinstance(node, Constant) and _accepts(like, node.value):
             return node.value
@@ -86,7 +77,7 @@ def _pair_up(node: Branch, like: Branch, path: str) -> dict[Any, Node]:
 
 
 def _shape(like: Any) -> tuple[int, ...] | None:
-    if hasattr(like, "dtype") and hasattr(like, "shape") and not is_code(like):
+    if hasattr(like, "dtype") and hasattr(like, "shape") and not nodes.is_code(like):
         return tuple(like.shape)
     return () if isinstance(like, (*_NUMBERS, str, bytes)) else None
 
@@ -117,7 +108,7 @@ def _dtypes_agree(node: Array, like: Any) -> bool:
         return node.dtype.kind in "SUO" and (
             like.dtype.kind in "SUO" if hasattr(like, "dtype") else not isinstance(like, _NUMBERS)
         )
-    # A fresh state often has a Python number, or a NumPy array, where a trained one has what jit made of it.
+    # A freshly initialised state often has a Python number or NumPy array where a trained one has a JAX array.
     if not hasattr(like, "dtype") or node.dtype == like.dtype:
         return True
     if getattr(like, "weak_type", False):
@@ -130,7 +121,7 @@ def _dtypes_agree(node: Array, like: Any) -> bool:
 
 
 def _can_become(weak: Any, dtype: Any) -> bool:
-    """Whether arithmetic can turn a weak type into `dtype`: a float may narrow, but is never an integer."""
+    """Whether type promotion can turn a weak type into `dtype`. A weak float never becomes an integer."""
     import jax.numpy as jnp
 
     kinds = (jnp.number, jnp.inexact, jnp.complexfloating)
@@ -138,7 +129,7 @@ def _can_become(weak: Any, dtype: Any) -> bool:
 
 
 def _lost_its_dtype(node: Array, like: Any) -> bool:
-    """Whether this is how NumPy and h5py write bfloat16 and its kin: as anonymous bytes."""
+    """Whether `node` is raw bytes of the template's dtype, as NumPy and h5py store bfloat16 and float8."""
     anonymous = node.kind == "foreign" and node.dtype.type is np.void and node.dtype.names is None
     return anonymous and like.dtype.isbuiltin == 2 and like.dtype.itemsize == node.dtype.itemsize
 
@@ -151,16 +142,16 @@ def _place(node: Array, like: Any, path: str) -> Any:
         read = node.read
         node = dataclasses.replace(node, read=lambda: read().view(like.dtype))
     if not _is_for_jax(like):
-        return build_array(node)
+        return nodes.build_array(node)
     if node.kind != "key":
         node = dataclasses.replace(node, kind="jax")
-    return build_array(node, _sharding(like, path))
+    return nodes.build_array(node, _sharding(like, path))
 
 
 def _sharding(like: Any, path: str) -> Any:
     import jax
 
-    # Committing an array that was free to move would stop jit from mixing it with sharded ones.
+    # Leave an uncommitted array uncommitted, or jit could no longer mix it with sharded ones.
     sharding = like.sharding if getattr(like, "committed", True) else None
     wanted = getattr(sharding, "mesh", None)
     if sharding is None or not isinstance(wanted, jax.sharding.AbstractMesh):
@@ -183,11 +174,11 @@ def _describe_saved(node: Node) -> str:
     if isinstance(node, Array):
         dtype = f"key<{node.dtype}>" if node.kind == "key" else node.dtype
         return f"an array of shape {node.shape} and dtype {dtype}"
-    return f"the function {node.name}" if isinstance(node, Code) else _describe(node.value)
+    return f"the function {node.name}" if isinstance(node, CodePlaceholder) else _describe(node.value)
 
 
 def _describe(like: Any) -> str:
-    if parts := split(like):
+    if parts := nodes.split(like):
         return _describe_saved(parts[0])
     if hasattr(like, "dtype") and _shape(like) is not None:
         return f"an array of shape {_shape(like)} and dtype {like.dtype}"

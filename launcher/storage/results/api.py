@@ -1,4 +1,4 @@
-"""The plain layout: one HDF5 dataset per leaf, at its path. The structure is lossy and the values are not."""
+"""Saves and loads results as one HDF5 dataset per leaf. Values stay exact, but container types are lost."""
 
 import dataclasses
 import itertools
@@ -10,17 +10,15 @@ import h5py
 import numpy as np
 
 from launcher.errors import UsageError
-from launcher.storage.files.hdf5 import BadFile, open_h5
+from launcher.storage.files.hdf5 import BadFile, open_h5, raising_bad_file
 from launcher.storage.files.paths import Location, as_path
 from launcher.storage.pytrees import encoding
-from launcher.storage.results.compact import check_compaction as check_compaction
+from launcher.storage.results.compact import check_compaction
 from launcher.storage.results.leaves import ENCODES, Leaf
 from launcher.storage.results.read import read_group
 from launcher.storage.results.tree import Tree, to_tree
-from launcher.storage.results.write import leaves, write_tree
+from launcher.storage.results.write import FORMAT, FORMAT_ATTR, leaves, write_tree
 
-FORMAT = 1
-_FORMAT_ATTR = "launcher_plain_format"
 _MAX_METRICS = 256
 _MAX_METRIC_CHARACTERS = 200
 _MAX_PROBLEMS_SHOWN = 10
@@ -28,11 +26,11 @@ _MAX_PROBLEMS_SHOWN = 10
 
 @dataclasses.dataclass(frozen=True)
 class Saved:
-    """What a run's record says about its results. Each entry goes by its '/'-joined path."""
+    """A summary of the saved results, for `run.json`. Leaves are named by their '/'-joined paths."""
 
     metrics: dict[str, bool | int | float | str]  # Scalar leaves, shallowest first. Floats may be NaN or inf.
     non_finite: list[str]
-    skipped: dict[str, str]  # With the reason.
+    skipped: dict[str, str]  # Why each of these could not be stored.
 
 
 def save_h5py(
@@ -48,7 +46,7 @@ def save_h5py(
     Args:
         path: A local path, or an s3:// or gs:// URL. Missing folders are created.
         value: Any nest of containers, arrays, numbers and text. A bare leaf is stored as `value`.
-        pack_lists: Stores a list of like scalars as one array, in place of one dataset per item.
+        pack_lists: Stores a list of scalars of one type as one array, not one dataset per item.
         compression: 'gzip', or None.
         keep_bits: Rounds float arrays to this many mantissa bits, and compresses.
 
@@ -67,14 +65,7 @@ def save_h5py(
     tree, skipped = to_tree(value, pack_lists=pack_lists)
     if skipped:
         refuse(skipped)
-    write_tree(
-        target,
-        tree,
-        {_FORMAT_ATTR: FORMAT},
-        compress=compression is not None or keep_bits is not None,
-        keep_bits=keep_bits,
-        refused=lambda name, reason: refuse({name: reason}),
-    )
+    write_tree(target, tree, {}, compression, keep_bits, lambda name, reason: refuse({name: reason}))
 
 
 def save_results(
@@ -85,17 +76,10 @@ def save_results(
     compression: str | None = None,
     keep_bits: int | None = None,
 ) -> Saved:
-    """Saves all that can be saved of what a job returned, with lists packed and `attrs` on the root."""
+    """Saves a job's return value, skipping what cannot be stored. Packs lists, and puts `attrs` on the root."""
     check_compaction(compression, keep_bits)
     tree, skipped = to_tree(value, pack_lists=True)
-    write_tree(
-        as_path(path),
-        tree,
-        {**attrs, _FORMAT_ATTR: FORMAT},
-        compress=compression is not None or keep_bits is not None,
-        keep_bits=keep_bits,
-        refused=skipped.__setitem__,
-    )
+    write_tree(as_path(path), tree, attrs, compression, keep_bits, refused=skipped.__setitem__)
     metrics = dict(itertools.islice(_scalars(tree), _MAX_METRICS))
     return Saved(metrics, [name for name, leaf in leaves(tree) if not _is_finite(leaf)], skipped)
 
@@ -131,7 +115,7 @@ def h5_to_dict(group_or_path: h5py.Group | Location) -> dict[str, Any]:
 
 
 def _read(group: h5py.Group, name: str) -> dict[str, Any]:
-    with encoding.blaming(name):
+    with raising_bad_file(name):
         is_pytree = encoding.MARK in group.attrs
     if is_pytree:
         raise UsageError(f"{name} is a saved pytree or a checkpoint. Read it with launcher.load_pytree.")
@@ -140,7 +124,7 @@ def _read(group: h5py.Group, name: str) -> dict[str, Any]:
 
 def _check_format(file: h5py.File, name: str) -> None:
     try:
-        version = int(file.attrs.get(_FORMAT_ATTR, FORMAT))
+        version = int(file.attrs.get(FORMAT_ATTR, FORMAT))
     except (OSError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise BadFile(f"{name} is damaged: {error}") from None
     if version > FORMAT:

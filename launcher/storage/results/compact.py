@@ -1,4 +1,4 @@
-"""Smaller files: which compression is allowed, and the rounding that gives it something to remove."""
+"""Checks the compression settings, and rounds floats so that they compress better."""
 
 import numbers
 
@@ -15,13 +15,8 @@ def check_compaction(compression: str | None, keep_bits: int | None) -> None:
         raise UsageError(
             f"compression={compression!r} is not supported. Use 'gzip', which needs no plugin to read."
         )
-    if keep_bits is None:
-        return
-    if (
-        isinstance(keep_bits, bool)
-        or not isinstance(keep_bits, numbers.Integral)
-        or not 0 <= keep_bits <= _MOST_BITS
-    ):
+    is_integer = isinstance(keep_bits, numbers.Integral) and not isinstance(keep_bits, bool)
+    if keep_bits is not None and not (is_integer and 0 <= keep_bits <= _MOST_BITS):
         raise UsageError(
             f"keep_bits={keep_bits!r} is not a number of mantissa bits. Give a whole number from 0 to "
             f"{_MOST_BITS}; 10 keeps about three decimal digits."
@@ -36,7 +31,7 @@ def can_round(dtype: np.dtype) -> bool:
 def round_mantissa(array: np.ndarray, keep_bits: int) -> np.ndarray:
     """`array` rounded to `keep_bits` mantissa bits, ties to even: relative error <= 2**-(keep_bits + 1).
 
-    Numbers for which rounding would break that bound stay as they are: subnormals and those next to overflow.
+    Subnormals and numbers close to overflow are left unchanged, since rounding would break that bound.
     """
     info = np.finfo(array.dtype.newbyteorder("="))
     dropped = info.nmant - int(keep_bits)

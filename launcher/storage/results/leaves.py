@@ -1,4 +1,4 @@
-"""The plain layout's leaves: what each kind of value becomes as a dataset, with nothing of it lost."""
+"""Converts a single value, such as an array, a number or text, into an HDF5 dataset without loss."""
 
 import dataclasses
 import datetime
@@ -19,21 +19,21 @@ TEXT = h5py.string_dtype()
 ENCODES = "launcher_encodes"
 
 _NUMBERS = (bool, int, float, complex)
-_EXACT_IN_FLOAT64 = 2**53
+EXACT_IN_FLOAT64 = 2**53
 
 
-class Unstorable(Exception):
-    """A value has no form as a dataset. The message is the reason."""
+class NoDatasetForm(Exception):
+    """A value cannot be stored as a dataset. The message says why."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Leaf:
-    """A dataset to be. `array` is cast to `dtype` piece by piece as it is written, to save memory."""
+    """A dataset to write. `array` is cast to `dtype` in blocks while writing, to save memory."""
 
     array: np.ndarray
     dtype: np.dtype
     attrs: dict[str, str] = dataclasses.field(default_factory=dict)
-    holds_integers: bool = False  # Among floats, where they must not be rounded.
+    holds_integers: bool = False  # It came from a list of ints and floats, so must not be rounded.
 
 
 def to_leaf(value: Any) -> Leaf:
@@ -57,7 +57,7 @@ def to_leaf(value: Any) -> Leaf:
         return _from_torch(torch, value)
     if is_array(value):
         return _from_array(np.asarray(value))
-    raise Unstorable(f"a {type(value).__name__} is not an array, a number, text or a container of them")
+    raise NoDatasetForm(f"a {type(value).__name__} is not an array, a number, text or a container of them")
 
 
 def is_array(value: Any) -> bool:
@@ -94,7 +94,7 @@ def pack(items: Sequence[Any]) -> Leaf | None:
             return None
         try:
             leaves.append(to_leaf(item))
-        except Exception:  # Stored by index, this item fails alone and under its own path.
+        except Exception:  # Unpacked, only this item fails, and it is reported under its own path.
             return None
     return _stack(leaves)
 
@@ -112,7 +112,7 @@ def _stack(leaves: list[Leaf]) -> Leaf | None:
     integers = [int(scalar) for scalar in scalars if scalar.dtype.kind != "f"]
     if len(integers) == len(scalars):
         return pack(integers)
-    if any(abs(integer) > _EXACT_IN_FLOAT64 for integer in integers):
+    if any(abs(integer) > EXACT_IN_FLOAT64 for integer in integers):
         return None
     array = np.array(scalars, np.result_type(np.float64, *{leaf.dtype for leaf in leaves}))
     return Leaf(array, array.dtype, holds_integers=bool(integers))
@@ -144,9 +144,9 @@ def _from_bytes(data: bytes, kind: str) -> Leaf:
 
 def _from_jax(jax: Any, value: Any) -> Leaf:
     if isinstance(value, jax.core.Tracer):
-        raise Unstorable("it is a tracer; return it from the traced function and save it there")
+        raise NoDatasetForm("it is a tracer; return it from the traced function and save it there")
     if value.is_deleted():
-        raise Unstorable("the array was deleted, or donated to a jitted function")
+        raise NoDatasetForm("the array was deleted, or donated to a jitted function")
     if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
         data = np.asarray(jax.random.key_data(value))
         return Leaf(data, data.dtype, {"key_impl": str(jax.random.key_impl(value))})
@@ -158,14 +158,14 @@ def _from_torch(torch: Any, value: Any) -> Leaf:
     try:
         return _from_array((value.detach().float() if narrow else value).numpy(force=True))
     except (TypeError, RuntimeError) as error:  # It is sparse, nested or quantized, or has no data.
-        raise Unstorable(f"this tensor has no plain array: {str(error).rstrip('.')}") from None
+        raise NoDatasetForm(f"this tensor has no plain array: {str(error).rstrip('.')}") from None
 
 
 def _from_array(array: np.ndarray) -> Leaf:
     dtype = array.dtype
     if dtype.kind in "UT" or (dtype.kind == "O" and all(isinstance(item, str) for item in array.flat)):
         if not all(map(is_clean, array.flat)):
-            raise Unstorable("an array of strings cannot hold a NUL or a lone surrogate")
+            raise NoDatasetForm("an array of strings cannot hold a NUL or a lone surrogate")
         if dtype.kind == "O":  # h5py takes no subclass of str.
             array = np.array([str.__str__(item) for item in array.flat], TEXT).reshape(array.shape)
         return Leaf(array, TEXT)

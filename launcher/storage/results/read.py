@@ -1,4 +1,4 @@
-"""Reading any HDF5 group as nested dicts, without leaving its file."""
+"""Reads any HDF5 group as nested dicts, without following links to other files."""
 
 import re
 import warnings
@@ -18,7 +18,7 @@ class _NotFollowed(Exception):
 
 
 def read_group(group: h5py.Group, filename: str) -> dict[str, Any]:
-    reader = _Reader()
+    reader = _GroupReader()
     try:
         result = reader.group(group)
     except (OSError, KeyError, RuntimeError, TypeError, ValueError) as error:
@@ -33,7 +33,7 @@ def read_group(group: h5py.Group, filename: str) -> dict[str, Any]:
     return result
 
 
-class _Reader:
+class _GroupReader:
     def __init__(self) -> None:
         self.position = "/"
         self.left_out: list[str] = []
@@ -63,7 +63,7 @@ class _Reader:
 
 
 def _ordered_names(group: h5py.Group) -> list[str]:
-    """In the order of writing where the file kept it; otherwise, and for indices, 2 comes before 10."""
+    """The names in creation order if the file tracks it. Otherwise, or if all are indices, 2 before 10."""
     names = [_text(name) for name in group.id]
     if not all(name.isdecimal() for name in names):
         opened = group["."].id  # A file's own handle does not tell how its root group was made.
@@ -110,7 +110,7 @@ def _read_dataset(dataset: h5py.Dataset) -> Any:
 
 
 def _decoded(array: np.ndarray, dtype: np.dtype, dataset: h5py.Dataset) -> np.ndarray:
-    """With `str` for strings, and paths for references, which mean nothing once the file is closed."""
+    """Decodes strings, and replaces object references by paths, which outlive the open file."""
     if dtype.names:
         fields = {name: _decoded(array[name], dtype[name].base, dataset) for name in dtype.names}
         result = np.empty(array.shape, [(name, fields[name].dtype, dtype[name].shape) for name in fields])

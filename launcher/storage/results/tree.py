@@ -1,4 +1,4 @@
-"""The plain layout's structure: any nest of containers as a tree of named groups and leaves."""
+"""Converts nested containers into a tree of named HDF5 groups and leaves."""
 
 import argparse
 import contextlib
@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from launcher.storage.results.leaves import Leaf, Unstorable, enum_value, is_array, is_clean, pack, to_leaf
+from launcher.storage.pytrees.nodes import key_name
+from launcher.storage.results.leaves import Leaf, NoDatasetForm, enum_value, is_array, is_clean, pack, to_leaf
 
 Tree = dict[str, "Tree | Leaf"]
 _Path = tuple[str, ...]
@@ -23,18 +24,18 @@ _MAX_DEPTH = 100
 
 
 class _Role(enum.IntEnum):
-    """How much of what lies here may be code, which is left out without a complaint."""
+    """Where a value sits, which decides what may be skipped silently if it cannot be stored."""
 
-    DATA = 0
-    FIELD = 1  # Of a model or a state, where functions stand among the arrays.
-    STATIC = 2  # Marked as no part of the pytree, so it may be anything.
+    DATA = 0  # Nothing.
+    FIELD = 1  # A field of a model or state: functions may be skipped.
+    STATIC = 2  # A static field, outside the pytree: anything may be skipped.
 
 
 _Child = tuple[Any, Any, _Role]
 
 
 def to_tree(value: Any, *, pack_lists: bool) -> tuple[Tree, dict[str, str]]:
-    """What can be stored of `value`, and for the path of everything else the reason why not."""
+    """Returns the storable part of `value`, and the reason for each path that was left out."""
     walk = _Walk(pack_lists)
     walk.visit(value, (), _Role.DATA)
     return walk.tree, walk.skipped
@@ -64,9 +65,9 @@ class _Walk:
         if children is None:
             return self._place(path, to_leaf(value))
         if id(value) in self._ancestors:
-            raise Unstorable("it contains itself")
+            raise NoDatasetForm("it contains itself")
         if max(len(self._ancestors), len(path)) >= _MAX_DEPTH:
-            raise Unstorable(f"it is nested more than {_MAX_DEPTH} levels deep")
+            raise NoDatasetForm(f"it is nested more than {_MAX_DEPTH} levels deep")
         if role != _Role.STATIC:
             self._group(path)
         self._ancestors.add(id(value))
@@ -79,14 +80,14 @@ class _Walk:
     def _place(self, path: _Path, leaf: Leaf) -> None:
         *parents, name = path or (ROOT_LEAF,)
         if self._group(parents).setdefault(name, leaf) is not leaf:
-            raise Unstorable("its path collides with that of an earlier entry; rename one of the keys")
+            raise NoDatasetForm("its path collides with that of an earlier entry; rename one of the keys")
 
     def _group(self, path: Sequence[str]) -> Tree:
         group = self.tree
         for depth, name in enumerate(path, 1):
             child = group.setdefault(name, {})
             if isinstance(child, Leaf):
-                raise Unstorable(
+                raise NoDatasetForm(
                     f"its path collides with the leaf {'/'.join(path[:depth])!r}; rename one of the keys"
                 )
             group = child
@@ -95,11 +96,11 @@ class _Walk:
 
 def describe(error: Exception) -> str:
     text = str(error).strip().partition("\n")[0]
-    return text if isinstance(error, Unstorable) else f"{type(error).__name__}: {text}"
+    return text if isinstance(error, NoDatasetForm) else f"{type(error).__name__}: {text}"
 
 
 def _is_code(value: Any) -> bool:
-    """Any other callable object may hold weights, and must not vanish without a word."""
+    """Whether `value` is a function or class. Other callables may hold weights, so must be reported."""
     if isinstance(value, type | functools.partial) or inspect.isroutine(value):
         return True
     is_wrapper = hasattr(value, "__wrapped__") or type(value).__name__ == "ufunc"
@@ -107,7 +108,7 @@ def _is_code(value: Any) -> bool:
 
 
 def _segments(key: Any) -> _Path:
-    """The groups that a key names. What HDF5 would refuse or misread is written as in a URL."""
+    """Splits a key into group names, percent-encoding what HDF5 would refuse or misread."""
     if isinstance(key, enum.Enum):
         key = enum_value(key)
     if isinstance(key, tuple) and key:  # As in flax's flattened dicts.
@@ -120,16 +121,15 @@ def _segments(key: Any) -> _Path:
 
 
 def _unwrapped(value: Any) -> Any:
-    """`value` without the wrappers that should add nothing to its path."""
+    """Converts nnx variables, pandas and xarray objects, masked arrays and sets to plain containers."""
     if type(value) in (dict, list, float, int, str):
         return value
     if (nnx := sys.modules.get("flax.nnx")) and isinstance(value, nnx.Variable):
         return _unwrapped(value.get_value() if hasattr(type(value), "get_value") else value.value)
     if pandas := sys.modules.get("pandas"):
         if isinstance(value, pandas.Series):
-            values = value.to_numpy(
-                object if value.hasnans and not isinstance(value.dtype, np.dtype) else None
-            )
+            has_pandas_na = value.hasnans and not isinstance(value.dtype, np.dtype)
+            values = value.to_numpy(object if has_pandas_na else None)
             value = {"index": value.index, "values": values} if _has_labels(pandas, value) else values
         elif isinstance(value, pandas.Index):
             value = value.to_numpy()
@@ -158,7 +158,7 @@ def _is_sequence(value: Any) -> bool:
 
 
 def _is_list(value: Any, *, at_root: bool) -> bool:
-    # A tuple at the root is several return values, and an empty one is a state with nothing in it.
+    # Do not pack a tuple at the root (several return values), an empty one (an empty state) or a namedtuple.
     if isinstance(value, tuple) and (at_root or not value or hasattr(value, "_fields")):
         return False
     return _is_sequence(value)
@@ -169,27 +169,27 @@ def _children(value: Any) -> list[_Child] | None:
     if isinstance(value, float | int | str | np.ndarray | np.generic | enum.Enum | type):
         return None
     if isinstance(value, Mapping):
-        return _with_role(value.items(), _Role.DATA)
+        return _with_role(value.items())
     if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return _with_role(zip(value._fields, value, strict=True), _Role.DATA)
+        return _with_role(zip(value._fields, value, strict=True))
     if dataclasses.is_dataclass(value):
         return [
             (field.name, getattr(value, field.name, None), _Role.STATIC if _is_static(field) else _Role.FIELD)
             for field in dataclasses.fields(value)
         ]
     if _is_sequence(value):
-        return _with_role(enumerate(value), _Role.DATA)
+        return _with_role(enumerate(value))
     if isinstance(value, types.SimpleNamespace | argparse.Namespace):
-        return _with_role(vars(value).items(), _Role.DATA)
+        return _with_role(vars(value).items())
     if (pandas := sys.modules.get("pandas")) and isinstance(value, pandas.DataFrame):
         index = [("index", value.index)] if _has_labels(pandas, value) else []
-        return _with_role([*value.reset_index(drop=True).items(), *index], _Role.DATA)
+        return _with_role([*value.reset_index(drop=True).items(), *index])
     if (jax := sys.modules.get("jax")) and not isinstance(value, jax.Array):
         return _registered_children(jax, value)
     return None
 
 
-def _with_role(items: Iterable[tuple[Any, Any]], role: _Role) -> list[_Child]:
+def _with_role(items: Iterable[tuple[Any, Any]], role: _Role = _Role.DATA) -> list[_Child]:
     return [(key, child, role) for key, child in items]
 
 
@@ -203,10 +203,6 @@ def _registered_children(jax: Any, value: Any) -> list[_Child] | None:
     entries, _ = jax.tree_util.tree_flatten_with_path(value, is_leaf=lambda _: next(root, True))
     if entries and not entries[0][0]:
         return None
-    named = ((_key_name(key), child) for (key,), child in entries)
+    named = ((key_name(key), child) for (key,), child in entries)
     # An nnx module lists its own bookkeeping among its children.
     return _with_role((entry for entry in named if entry[0] != "_pytree__state"), _Role.FIELD)
-
-
-def _key_name(key: Any) -> Any:
-    return next((getattr(key, name) for name in ("key", "name", "idx") if hasattr(key, name)), key)

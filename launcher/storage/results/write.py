@@ -1,8 +1,8 @@
-"""Writing a tree of leaves as an HDF5 file, atomically.
+"""Writes a tree of leaves as an HDF5 file, atomically.
 
 HDF5 does not recover from a failed write: the file cannot be closed, and the process may crash as it exits.
-So it is never shown one. A small file is built in memory, and a large one goes through a file object that
-keeps errors to itself.
+So HDF5 must never see one. A small file is built in memory, and a large one is written through a file object
+that hides errors from HDF5, to be raised afterwards.
 """
 
 import concurrent.futures
@@ -26,6 +26,8 @@ from launcher.storage.results.compact import can_round, round_mantissa
 from launcher.storage.results.leaves import TEXT, Leaf, is_clean
 from launcher.storage.results.tree import Tree, describe
 
+FORMAT = 1
+FORMAT_ATTR = "launcher_plain_format"
 _IN_MEMORY_BYTES = 4 << 20
 _BLOCK_BYTES = 1 << 20
 # The index of a compressed dataset is larger than this, so compression would add to the file.
@@ -53,15 +55,15 @@ def write_tree(
     path: Path,
     tree: Tree,
     attrs: Mapping[str, str | int],
-    *,
-    compress: bool,
+    compression: str | None,
     keep_bits: int | None,
     refused: Callable[[str, str], None],
 ) -> None:
-    """Writes the file. What HDF5 refuses is taken out of `tree`; `refused` gets its path and the reason."""
+    """Writes the file. What HDF5 rejects is removed from `tree` and reported to `refused(path, reason)`."""
+    compress = compression is not None or keep_bits is not None
 
     def fill(file: Any, check: Callable[[], None]) -> None:
-        _set_attrs(file, attrs)
+        _set_attrs(file, {**attrs, FORMAT_ATTR: FORMAT})
         _Writer(compress, keep_bits, refused, check).group(file, tree, "")
 
     if sum(leaf.array.nbytes for _, leaf in leaves(tree)) <= _IN_MEMORY_BYTES:
@@ -78,7 +80,7 @@ def _new_file(access: Any) -> Iterator[Any]:
     creation.set_obj_track_times(False)
     access.set_libver_bounds(h5f.LIBVER_EARLIEST, h5f.LIBVER_V110)
     access.set_fclose_degree(h5f.CLOSE_STRONG)
-    # HDF5 tells open files apart by name, even those that are on no disk.
+    # HDF5 identifies open files by name, even in memory, so each needs a unique one.
     file = h5f.create(os.urandom(16).hex().encode(), h5f.ACC_TRUNC, fcpl=creation, fapl=access)
     try:
         yield file
@@ -190,12 +192,8 @@ class _Writer:
         array, dtype = leaf.array, leaf.dtype
         block = _block_shape(array.shape, dtype.itemsize)
         creation = self._contiguous
-        if (
-            self._compress
-            and array.ndim
-            and array.size * dtype.itemsize >= _INCOMPRESSIBLE_BYTES
-            and not dtype.hasobject
-        ):
+        is_large = array.size * dtype.itemsize >= _INCOMPRESSIBLE_BYTES
+        if self._compress and is_large and array.ndim and not dtype.hasobject:
             creation = creation.copy()
             creation.set_chunk(block)
             creation.set_shuffle()
@@ -223,7 +221,7 @@ class _Writer:
 
 
 def _block_shape(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
-    """A contiguous piece of an array to convert, round, compress and write at a time."""
+    """The shape of the contiguous blocks in which an array is converted, rounded, compressed and written."""
     block = list(shape)
     for axis, length in enumerate(shape):
         if math.prod(block) * itemsize <= _BLOCK_BYTES:

@@ -1,0 +1,126 @@
+"""Reads, writes, moves and deletes whole objects on S3 and GCS, through fsspec."""
+
+import contextlib
+import errno
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+_PARALLEL_PARTS = 8
+
+
+def _on_s3(url: object) -> bool:
+    return str(url).startswith("s3://")
+
+
+def filesystem(url: object) -> Any:
+    import fsspec
+
+    # fsspec caches one instance per process and set of options, so these do not affect the user's own.
+    if _on_s3(url):
+        # A download in parallel parts could mix two versions of an object that is being replaced.
+        return fsspec.filesystem("s3", use_listings_cache=False, max_concurrency=1)
+    return fsspec.filesystem("gs", use_listings_cache=False, finalize_on_close=True)
+
+
+@contextlib.contextmanager
+def connect(url: object) -> Iterator[Any]:
+    """The file system of `url`. Whatever its client raises becomes an OSError that names `url`."""
+    try:
+        yield filesystem(url)
+    except Exception as error:
+        codes: dict[type, int] = {
+            FileNotFoundError: errno.ENOENT,
+            FileExistsError: errno.EEXIST,
+            PermissionError: errno.EACCES,
+        }
+        code = codes.get(type(error)) or getattr(error, "errno", None) or errno.EIO
+        reason = getattr(error, "strerror", None) or str(error)
+        if not reason or reason in str(url):
+            reason = os.strerror(code)
+        raise OSError(code, reason, str(url)) from error
+
+
+def key_of(url: object) -> str:
+    return str(url).partition("://")[2].rstrip("/")
+
+
+def kind_of(url: object) -> str | None:
+    """'file', 'directory' or None. Unlike fsspec's `exists`, it raises if the store is unreachable."""
+    try:
+        with connect(url) as fs:
+            return str(fs.info(str(url))["type"])
+    except FileNotFoundError:
+        return None
+
+
+def _objects(path: Path) -> list[str]:
+    """The keys at and below `path`. fsspec's recursive operations would read `[`, `*` and `?` as patterns."""
+    try:
+        with connect(path) as fs:
+            return list(fs.find(str(path)))
+    except FileNotFoundError:
+        return []
+
+
+def put(path: Path, data: bytes) -> None:
+    with connect(path) as fs:
+        fs.pipe_file(str(path), data)
+
+
+def create(path: Path, data: bytes) -> None:
+    """Like `put`, but raises FileExistsError if the object exists and the store can tell."""
+    try:
+        with connect(path) as fs:
+            fs.pipe_file(str(path), data, mode="create")
+    except OSError as error:
+        if error.errno == errno.ENOSYS:  # The store has no conditional writes.
+            put(path, data)
+        elif path.exists():  # Stores and client versions report a lost race in several ways.
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(path)) from None
+        else:
+            raise
+
+
+def upload(source: Path, target: Path) -> None:
+    options = {"max_concurrency": _PARALLEL_PARTS} if _on_s3(target) else {}
+    with connect(target) as fs:
+        fs.put_file(str(source), str(target), **options)
+
+
+def download(source: Path, target: Path) -> None:
+    with connect(source) as fs:
+        fs.get_file(str(source), str(target))
+
+
+def modified(path: Path) -> float:
+    """When the object was written, in seconds since the epoch."""
+    with connect(path) as fs:
+        return float(fs.modified(str(path)).timestamp())
+
+
+def move(source: Path, target: Path) -> None:
+    """Copies every object before deleting any, so an interruption can leave duplicates but loses nothing."""
+    keys = _objects(source)
+    if not keys:
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(source))
+    if source == target:
+        return
+    if keys != [key_of(source)] and (source in target.parents or _objects(target)):
+        raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), str(target))
+    with connect(target) as fs:
+        for key in keys:
+            if not key.endswith("/"):
+                fs.cp_file(key, key_of(target) + key.removeprefix(key_of(source)))
+    _delete(source, keys)
+
+
+def remove(path: Path) -> None:
+    _delete(path, _objects(path))
+
+
+def _delete(path: Path, keys: list[str]) -> None:
+    for key in keys:
+        with contextlib.suppress(FileNotFoundError), connect(path) as fs:
+            fs.rm_file(key)
