@@ -26,7 +26,7 @@ _DISPLAYED_ROWS = 30
 
 
 def load_runs(output_dir: Location = "runs") -> "Runs":
-    """The runs in `output_dir`, in the order of what varies. A damaged one is skipped with a warning."""
+    """The runs in `output_dir`, sorted by the hparams that vary. A damaged one is skipped with a warning."""
     problems: list[str] = []
     frame = Frame(scan(output_dir, problems.append))
     _warn(problems)
@@ -34,7 +34,7 @@ def load_runs(output_dir: Location = "runs") -> "Runs":
 
 
 class Runs(Sequence[Run]):
-    """Runs, as they were when they were read.
+    """A sequence of runs, which does not change if their folders do.
 
     Wherever a method takes a name, it can be an hparam, bare or in full, or a metric. If both have one name,
     they are `train.NAME` and `metrics.NAME`.
@@ -66,9 +66,10 @@ class Runs(Sequence[Run]):
         return self._runs[index]
 
     def where(self, conditions: str | Mapping[str, Any] = "", /, **equal: Any) -> "Runs":
-        """Those that meet every condition: `where(lr=1e-3)`, `where({'opt.b1': 0.9})`, `where('lr < 0.1')`.
+        """The matching runs: `where(lr=1e-3)`, `where({'opt.b1': 0.9})`, `where('lr < 0.1')`.
 
-        A list offers alternatives. `status`, `stale`, `non_finite`, `job` and `id` are names too.
+        A run must meet every condition, and a list matches any of its items. `status`, `stale`,
+        `non_finite`, `job` and `id` can be tested too.
         """
         if isinstance(conditions, str):
             tests = parse_conditions(conditions, "where") if conditions else []
@@ -89,28 +90,28 @@ class Runs(Sequence[Run]):
         """
         if mode not in ("min", "max"):
             raise UsageError(f"best: mode is {mode!r}. Write 'min' or 'max'.")
-        standings = self._frame.standings
-        if all(standing.unfinished for standing in standings):
-            raise UsageError(f"best: no run has finished{f' ({tally(standings)})' if self else ''}.")
+        qualities = self._frame.qualities
+        if all(quality.unfinished for quality in qualities):
+            raise UsageError(f"best: no run has finished{f' ({tally(qualities)})' if self else ''}.")
         values = self._frame.column(metric, "best", "metrics").values
-        rows = [row for row, value in enumerate(values) if is_finite(value) and not standings[row].unfinished]
+        rows = [row for row, value in enumerate(values) if is_finite(value) and not qualities[row].unfinished]
         if not rows:
             raise UsageError(
-                f"best: no finished run has a finite number for '{metric}' ({tally(standings)})."
+                f"best: no finished run has a finite number for '{metric}' ({tally(qualities)})."
             )
         marks = [mark for mark in ("stale", "non_finite") if mark not in self._asked_for]
-        trusted = [row for row in rows if not any(getattr(standings[row], mark) for mark in marks)]
+        trusted = [row for row in rows if not any(getattr(qualities[row], mark) for mark in marks)]
         if not trusted:
             raise UsageError(self._none_trusted(metric, rows))
         return self._runs[(min if mode == "min" else max)(trusted, key=values.__getitem__)]
 
     def to_dataframe(self) -> "pandas.DataFrame":
-        """A row for each run: id, status, marks, job, hparams, metrics, seconds and error."""
+        """A row for each run: id, status, stale, non_finite, job, hparams, metrics, seconds and error."""
         table = list_runs(self._frame, Query(complete=True), range(len(self)))
         return require("pandas", "analysis").DataFrame(flat_columns(table))
 
     def to_xarray(self, name: str) -> "xarray.DataArray":
-        """A result or logged metric, labelled by what varies, with NaN for missing and failed runs."""
+        """A result or logged metric, with an axis per varying hparam and NaN for missing and failed runs."""
         require("xarray", "analysis")
         from launcher.analysis.to_xarray import labelled_array
 
@@ -138,19 +139,17 @@ class Runs(Sequence[Run]):
         return runs
 
     def _none_trusted(self, metric: str, rows: list[int]) -> str:
-        row = min(rows, key=self._frame.standings.__getitem__)
-        standing = self._frame.standings[row]
-        if standing.stale and "stale" not in self._asked_for:
-            mark, cause = (
-                "stale",
-                f"{listing(self._frame.changed_files(row))} changed since. Sweep with rerun='stale'",
-            )
+        row = min(rows, key=self._frame.qualities.__getitem__)
+        quality = self._frame.qualities[row]
+        if quality.stale and "stale" not in self._asked_for:
+            changed = listing(self._frame.changed_files(row))
+            mark, cause = "stale", f"{changed} changed since. Sweep with rerun='stale'"
         else:
             leaves = self._runs[row]._record.get("non_finite") or ["a metric"]
-            mark, cause = "non_finite", f"{listing(map(str, leaves))} held NaN or inf. Mend the job"
+            mark, cause = "non_finite", f"{listing(map(str, leaves))} held NaN or inf. Fix the job"
         return (
             f"best: each of the {counted(len(rows), 'run')} with '{metric}' is stale or non-finite: {cause}, "
-            f"or rank them all the same with runs.where({mark}=True).best({metric!r})."
+            f"or rank them anyway with runs.where({mark}=True).best({metric!r})."
         )
 
 

@@ -1,4 +1,4 @@
-"""A result across runs as one xarray, labelled by what varies."""
+"""Collects one result from many runs into an xarray, with an axis for each varying hparam."""
 
 import math
 from typing import Any
@@ -7,25 +7,26 @@ import numpy as np
 import xarray
 
 from launcher.analysis.load.frame import Column, Frame
-from launcher.analysis.load.ranking import representatives
+from launcher.analysis.load.ranking import distinct_runs
 from launcher.analysis.load.scan import Report
 from launcher.analysis.load.series import Series, collect, jobs_with, last_at_each_step, locate
 from launcher.analysis.load.values import ABSENT, counted, is_number
 from launcher.config.values import Text
 from launcher.errors import UsageError
+from launcher.storage.results.leaves import EXACT_IN_FLOAT64
 
 _MAX_PADDING = 2**28
-"""Cells that no run fills. More would mean that the study is no grid."""
+"""The most cells that may stay empty. More than this means that the runs are far from a grid."""
 
 
 def labelled_array(frame: Frame, name: str, report: Report) -> xarray.DataArray:
     frame = jobs_with(frame, [name])
-    source = locate(frame, name, "to_xarray")[0]
-    rows = [row for row in representatives(frame) if not frame.standings[row].unfinished]
-    found = collect(frame, rows, source, report)
+    info = locate(frame, name, "to_xarray")[0]
+    rows = [row for row in distinct_runs(frame) if not frame.qualities[row].unfinished]
+    found = collect(frame, rows, info, report)
     if not found:
         raise UsageError(f"to_xarray: no finished run has '{name}'.")
-    if stale := sum(frame.standings[row].stale for row in found):
+    if stale := sum(frame.qualities[row].stale for row in found):
         report(f"The array includes {counted(stale, 'stale run')}. Leave them out with where(stale=False).")
     if len(ranks := {series.values.ndim for series in found.values()}) > 1:
         raise UsageError(
@@ -42,9 +43,13 @@ def labelled_array(frame: Frame, name: str, report: Report) -> xarray.DataArray:
             places = dict(zip(first.codes, other.codes, strict=True))
             coords[other.label] = (first.label, _labels(other)[[places[code] for code in sorted(places)]])
 
-    inner = [_unused(dim, coords) for dim in _inner_names(ranks.pop(), source.logged)]
+    rank = ranks.pop()
+    has_steps = info.logged or rank == 1
+    names = ["step"] if has_steps else []
+    names += [f"dim_{axis}" for axis in range(rank - len(names))]
+    inner = [_unused(dim, coords) for dim in names]
     steps = None
-    if source.logged or len(inner) == 1:
+    if has_steps:
         pairs = {row: last_at_each_step(series) for row, series in found.items()}
         found = {row: Series(values, its_steps) for row, (its_steps, values) in pairs.items()}
         coords[inner[0]] = steps = np.unique(np.concatenate([its_steps for its_steps, _ in pairs.values()]))
@@ -56,7 +61,7 @@ def labelled_array(frame: Frame, name: str, report: Report) -> xarray.DataArray:
             place[0] = np.searchsorted(steps, series.steps)
         cell: Any = (*(axis[0].codes[row] for axis in axes), ...)
         data[cell][tuple(place) or ...] = series.values
-    array = xarray.DataArray(data, coords, [*dims, *inner], source.name)
+    array = xarray.DataArray(data, coords, [*dims, *inner], info.name)
     for axis in axes:
         for other in axis[1:]:
             array = array.set_xindex(other.label)
@@ -64,7 +69,7 @@ def labelled_array(frame: Frame, name: str, report: Report) -> xarray.DataArray:
 
 
 def _axes(varied: list[Column]) -> list[list[Column]]:
-    """Keys that move together, as zipped and random ones do, share an axis. The seed always has its own."""
+    """Groups hparams into axes. Zipped or randomly drawn ones share an axis; the seed has its own."""
     axes: list[list[Column]] = []
     for column in varied:
         for axis in axes:
@@ -86,16 +91,10 @@ def _labels(column: Column) -> np.ndarray:
         if isinstance(value, Text):
             labels[index] = text if value.text in values else value.text
             continue
-        # An index can hold no list or dict, and would take a tuple for levels and None for a missing label.
+        # Use text where pandas cannot: it rejects lists and dicts, reads tuples as levels and None as missing.
         is_unfit = value is ABSENT or value is None or isinstance(value, list | tuple | dict)
         labels[index] = text if is_unfit else value
     return labels
-
-
-def _inner_names(rank: int, logged: bool) -> list[str]:
-    if logged or rank == 1:
-        return ["step", *(f"dim_{axis}" for axis in range(rank - 1))]
-    return [f"dim_{axis}" for axis in range(rank)]
 
 
 def _unused(name: str, taken: dict[str, Any]) -> str:
@@ -103,7 +102,7 @@ def _unused(name: str, taken: dict[str, Any]) -> str:
 
 
 def _empty(name: str, outer: list[int], found: list[Series], steps: np.ndarray | None) -> np.ndarray:
-    """Room for every run, of a type that holds NaN if any room will be left."""
+    """Allocates the output array. If some cells will stay empty, it is filled with NaN."""
     inner = [max(sizes) for sizes in zip(*(series.values.shape for series in found), strict=True)]
     if steps is not None:
         inner[0] = len(steps)
@@ -119,7 +118,7 @@ def _empty(name: str, outer: list[int], found: list[Series], steps: np.ndarray |
         return np.empty(outer + inner, dtype)
     if dtype.kind in "biu":
         exact = all(
-            abs(int(end)) <= 2**53
+            abs(int(end)) <= EXACT_IN_FLOAT64
             for each in found
             for end in (each.values.min(initial=0), each.values.max(initial=0))
         )

@@ -1,4 +1,4 @@
-"""The values of parameters that a run left unbound, from its `operative_config.gin`."""
+"""Looks up the defaults that a run used for unbound parameters, in its `operative_config.gin`."""
 
 import re
 from collections.abc import Container
@@ -8,6 +8,7 @@ from launcher.analysis.load.values import ABSENT, is_number
 from launcher.config.values import marked
 from launcher.runs.folder import OPERATIVE_CONFIG
 from launcher.runs.run import Run, followed, function_name, is_own
+from launcher.storage.files.paths import read_text
 
 _BINDING = re.compile(r"^([\w./]+\.\w+) = (.+)$", re.MULTILINE)
 _FILES_TO_TRY = 4
@@ -21,10 +22,10 @@ def inherited_from(key: str, bound: Container[str]) -> str | None:
 
 
 class Defaults:
-    """A default belongs to the code, so a few files answer for all the runs of one job and fingerprint.
+    """Caches defaults, so that only a few runs' files are read for each job and code fingerprint.
 
-    Whether another function is called at all may hang on a choice, such as `opt: sgd`, so its defaults are
-    shared only among runs that differ in nothing but numbers.
+    The job's own defaults depend only on its code. Whether another function is called at all can depend on a
+    choice such as `opt: sgd`, so its defaults are shared only among runs that differ in numbers alone.
     """
 
     def __init__(self) -> None:
@@ -32,7 +33,7 @@ class Defaults:
         self._known: dict[tuple[Any, ...], tuple[Any, int]] = {}
 
     def value(self, run: Run, key: str) -> Any:
-        """What `run`, which does not bind `key`, had for it. Absent if its code is not seen to use it."""
+        """The value that `run` used for the unbound `key`, or ABSENT if there is no sign that it used one."""
         record = run._record
         if key.startswith("%"):
             return ABSENT
@@ -50,11 +51,7 @@ class Defaults:
 
     def _recorded(self, run: Run, key: str) -> Any:
         if run not in self._used:
-            try:
-                text = (run.dir / OPERATIVE_CONFIG).read_bytes().decode(errors="replace")
-            except OSError:
-                text = ""
-            self._used[run] = dict(_BINDING.findall(text))
+            self._used[run] = dict(_BINDING.findall(read_text(run.dir / OPERATIVE_CONFIG) or ""))
         scope, _, name = key.rpartition("/")
         for wanted_scope in (scope, ""):
             for written, text in self._used[run].items():
@@ -66,7 +63,7 @@ class Defaults:
 
 
 def _literal(text: str) -> Any:
-    """A Gin value in the form that a record would give it. References stay text there too."""
+    """Parses a Gin value into the form used in `run.json`, where references stay text."""
     import ast
 
     try:

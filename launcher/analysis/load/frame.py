@@ -1,4 +1,4 @@
-"""Runs as columns: their hparams, their metrics and a few facts, with the names that these go by."""
+"""Presents runs as a table of hparams, metrics and facts such as status, and resolves column names."""
 
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -17,7 +17,7 @@ Kind = Literal["hparams", "metrics", "run"]
 
 FACTS = ("id", "status", "stale", "non_finite", "job", "seconds", "started", "error")
 _RESERVED = {*FACTS[:5], "seed"}
-"""The other facts give their bare names up to a metric or an hparam."""
+"""These names always mean the fact or the seed. For other facts, an hparam or metric of that name wins."""
 
 
 class NoSuchColumn(UsageError):
@@ -47,12 +47,12 @@ class Column:
 
     @property
     def codes(self) -> list[int]:
-        """Each run's place in `distinct`."""
+        """Each run's index into `distinct`."""
         return self._factors[1]
 
     @cached_property
     def texts(self) -> list[str]:
-        """How to write each of `distinct`."""
+        """The display text of each value in `distinct`."""
         return distinct_texts(self.distinct)
 
     @property
@@ -61,12 +61,12 @@ class Column:
 
     @property
     def is_result(self) -> bool:
-        """Whether a crash can flatter it."""
+        """Whether it is an outcome of the run, which can look better than it is if the run crashed."""
         return self.kind == "metrics" or (self.kind, self.key) == ("run", "seconds")
 
 
 class Frame:
-    """Columns are computed when first used. A subset still knows the columns that only its `parent` has."""
+    """Runs as rows, with lazily computed columns. A subset can also look up its `parent`'s columns."""
 
     def __init__(self, runs: Sequence[Run], parent: "Frame | None" = None) -> None:
         self.runs = runs
@@ -81,7 +81,7 @@ class Frame:
 
     @property
     def whole(self) -> "Frame":
-        """The frame that this one is a subset of, however often it was narrowed."""
+        """The original frame, before any `subset`."""
         return self._parent.whole if self._parent else self
 
     def changed_files(self, row: int) -> list[str]:
@@ -94,16 +94,16 @@ class Frame:
         return self._changed[place]
 
     @cached_property
-    def standings(self) -> list[Quality]:
-        standings = []
+    def qualities(self) -> list[Quality]:
+        qualities = []
         for row, record in enumerate(self._records):
             non_finite = bool(record.get("non_finite"))
             for value in record["metrics"].values():
                 if type(value) is float and not math.isfinite(value):
                     non_finite = True
             stale = record["status"] == "done" and bool(self.changed_files(row))
-            standings.append(quality_of(record["status"], non_finite, stale))
-        return standings
+            qualities.append(quality_of(record["status"], non_finite, stale))
+        return qualities
 
     @cached_property
     def _functions(self) -> set[str]:
@@ -146,69 +146,69 @@ class Frame:
 
     @cached_property
     def hparams(self) -> list[Column]:
-        """The hparams, with one column for a macro and the parameters that only pass it on."""
+        """The hparam columns. A macro and the parameters that are merely bound to it share one column."""
         columns = self._columns["hparams"]
         written = {key: self._written(key) for key in columns}
         macros = {key: key for key in columns if key.startswith("%")}
         if "seed" in columns:
             macros.setdefault("%seed", "seed")
-        doubled = set()
+        redundant = set()
         for macro, key in macros.items():
-            holders = [value is not ABSENT for value in written[key]]
+            is_bound = [value is not ABSENT for value in written[key]]
             users = [
                 user
                 for user, values in written.items()
-                if macro in values and [value == macro for value in values] == holders
+                if macro in values and [value == macro for value in values] == is_bound
             ]
-            # Where some runs lack the macro, its user may still have a value, and then says more.
-            partial = [user for user in users if not all(holders) and self._fills_gaps(user, holders)]
+            # If a parameter has values even in runs that lack the macro, show it instead of the macro.
+            partial = [user for user in users if not all(is_bound) and self._fills_gaps(user, is_bound)]
             if partial and key != "seed":
                 shown = columns[partial[0]].values
-                doubled |= {key, *users} - {user for user in partial if columns[user].values != shown}
-                doubled.discard(partial[0])
+                redundant |= {key, *users} - {user for user in partial if columns[user].values != shown}
+                redundant.discard(partial[0])
             else:
-                doubled |= set(users)
-        return [column for key, column in columns.items() if key not in doubled]
+                redundant |= set(users)
+        return [column for key, column in columns.items() if key not in redundant]
 
-    def _fills_gaps(self, key: str, holders: list[bool]) -> bool:
+    def _fills_gaps(self, key: str, is_bound: list[bool]) -> bool:
         values = self._columns["hparams"][key].values
-        return any(value is not ABSENT and not held for value, held in zip(values, holders, strict=True))
+        return any(value is not ABSENT and not bound for value, bound in zip(values, is_bound, strict=True))
 
     @cached_property
     def varied(self) -> list[Column]:
-        """The job and the hparams, as far as they differ between runs."""
+        """The columns, among the job and the hparams, whose values differ between runs."""
         job = self.fact("job")
         if len(job.distinct) == 1:
-            return [column for column in self.hparams if _varies(column)]
+            return [column for column in self.hparams if len(column.distinct) > 1]
         return [job, *(column for column in self.hparams if self._varies_among_jobs(column))]
 
     def _varies_among_jobs(self, column: Column) -> bool:
-        """One job's constant is not worth a column only because another job lacks it."""
+        """Whether `column` varies, not counting a constant of one job that another job simply lacks."""
         pairs = set(zip(self.fact("job").codes, column.codes, strict=True))
         present = {code for _, code in pairs if column.distinct[code] is not ABSENT}
         return len(present) > 1 or len(pairs) > len(self.fact("job").distinct)
 
     def in_order(self) -> list[int]:
-        """The rows by what varies, and otherwise as they are."""
+        """The rows, stably sorted by the columns that vary."""
         keys = self.settings(self.varied)
         return sorted(range(len(keys)), key=keys.__getitem__)
 
     def settings(self, columns: Sequence[Column]) -> list[tuple[int, ...]]:
-        """For each run, its place among the distinct values of each column."""
+        """For each run, a tuple of its indices into each column's distinct values."""
         if not columns:
             return [()] * len(self.runs)
         return list(zip(*(column.codes for column in columns), strict=True))
 
     def setting(self, name: str, flag: str) -> Column:
-        """The hparam called `name`, in the form that `hparams` lists it."""
+        """The column of the hparam `name`, as listed in `hparams`. Raises if it is no hparam."""
         column = self.column(name, flag, "hparams")
         if not column.is_setting:
             known = listing(column.label for column in self.varied) or "none"
             raise UsageError(f"{flag}: '{name}' is not an hparam. Those that vary here are: {known}.")
-        return self.stand_in(column)
+        return self.listed_column(column)
 
-    def stand_in(self, column: Column) -> Column:
-        """`column`, or the macro or parameter that takes its place in `hparams`."""
+    def listed_column(self, column: Column) -> Column:
+        """`column`, or the macro or parameter that `hparams` lists in its place."""
         if column.kind != "hparams" or column in self.hparams:
             return column
         tied = (
@@ -237,7 +237,7 @@ class Frame:
         return found[0]
 
     def counterpart(self, column: Column) -> Column:
-        """Another frame's column, for these runs."""
+        """The same column as another frame's `column`, with the values of this frame's runs."""
         return Column(column.kind, column.key, column.label, self._values)
 
     def _candidates(self, name: str) -> list[Column]:
@@ -263,7 +263,7 @@ class Frame:
         if kind == "hparams":
             return self._bound_values(key)
         if key in ("stale", "non_finite"):
-            return [getattr(standing, key) for standing in self.standings]
+            return [getattr(quality, key) for quality in self.qualities]
         if key == "job":
             return [record["job"]["name"] for record in records]
         if key == "error":
@@ -285,7 +285,7 @@ class Frame:
                 unbound.append(row)
             elif type(value) is str and value.startswith("%"):
                 values[row] = followed(value, self._records[row]["hparams"])
-        # A finished run has used the most parameters, and what it shows then serves the others.
+        # Fill the cache of defaults from finished runs first, since they used the most parameters.
         for row in sorted(unbound, key=lambda row: self._records[row]["status"] != "done"):
             self._defaults.value(self.runs[row], key)
         for row in unbound:
@@ -306,10 +306,6 @@ def _is_tied(bound: dict[str, Any], one: str, other: str) -> bool:
 
 def _covers(one: Column, other: Column) -> bool:
     return all(b is ABSENT or a == b for a, b in zip(one.values, other.values, strict=True))
-
-
-def _varies(column: Column) -> bool:
-    return len(column.distinct) > 1
 
 
 def _agree(one: Column, other: Column) -> bool:

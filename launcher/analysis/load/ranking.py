@@ -1,4 +1,4 @@
-"""Ordering runs by a result, and pooling the runs of one setting."""
+"""Sorts runs, and groups and averages those that share a setting (the same hparam values)."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ class SortKey:
 class Spread(NamedTuple):
     mean: Any
     std: Any
-    """The sample standard deviation, which one value does not have."""
+    """The sample standard deviation; ABSENT for a single value."""
     size: int
 
 
@@ -28,16 +28,15 @@ class Group:
 
     rows: list[int]
     pooled: list[int]
-    """The most trusted of `rows`. Only runs of one standing are ever averaged."""
+    """The rows to average: those with the group's best `Quality`. Qualities are never mixed."""
 
 
 def sort_keys(frame: Frame, names: Sequence[str]) -> list[SortKey]:
-    return [
-        SortKey(
-            frame.stand_in(frame.column(name.removeprefix("-"), "--sort", "metrics")), name.startswith("-")
-        )
-        for name in names
-    ]
+    keys = []
+    for name in names:
+        column = frame.column(name.removeprefix("-"), "--sort", "metrics")
+        keys.append(SortKey(frame.listed_column(column), descending=name.startswith("-")))
+    return keys
 
 
 def ranked(
@@ -46,7 +45,7 @@ def ranked(
     values_of: Callable[[Column], Sequence[Any]],
     trust: Callable[[int, Column], Any],
 ) -> list[int]:
-    """`rows` by each key. A result counts only after `trust`; absent values and NaN are always last."""
+    """Sorts `rows` by `keys`, with absent values and NaN last. A result key sorts by `trust` first."""
     rows = list(rows)
     for key in reversed(keys):
         values = values_of(key.column)
@@ -62,34 +61,30 @@ def ranked(
     return rows
 
 
-def ranked_runs(frame: Frame, keys: Sequence[SortKey]) -> list[int]:
-    return ranked(frame.in_order(), keys, lambda column: column.values, lambda row, _: frame.standings[row])
+def distinct_runs(frame: Frame) -> list[int]:
+    """One row for each combination of the varying hparams, sorted. Prefers the best quality, then the latest.
 
-
-def representatives(frame: Frame) -> list[int]:
-    """One run for each combination of what varies, in order: the most trusted, and of those the latest.
-
-    A default left alone and the same value typed out give two runs, which must not count as two seeds.
+    Omitting a parameter and passing its default give two run ids, which must not count as two seeds.
     """
     chosen: dict[tuple[int, ...], int] = {}
-    standings, started = frame.standings, frame.fact("started").values
+    qualities, started = frame.qualities, frame.fact("started").values
     for row, setting in enumerate(frame.settings(frame.varied)):
         other = chosen.setdefault(setting, row)
-        if other != row and (standings[row], str(started[other])) < (standings[other], str(started[row])):
+        if other != row and (qualities[row], str(started[other])) < (qualities[other], str(started[row])):
             chosen[setting] = row
     return [chosen[setting] for setting in sorted(chosen)]
 
 
 def groups(frame: Frame, by: Sequence[Column], rows: Sequence[int]) -> list[Group]:
-    """`rows` gathered by their values of `by`, in the order of those."""
+    """Groups `rows` by their values in the columns `by`, sorted by those values."""
     members: dict[tuple[int, ...], list[int]] = {}
-    settings, standings = frame.settings(by), frame.standings
+    settings, qualities = frame.settings(by), frame.qualities
     for row in rows:
         members.setdefault(settings[row], []).append(row)
     found = []
     for setting in sorted(members):
-        best = min(standings[row] for row in members[setting])
-        found.append(Group(members[setting], [row for row in members[setting] if standings[row] == best]))
+        best = min(qualities[row] for row in members[setting])
+        found.append(Group(members[setting], [row for row in members[setting] if qualities[row] == best]))
     return found
 
 

@@ -1,4 +1,4 @@
-"""The leaves of a run's results, one at a time: a curve is wanted, and the parameters beside it are large."""
+"""Reads single datasets of `results.h5`, so that plotting a curve does not load a model's weights."""
 
 import contextlib
 from collections.abc import Iterator
@@ -32,7 +32,7 @@ def result_leaves(run: Run, only: str | None = None) -> Iterator[dict[str, h5py.
 def _walk(
     group: h5py.Group, prefix: str, only: str | None, seen: set[Any]
 ) -> Iterator[tuple[str, h5py.Dataset]]:
-    """Follows no link out of the file. The launcher writes none."""
+    """Yields the datasets under `group`. Skips soft and external links, which the launcher never writes."""
     seen.add(group)
     names = list(group) if only is None else [only.removeprefix(prefix).partition("/")[0]]
     if all(name.isdecimal() for name in names):
@@ -60,6 +60,6 @@ def read_leaf(dataset: h5py.Dataset) -> np.ndarray:
 
 
 def type_text(array: np.ndarray | h5py.Dataset) -> str:
-    """Such as `float32[16, 32]`."""
+    """The dtype and shape, such as `float32[16, 32]`."""
     name = "str" if array.dtype.kind in "OSU" else array.dtype.name
     return f"{name}{list(array.shape) if array.shape else ''}"

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 
 class Quality(NamedTuple):
-    """How far a run's results can be trusted. Standings sort from the most trusted."""
+    """How far a run's results can be trusted. The most trustworthy sorts first."""
 
     unfinished: bool
     non_finite: bool
@@ -34,10 +34,10 @@ def error_text(error: dict[str, Any] | None) -> str:
     return ": ".join(str(error[part]) for part in ("type", "message") if error.get(part)) if error else ""
 
 
-def tally(standings: Iterable[Quality]) -> str:
-    """Such as `10 done, 2 failed`."""
-    counts = Counter(standings)
+def tally(qualities: Iterable[Quality]) -> str:
+    """Counts runs by quality, such as `10 done, 2 failed`."""
+    counts = Counter(qualities)
     texts = Counter[str]()
-    for standing in sorted(counts):
-        texts[standing.text] += counts[standing]
+    for quality in sorted(counts):
+        texts[quality.text] += counts[quality]
     return ", ".join(f"{count:,} {text}" for text, count in texts.items())

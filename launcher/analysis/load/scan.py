@@ -1,4 +1,4 @@
-"""Finding runs on disk. Only their records are read."""
+"""Finds the runs in a folder, reading only their `run.json`."""
 
 import contextlib
 import gc
@@ -18,25 +18,14 @@ from launcher.storage.files.locks import is_locked
 from launcher.storage.files.paths import Location, absolute, as_path, is_remote, list_names
 
 Report = Callable[[str], None]
-"""Tells the user of something that was left out."""
+"""A callback that warns the user, for instance of a run that was skipped."""
 
 _Shared = dict[tuple[Any, ...], tuple[Record, Record]]
-"""The `job` and `code` fields, which most runs of a study have in common."""
+"""One shared copy of the `job` and `code` fields, which are equal in most runs of a study."""
 
 _ID = re.compile(r"[0-9a-f]{16}")
 _PARALLEL_REQUESTS = 32
-_TABULATED = (
-    "id",
-    "status",
-    "job",
-    "hparams",
-    "metrics",
-    "code",
-    "non_finite",
-    "started",
-    "seconds",
-    "error",
-)
+_BRIEF = ("id", "status", "job", "hparams", "metrics", "code", "non_finite", "started", "seconds", "error")
 _OPTIONAL_FIELDS = {
     **dict.fromkeys(["error", "git", "packages", "jax", "environment", "storage", "unsaved"], dict),
     **dict.fromkeys(["non_finite", "unused", "command", "devices"], list),
@@ -49,7 +38,7 @@ def scan(output_dir: Location, report: Report, *, brief: bool = False) -> list[R
 
     With `brief`, records may keep only what tables and plots use, which is a fraction of their size.
     """
-    directory = absolute(as_path(output_dir))
+    directory = absolute(output_dir)
     try:
         names = list_names(directory)
         if not names and not directory.is_dir():
@@ -70,18 +59,14 @@ def scan(output_dir: Location, report: Report, *, brief: bool = False) -> list[R
         shared: _Shared | None = {} if brief else None
         with without_collections():
             found = [_try_reading(directory / name, f"{directory}/{name}/{RECORD}", shared) for name in ids]
-    if not found and not is_remote(directory) and (studies := _studies_in(directory, names)):
-        report(
-            f"{output_dir} holds no runs itself. Name one of the folders in it that do: {listing(studies)}."
-        )
+    if not found and not is_remote(directory):
+        studies = [name for name in names if os.path.isdir(directory / name / HIDDEN / "sources")]
+        if inner := listing(studies):
+            report(f"{output_dir} holds no runs itself. Name one of the folders in it that do: {inner}.")
     for problem in found:
         if isinstance(problem, str):
             report(f"Skipped a run: {problem}")
     return [run for run in found if isinstance(run, Run)]
-
-
-def _studies_in(directory: Path, names: list[str]) -> list[str]:
-    return [name for name in names if os.path.isdir(directory / name / HIDDEN / "sources")]
 
 
 def find_run(text: str, output_dir: Location) -> Run:
@@ -97,7 +82,7 @@ def find_run(text: str, output_dir: Location) -> Run:
             )
         if not matches:
             raise UsageError(
-                f"no run '{text}': it is no folder with a {RECORD}, and no id in {output_dir} begins so.\n"
+                f"no run '{text}': it is neither a folder with a {RECORD} nor the start of an id in {output_dir}.\n"
                 "List the runs with: launcher ls DIR. If they are elsewhere, give --output_dir."
             )
         folder = as_path(output_dir) / matches[0]
@@ -109,7 +94,7 @@ def find_run(text: str, output_dir: Location) -> Run:
 
 @contextlib.contextmanager
 def without_collections() -> Iterator[None]:
-    """Records hold no cycles, and searching them for some would cost about as much as parsing them."""
+    """Pauses garbage collection, which would take as long as parsing the records. They hold no cycles."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -120,7 +105,7 @@ def without_collections() -> Iterator[None]:
 
 
 def _try_reading(folder: Path, local: str | None = None, shared: _Shared | None = None) -> Run | str | None:
-    """The run in `folder`, or what is wrong with it. A folder whose run is just starting holds none."""
+    """The run in `folder`, a message if it is unreadable, or None if it is only just starting."""
     try:
         record = read_record(folder) if local is None else _read_local_record(local)
         if record is None:
@@ -144,7 +129,7 @@ def _read_local_record(path: str) -> Record | None:
 
 
 def _brief(record: Record, folder: Path, shared: _Shared) -> Record:
-    brief = _checked({field: record.get(field) for field in _TABULATED}, folder)
+    brief = _checked({field: record.get(field) for field in _BRIEF}, folder)
     code = brief["code"]
     place = (brief["job"]["name"], code.get("fingerprint"), code.get("root"))
     brief["job"], brief["code"] = shared.setdefault(place, (brief["job"], code))
@@ -152,7 +137,7 @@ def _brief(record: Record, folder: Path, shared: _Shared) -> Record:
 
 
 def _checked(record: Record, folder: Path) -> Record:
-    """`record`, if the fields that readers rely on are of their types."""
+    """Returns `record`, or raises DamagedRecord if a field that readers rely on has the wrong type."""
     code = record["code"]
     wrong = [
         field

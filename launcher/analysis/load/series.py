@@ -1,4 +1,4 @@
-"""One named result or logged metric, across runs."""
+"""Finds a result or logged metric by name, and reads it from many runs."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -18,13 +18,13 @@ _RUNS_TO_SEARCH = 200
 
 
 @dataclass(frozen=True)
-class Source:
-    """Where runs keep a name."""
+class SeriesInfo:
+    """Describes a result or logged metric, without its values."""
 
     name: str
     logged: bool
     shape: tuple[int, ...]
-    """In the run where it was found. A logged metric's first axis is the step."""
+    """The shape in the run where it was found. A logged metric's first axis is the step."""
     numeric: bool
 
     @property
@@ -43,34 +43,34 @@ class Series:
     steps: np.ndarray | None = None
 
 
-def sources(frame: Frame) -> Iterator[list[Source]]:
-    """What each of a sample of runs holds, the most trusted run first."""
-    rows = sorted(range(len(frame.runs)), key=frame.standings.__getitem__)
+def available_series(frame: Frame) -> Iterator[list[SeriesInfo]]:
+    """Yields the results and logged metrics of each run in a sample, best `Quality` first."""
+    rows = sorted(range(len(frame.runs)), key=frame.qualities.__getitem__)
     for row in rows[:: len(rows) // _RUNS_TO_SEARCH + 1]:
         run = frame.runs[row]
         try:
             with result_leaves(run) as leaves:
                 found = [
-                    Source(name, False, leaf.shape, leaf.dtype.kind in "biuf")
+                    SeriesInfo(name, False, leaf.shape, leaf.dtype.kind in "biuf")
                     for name, leaf in leaves.items()
                 ]
             for name, log in read_history(run.dir / METRICS).items():
-                found.append(Source(name, True, log["value"].shape, log["value"].dtype.kind in "biuf"))
+                found.append(SeriesInfo(name, True, log["value"].shape, log["value"].dtype.kind in "biuf"))
         except OSError:
             continue  # `collect` reports it.
         yield found
 
 
-def locate(frame: Frame, name: str, flag: str) -> list[Source]:
+def locate(frame: Frame, name: str, flag: str) -> list[SeriesInfo]:
     """The result and the logged metric that `name` can mean. `results.NAME` and `history.NAME` choose."""
     known: dict[str, None] = {}
-    for held in sources(frame):
-        found = [source for source in held if source.name == name] or [
-            source for source in held if name in source.full_names
+    for held in available_series(frame):
+        found = [info for info in held if info.name == name] or [
+            info for info in held if name in info.full_names
         ]
         if found:
             return found
-        known.update(dict.fromkeys(source.name for source in held))
+        known.update(dict.fromkeys(info.name for info in held))
     if inside := [path for path in known if path.startswith(f"{name}/")]:
         raise UsageError(f"{flag}: '{name}' holds several arrays. Name one: {listing(inside)}.")
     offer = f"They have: {listing(known, 30)}." if known else "None of them has a readable result yet."
@@ -80,7 +80,7 @@ def locate(frame: Frame, name: str, flag: str) -> list[Source]:
 
 
 def jobs_with(frame: Frame, names: Sequence[str]) -> Frame:
-    """The runs of the jobs that give any of `names`. Another job's hparams would only add empty axes."""
+    """Keeps the runs of jobs that produce any of `names`. Other jobs' hparams would add empty axes."""
     jobs = frame.fact("job")
     if len(jobs.distinct) < 2:
         return frame
@@ -99,26 +99,26 @@ def _gives(frame: Frame, name: str) -> bool:
         return False
 
 
-def collect(frame: Frame, rows: Iterable[int], source: Source, report: Report) -> dict[int, Series]:
+def collect(frame: Frame, rows: Iterable[int], info: SeriesInfo, report: Report) -> dict[int, Series]:
     """The series of each of `rows` that has one. A run with a damaged file is reported and left out."""
     found = {}
     for row in rows:
         try:
-            if series := _read(frame.runs[row], source):
+            if series := _read(frame.runs[row], info):
                 found[row] = series
         except OSError as error:
             report(f"Skipped a run: {error}")
     return found
 
 
-def _read(run: Run, source: Source) -> Series | None:
-    if source.logged:
-        log = read_history(run.dir / METRICS).get(source.name)
+def _read(run: Run, info: SeriesInfo) -> Series | None:
+    if info.logged:
+        log = read_history(run.dir / METRICS).get(info.name)
         return Series(log["value"], log["step"]) if log and len(log["step"]) else None
-    if not source.shape and source.numeric and isinstance(value := run.metrics.get(source.name), int | float):
+    if not info.shape and info.numeric and isinstance(value := run.metrics.get(info.name), int | float):
         return Series(np.asarray(value))
-    with result_leaves(run, source.name) as leaves:
-        return Series(read_leaf(leaves[source.name])) if leaves else None
+    with result_leaves(run, info.name) as leaves:
+        return Series(read_leaf(leaves[info.name])) if leaves else None
 
 
 def last_at_each_step(series: Series) -> tuple[np.ndarray, np.ndarray]:

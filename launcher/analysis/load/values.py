@@ -1,4 +1,4 @@
-"""How the values in records are told apart, ordered and written for people."""
+"""Compares, sorts and formats the hparam and metric values in run records."""
 
 import enum
 import json
@@ -19,7 +19,7 @@ class _Absent(enum.Enum):
 
 
 ABSENT = _Absent.ABSENT
-"""Where a run has no value. None will not do, since it can be bound."""
+"""Marks a value that a run lacks. None cannot, because a parameter can be bound to None."""
 
 _OWN_IDENTITY = {int, str, type(None), _Absent}
 
@@ -34,7 +34,7 @@ def is_finite(value: Any) -> bool:
 
 
 def identity(value: Any) -> Hashable:
-    """Equal for equal values, but NaN is itself and True is not 1."""
+    """A hashable key that compares like `value`, except that NaN equals NaN and True differs from 1."""
     kind = type(value)
     if kind in _OWN_IDENTITY or (kind is float and value == value):
         return value
@@ -59,7 +59,7 @@ def order(value: Any) -> tuple[Any, ...]:
 
 
 def factorize(values: Sequence[Any]) -> tuple[list[Any], list[int]]:
-    """The distinct values in order, and each value's place among them."""
+    """The sorted distinct values, and each value's index among them."""
     kinds = set(map(type, values))
     if kinds <= _OWN_IDENTITY or (kinds <= {*_OWN_IDENTITY, float} and all(map(operator.eq, values, values))):
         identities: Sequence[Hashable] = values
@@ -71,7 +71,7 @@ def factorize(values: Sequence[Any]) -> tuple[list[Any], list[int]]:
 
 
 def printable(text: str) -> str:
-    """`text` on one line, with nothing that a terminal would act on."""
+    """Escapes line breaks and terminal control characters."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
@@ -91,7 +91,7 @@ def as_text(value: Any, digits: int = SETTING_DIGITS) -> str:
 
 
 def _item_text(value: Any) -> str:
-    """As `--hparams` would take it: text has quotes, and a macro or a reference has none."""
+    """Formats a value in `--hparams` syntax: text is quoted, and macros and references are not."""
     if isinstance(value, list):
         return f"[{', '.join(map(_item_text, value))}]"
     if isinstance(value, tuple):
@@ -104,13 +104,13 @@ def _item_text(value: Any) -> str:
 
 
 def setting_text(value: Any, digits: int = SETTING_DIGITS) -> str:
-    """Only a computed number is rounded. One that is short enough to have been typed, as 0.9999999, is not."""
+    """Formats an hparam. Rounds long floats, but not one that looks typed by hand, such as 0.9999999."""
     typed = type(value) is float and float(f"{value:.{_TYPED_DIGITS}g}") == value
     return as_text(value, max(digits, _TYPED_DIGITS) if typed else digits)
 
 
 def result_digits(values: Iterable[Any], least: int = RESULT_DIGITS) -> int:
-    """Enough digits to tell results apart that share their leading ones. Outliers have no say."""
+    """How many digits it takes to tell the results apart, ignoring outliers."""
     finite = sorted(value for value in values if type(value) is float and math.isfinite(value))
     middle = finite[len(finite) // 4 : len(finite) - len(finite) // 4]
     for span in (middle, finite):
@@ -121,7 +121,7 @@ def result_digits(values: Iterable[Any], least: int = RESULT_DIGITS) -> int:
 
 
 def distinct_texts(distinct: Sequence[Any]) -> list[str]:
-    """Short texts for distinct values, of which no two look alike."""
+    """Formats each value with just enough digits that no two look alike."""
     for digits in (SETTING_DIGITS, 9, 12, 17):
         texts = [setting_text(value, digits) for value in distinct]
         if len(set(texts)) == len(texts):

@@ -1,4 +1,4 @@
-"""Conditions on runs, such as `lr < 0.01, opt: adam`. They are parsed, and never evaluated."""
+"""Filters runs by conditions such as `lr < 0.01, opt: adam`, which are parsed and never passed to eval."""
 
 import enum
 import operator
@@ -26,7 +26,7 @@ class Condition:
     name: str
     operator: str
     wanted: Any
-    """Plain data, or `Typed` if someone typed it."""
+    """A Python value, or a `Typed` if it was parsed from text."""
 
 
 def parse_conditions(text: str, flag: str) -> list[Condition]:
@@ -67,7 +67,7 @@ def select(frame: Frame, conditions: Iterable[Condition], flag: str) -> Frame:
     for condition in sorted(conditions, key=lambda condition: condition.name != "job"):
         column = frame.column(condition.name, flag)
         if column.key != condition.name:
-            column = frame.stand_in(column)
+            column = frame.listed_column(column)
         _check_kind(frame.whole, column, condition, flag)
         meets = _test(column, condition, flag)
         verdicts = [meets(value) for value in column.distinct]
@@ -76,7 +76,7 @@ def select(frame: Frame, conditions: Iterable[Condition], flag: str) -> Frame:
 
 
 def _check_kind(study: Frame, column: Column, condition: Condition, flag: str) -> None:
-    """Text among numbers is a slip, such as `range(3)`, and with != it would keep every run."""
+    """Rejects text, such as `range(3)`, for a numeric column. With != it would silently keep every run."""
     wanted = unmarked([_plain(each) for each in _alternatives(column, condition.wanted)])
     texts = [each for each in wanted if isinstance(each, str)]
     if not texts or condition.operator in _ORDERINGS:
@@ -116,7 +116,7 @@ def _ordering(column: Column, condition: Condition, flag: str) -> Callable[[Any]
 
 
 def _alternatives(column: Column, wanted: Any) -> list[Any]:
-    """A list offers a choice, unless the column's own values are lists like it."""
+    """The values to match: a list means any of its items, unless the column itself holds such lists."""
     items = wanted.value if isinstance(wanted, Typed) else wanted
     if not isinstance(plain := _plain(wanted), list | tuple):
         return [wanted]
@@ -139,7 +139,7 @@ def _equals(column: Column, wanted: Any, flag: str) -> set[Any]:
     equal = {identity(plain), *(_rounding_to(column, plain) if is_number(plain) else ())}
     if column.kind == "hparams" and not is_number(plain) and equal.isdisjoint(map(identity, column.distinct)):
         equal |= set(map(identity, _resembling(column, plain)))
-    # Only the parameter could tell whether 1.10 or no was text, and its recorded value shows which it was.
+    # `1.10` or `no` may have been bound as text, so also match the text as it was typed.
     text = plain if isinstance(plain, str) else wanted.text if isinstance(wanted, Typed) else None
     if text and not isinstance(plain, Text):
         texts = [value for value in column.distinct if isinstance(value, str)]
@@ -148,7 +148,10 @@ def _equals(column: Column, wanted: Any, flag: str) -> set[Any]:
 
 
 def _resembling(column: Column, plain: Any) -> list[Any]:
-    """The values that `plain` may have become, as a list becomes a tuple. Quoted text never becomes a link."""
+    """The values that binding may have converted `plain` to, such as a tuple for a list.
+
+    Quoted text never matches a macro or a reference.
+    """
     likeness, quoted = identity(blurred(plain)), {leaf for leaf in leaves(plain) if isinstance(leaf, Text)}
     return [
         value
@@ -169,7 +172,7 @@ def _abbreviates(text: str, value: str, column: Column) -> bool:
 
 
 def _rounding_to(column: Column, number: float) -> list[float]:
-    """The values of an hparam that a table shows as `number`, unless one is exactly that."""
+    """The hparam values that a table rounds to `number`; none if a value equals it exactly."""
     floats = [value for value in column.distinct if type(value) is float]
     if column.kind != "hparams" or number in column.distinct:
         return []
@@ -180,7 +183,7 @@ def _rounding_to(column: Column, number: float) -> list[float]:
 
 
 def _plain(value: Any) -> Any:
-    """`value` as a record would hold it. Python has no unquoted text, so its `'@relu'` is left a reference."""
+    """Converts `value` to the form used in `run.json`. The Python string `'@relu'` counts as a reference."""
     if isinstance(value, Typed):
         if isinstance(value.value, dict):
             return {marked(key): _plain(item) for key, item in value.value.items()}

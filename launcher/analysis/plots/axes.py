@@ -1,4 +1,4 @@
-"""The scales, ticks and labels that suit some values."""
+"""Chooses an axis's scale, ticks and labels from the values on it."""
 
 import math
 from collections.abc import Sequence
@@ -29,14 +29,14 @@ def wants_log(values: Sequence[float] | np.ndarray, least_ratio: float = 20) -> 
 
 
 def setting_scale(values: Sequence[float] | np.ndarray) -> tuple[str, dict[str, Any]]:
-    """The arguments of `set_xscale` for an hparam. Zero beside a geometric series gets symlog."""
+    """The arguments of `set_xscale` for an hparam. A geometric series plus zero gets symlog."""
     distinct = np.unique(np.asarray(values, float))
     positive = distinct[distinct > 0]
     if len(positive) < len(distinct):
         if distinct[0] == 0 and len(positive) > 1 and wants_log(positive, 10):
             return "symlog", {"linthresh": float(positive[0])}
         return "linear", {}
-    if len(distinct) > MAX_TICKS:  # Enough for a random search to show how it was drawn.
+    if len(distinct) > MAX_TICKS:  # Enough values to tell a log-uniform sample from a uniform one.
         is_log = distinct[-1] >= 4 * distinct[0] and _unevenness(np.log(distinct)) < _unevenness(distinct) / 2
         return ("log" if is_log else "linear"), {}
     ratios = positive[1:] / positive[:-1]
@@ -51,7 +51,7 @@ def _unevenness(ordered: np.ndarray) -> float:
 
 
 def literal(text: str) -> str:
-    """Users' text, which matplotlib must not take for mathematics."""
+    """Shortens a user's text, and escapes it so that matplotlib does not parse it as mathtext."""
     text = printable(text)
     return (text if len(text) <= 60 else f"{text[:29]}…{text[-30:]}").replace("$", r"\$")
 
@@ -61,7 +61,7 @@ def is_numeric(column: Column) -> bool:
 
 
 def set_up_axis(axes: Axes, name: str, column: Column) -> np.ndarray:
-    """Sets an axis up for an hparam, and returns where on it each distinct value lies."""
+    """Sets up the 'x' or 'y' axis for an hparam, and returns the position of each distinct value."""
     if not is_numeric(column):
         name_ticks(axes, name, column)
         getattr(axes, f"set_{name}lim")(-0.5, len(column.distinct) - 0.5)

@@ -1,4 +1,4 @@
-"""What a plot shows, worked out from the runs before anything is drawn."""
+"""Decides a plot's panels, axes and lines from the runs and the flags. `draw` renders the result."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from launcher.analysis.load.frame import Column, Frame, NoSuchColumn
-from launcher.analysis.load.ranking import groups, representatives
+from launcher.analysis.load.ranking import distinct_runs, groups
 from launcher.analysis.load.scan import Report
-from launcher.analysis.load.series import Source, jobs_with, locate, sources
+from launcher.analysis.load.series import SeriesInfo, available_series, jobs_with, locate
 from launcher.analysis.load.values import counted, listing
 from launcher.analysis.plots.lines import Line, LineMaker
 from launcher.errors import UsageError
@@ -22,10 +22,10 @@ class Panel:
     title: str
     y: str
     x: str | list[Column]
-    """A curve's axis by name, or the one or two columns that a scalar is set against."""
+    """For curves, the name of the x axis. For a scalar, the one or two columns to plot it against."""
     lines: list[Line]
     joined: bool = True
-    """Whether its points form lines or a grid, as those of a random search do not."""
+    """Whether the points form lines or a grid. Those of a random search are scattered instead."""
 
 
 @dataclass(frozen=True)
@@ -34,13 +34,13 @@ class Chart:
     by: list[Column]
     over: list[Column]
     runs_pooled: int
-    """The most runs behind one point."""
+    """The largest number of runs averaged into one point."""
 
 
 def chart(
     frame: Frame, y: Sequence[str], x: Sequence[str], by: Sequence[str], over: Sequence[str], report: Report
 ) -> Chart:
-    """Only `over` is averaged. Whatever else varies gets lines of its own, or beside `by`, panels."""
+    """Averages over `over`. Other varying hparams get separate lines, or panels if `by` picks the lines."""
     if not frame.runs:
         raise UsageError("there are no runs to plot.")
     if len(x) > 2:
@@ -55,16 +55,16 @@ def chart(
     pooled = [column for column in pooled if column in frame.varied and column not in split + against]
     free = [column for column in frame.varied if column not in pooled + split + against]
     ys = [_quantity(frame, name, scalar=bool(against)) for name in y]
-    if len({isinstance(each, Source) for each in ys}) > 1:
+    if len({isinstance(each, SeriesInfo) for each in ys}) > 1:
         raise UsageError(
             "--y: some of these are curves and some are scalars. Plot them apart, or give --x HPARAM."
         )
     if isinstance(ys[0], Column) and not against:
         if x:
-            raise UsageError(f"--x: '{y[0]}' is one number a run, so name an hparam: {_varied_text(frame)}.")
+            raise UsageError(f"--x: '{y[0]}' is a scalar, so name an hparam: {_varied_text(frame)}.")
         against, free, pooled = _default_axes(frame, free, pooled, bool(split))
 
-    rows = representatives(frame)
+    rows = distinct_runs(frame)
     joined = not against or _form_lines(frame, rows, against, split + free)
     if not joined:
         panelled: list[Column] = []
@@ -87,7 +87,7 @@ def chart(
     for quantity in ys:
         for facet in facets:
             title = ", ".join(f"{c.label} = {c.texts[c.codes[facet.rows[0]]]}" for c in panelled)
-            if isinstance(quantity, Source):
+            if isinstance(quantity, SeriesInfo):
                 axis = _curve_axis(frame, x, quantity)
                 lines = maker.curves(facet.rows, quantity, axis)
                 panels.append(Panel(title, quantity.name, axis.name if axis else "step", lines))
@@ -97,7 +97,7 @@ def chart(
     if not any(np.isfinite(line.mean).any() for panel in panels for line in panel.lines):
         raise UsageError(f"no run has a finite value of {listing(panel.y for panel in panels[:1])} to plot.")
     maker.report_flaws()
-    return Chart(panels, split, pooled, maker.most)
+    return Chart(panels, split, pooled, maker.max_pooled)
 
 
 def _scalar_axes(frame: Frame, names: Sequence[str]) -> list[Column]:
@@ -120,28 +120,28 @@ def _scalar_axes(frame: Frame, names: Sequence[str]) -> list[Column]:
     return [] if _curve(frame, names[0]) else [_numeric(column, "--x")]
 
 
-def _curve(frame: Frame, name: str) -> Source | None:
+def _curve(frame: Frame, name: str) -> SeriesInfo | None:
     try:
-        return next((source for source in locate(frame, name, "") if source.is_curve), None)
+        return next((info for info in locate(frame, name, "") if info.is_curve), None)
     except UsageError:
         return None
 
 
-def _quantity(frame: Frame, name: str, *, scalar: bool) -> Source | Column:
+def _quantity(frame: Frame, name: str, *, scalar: bool) -> SeriesInfo | Column:
     if not scalar and (curve := _curve(frame, name)):
         return curve
     try:
         return _numeric(frame.column(name, "--y", "metrics"), "--y")
     except NoSuchColumn:
-        source = locate(frame, name, "--y")[0]
-    if not source.shape or (scalar and source.logged):
-        return _numeric(frame.column(source.name, "--y", "metrics"), "--y")
-    if source.is_curve:
+        info = locate(frame, name, "--y")[0]
+    if not info.shape or (scalar and info.logged):
+        return _numeric(frame.column(info.name, "--y", "metrics"), "--y")
+    if info.is_curve:
         raise UsageError(
             f"--y: '{name}' is a curve, which cannot be set against --x. For a line each, use --by."
         )
     raise UsageError(
-        f"--y: '{name}' has the shape {source.shape}, and a plot takes one number or one curve a run. "
+        f"--y: '{name}' has the shape {info.shape}, and a plot takes one number or one curve per run. "
         f"Draw it yourself from load_runs(DIR).to_xarray({name!r})."
     )
 
@@ -153,7 +153,7 @@ def _numeric(column: Column, flag: str) -> Column:
 
 
 def _default_y(frame: Frame, scalar: bool) -> str:
-    held = [] if scalar else next((held for held in sources(frame) if held), [])
+    held = [] if scalar else next((held for held in available_series(frame) if held), [])
     # A vector deep in the results is more likely a layer's bias than a curve.
     curves = [each for each in held if each.is_curve and (each.logged or "/" not in each.name)]
     names = [each.name for each in sorted(curves, key=lambda each: not each.logged) if each.shape[0] > 1]
@@ -170,12 +170,12 @@ def _default_y(frame: Frame, scalar: bool) -> str:
 def _default_axes(
     frame: Frame, free: list[Column], pooled: list[Column], is_split: bool
 ) -> tuple[list[Column], list[Column], list[Column]]:
-    """The axes for a scalar, and what is left of `free` and `pooled`."""
+    """Picks the x axes for a scalar when --x is not given. Also returns the rest of `free` and `pooled`."""
     if not free and len(pooled) == 1:
         return pooled, [], []
     if not free:
         raise UsageError(
-            f"--y is one number a run. Name what to set it against with --x: {_varied_text(frame)}."
+            f"--y is one number per run. Name what to plot it against with --x: {_varied_text(frame)}."
         )
     widest = sorted(free, key=lambda column: -len(column.distinct))[: 1 if is_split else 2]
     return widest, [column for column in free if column not in widest], pooled
@@ -195,12 +195,10 @@ def _form_lines(frame: Frame, rows: list[int], against: list[Column], others: li
     return max(sizes) > 1 and (len(sizes) <= _MAX_LINES_OF_POINTS or 2 * sizes.count(1) < len(sizes))
 
 
-def _curve_axis(frame: Frame, x: Sequence[str], y: Source) -> Source | None:
-    if not x or (x[0] == "step" and y.logged):
+def _curve_axis(frame: Frame, x: Sequence[str], y: SeriesInfo) -> SeriesInfo | None:
+    if not x or (x[0] == "step" and (y.logged or not _curve(frame, "step"))):
         return None
-    if x[0] == "step" and not _curve(frame, "step"):
-        return None
-    for source in locate(frame, x[0], "--x"):
-        if source.is_curve and source.logged == y.logged:
-            return source
+    for info in locate(frame, x[0], "--x"):
+        if info.is_curve and info.logged == y.logged:
+            return info
     raise UsageError(f"--x: '{x[0]}' and '{y.name}' must both be returned, or both be logged.")

@@ -1,4 +1,4 @@
-"""A chart as a picture. It uses no pyplot, so it needs no display and leaves a notebook's figures alone."""
+"""Draws a chart with matplotlib. Avoids pyplot, so it needs no display and leaves notebooks' figures alone."""
 
 import io
 import math
@@ -59,9 +59,9 @@ def figure(chart: Chart) -> Figure:
     legend: dict[str, Any] = {}
     first: dict[str, Axes] = {}
     for index, panel in enumerate(chart.panels):
-        kin = [line for other in chart.panels if other.y == panel.y for line in other.lines]
-        framed = _steady(kin) if isinstance(panel.x, str) else kin
-        means = np.concatenate([line.mean for line in framed] or [np.zeros(0)])
+        same_y = [line for other in chart.panels if other.y == panel.y for line in other.lines]
+        in_view = _without_blowups(same_y) if isinstance(panel.x, str) else same_y
+        means = np.concatenate([line.mean for line in in_view] or [np.zeros(0)])
         is_map = isinstance(panel.x, list) and len(panel.x) == 2
         axes = page.add_subplot(down, across, index + 1, sharey=None if is_map else first.get(panel.y))
         first.setdefault(panel.y, axes)
@@ -70,8 +70,8 @@ def figure(chart: Chart) -> Figure:
             _draw_map(axes, panel, means)
         else:
             legend |= _draw_lines(axes, panel, means, [styles[_setting(chart, line)] for line in panel.lines])
-        if len(framed) < len(kin):
-            _frame_only(axes, framed)
+        if len(in_view) < len(same_y):
+            _limit_y_to(axes, in_view)
     for axes in first.values():
         plain_log_ticks(axes)
     title = literal(", ".join(column.label for column in chart.by))
@@ -80,14 +80,8 @@ def figure(chart: Chart) -> Figure:
     elif len(legend) > _MAX_LEGEND:
         page.suptitle(f"{len(legend)} settings of {title}", fontsize="medium")
     elif legend:
-        crowded = len(legend) > 14
-        page.legend(
-            legend.values(),
-            legend,
-            title=title,
-            loc="outside right center",
-            fontsize="x-small" if crowded else None,
-        )
+        fontsize = "x-small" if len(legend) > 14 else None
+        page.legend(legend.values(), legend, title=title, loc="outside right center", fontsize=fontsize)
     if chart.runs_pooled > 1:
         what = "mean" if is_map else "mean ± standard deviation"
         over = literal(", ".join(column.label for column in chart.over))
@@ -95,14 +89,14 @@ def figure(chart: Chart) -> Figure:
     return page
 
 
-def _steady(curves: list[Line]) -> list[Line]:
-    """The curves that did not blow up. One that did would flatten the others, so it leaves the frame."""
+def _without_blowups(curves: list[Line]) -> list[Line]:
+    """The curves that set the y limits. One that diverged would flatten the others, so it is left out."""
     peaks = [np.abs(line.mean).max(where=np.isfinite(line.mean), initial=0) for line in curves]
     usual = np.quantile(peaks, 0.5, method="lower") if curves else 0
     return [line for line, peak in zip(curves, peaks, strict=True) if not usual or peak <= _BLOWN_UP * usual]
 
 
-def _frame_only(axes: Axes, lines: list[Line]) -> None:
+def _limit_y_to(axes: Axes, lines: list[Line]) -> None:
     log = axes.get_yscale() == "log"
     ends = np.concatenate([end for line in lines for end in (line.mean, *_band(line, log))])
     scale = axes.yaxis.get_transform()
@@ -112,7 +106,7 @@ def _frame_only(axes: Axes, lines: list[Line]) -> None:
 
 
 def _band(line: Line, log: bool) -> tuple[np.ndarray, np.ndarray]:
-    """On a log axis a band that reaches below zero would run off the page."""
+    """The mean ± std band. On a log axis its lower edge is clipped, since it could be negative."""
     low = line.mean - line.std
     return np.maximum(low, line.mean / 10) if log else low, line.mean + line.std
 
@@ -133,9 +127,7 @@ def _line_styles(chart: Chart) -> tuple[dict[tuple[int, ...], dict[str, Any]], S
         return styles, ScalarMappable(norm, _ORDERED)
     hues, dashes = sorted({each[0] for each in settings}), sorted({each[1:] for each in settings})
     if len(dashes) > len(_DASHES):
-        return {
-            each: {"color": _colour(place, len(settings), False)} for place, each in enumerate(settings)
-        }, None
+        return {each: {"color": _colour(place, len(settings))} for place, each in enumerate(settings)}, None
     return {
         each: {
             "color": _colour(hues.index(each[0]), len(hues), is_numeric(first) and len(hues) > 3),
@@ -145,7 +137,7 @@ def _line_styles(chart: Chart) -> tuple[dict[tuple[int, ...], dict[str, Any]], S
     }, None
 
 
-def _colour(place: int, count: int, ordered: bool) -> Any:
+def _colour(place: int, count: int, ordered: bool = False) -> Any:
     return _ORDERED(place / (count - 1)) if ordered or count > 10 else f"C{place}"
 
 
@@ -157,7 +149,7 @@ def _norm(values: np.ndarray, log: bool) -> colors.Normalize:
 
 
 def _draw_lines(axes: Axes, panel: Panel, means: np.ndarray, styles: list[dict[str, Any]]) -> dict[str, Any]:
-    """Returns the entries for the legend."""
+    """Draws a panel's curves or points, and returns their legend entries."""
     log = wants_log(means)
     axes.set(ylabel=literal(panel.y), yscale="log" if log else "linear")
     axes.grid(True)
@@ -206,9 +198,8 @@ def _draw_map(axes: Axes, panel: Panel, means: np.ndarray) -> None:
             digits = result_digits(values.tolist(), 3)
             for (x, y), value in zip(cells, values.tolist(), strict=True):
                 ink = "white" if math.isfinite(value) and norm(value) < 0.6 else "black"
-                axes.text(
-                    x, y, as_text(value, digits), ha="center", va="center", color=ink, fontsize="x-small"
-                )
+                text = as_text(value, digits)
+                axes.text(x, y, text, ha="center", va="center", color=ink, fontsize="x-small")
     else:
         xs, ys = set_up_axis(axes, "x", across)[cells[:, 0]], set_up_axis(axes, "y", up)[cells[:, 1]]
         drawn = axes.scatter(

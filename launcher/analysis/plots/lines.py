@@ -1,4 +1,4 @@
-"""A plot's lines: curves and points, each the mean of a setting's runs."""
+"""Computes a plot's curves and points, by averaging the runs of each setting."""
 
 import functools
 from collections import Counter
@@ -10,50 +10,48 @@ import numpy as np
 from launcher.analysis.load.frame import Column, Frame
 from launcher.analysis.load.ranking import Group, groups, spread
 from launcher.analysis.load.scan import Report
-from launcher.analysis.load.series import Series, Source, collect, last_at_each_step
+from launcher.analysis.load.series import Series, SeriesInfo, collect, last_at_each_step
 from launcher.analysis.load.values import ABSENT, counted
 from launcher.errors import UsageError
 
 
 @dataclass(frozen=True)
 class Line:
-    """The mean and the standard deviation of each point over its runs. One run has NaN for a deviation."""
+    """The mean and standard deviation over runs at each point. The deviation of a single run is NaN."""
 
     row: int
-    """One of its runs, from which to read its setting."""
+    """The frame row of one of the line's runs, from which its hparams can be read."""
     label: str
     x: np.ndarray
-    """For hparams, a row for each point of places among their distinct values."""
+    """Against hparams, the shape is (points, hparams), and each entry indexes `Column.distinct`."""
     mean: np.ndarray
     std: np.ndarray
 
 
 class LineMaker:
-    """Makes lines, and keeps count of the runs that are doubtful or left out."""
+    """Makes lines, and tracks which runs were left out, stale or non-finite, for `report_flaws`."""
 
     def __init__(self, frame: Frame, by: list[Column], setting: list[Column], report: Report) -> None:
         self._frame, self._by, self._setting, self._report = frame, by, setting, report
         self._offered: set[tuple[str, int]] = set()
         self._drawn: set[tuple[str, int]] = set()
-        self.most = 0
+        self.max_pooled = 0
 
-    def curves(self, rows: list[int], y: Source, x: Source | None) -> list[Line]:
+    def curves(self, rows: list[int], y: SeriesInfo, x: SeriesInfo | None) -> list[Line]:
         self._offered.update((y.name, row) for row in rows)
         ys = collect(self._frame, rows, y, self._report)
         xs = collect(self._frame, ys, x, self._report) if x else {}
         curves = {}
         for row, series in ys.items():
-            if all(
-                each and each.values.ndim == 1 and each.values.size
-                for each in (series, xs.get(row) if x else series)
-            ):
+            needed = (series, xs.get(row)) if x else (series,)
+            if all(each and each.values.ndim == 1 and each.values.size for each in needed):
                 curves[row] = _paired(series, xs.get(row))
         lines = []
         for group in self._groups(y.name, list(curves)):
             steps = functools.reduce(np.union1d, (curves[row][0] for row in group.pooled))
             x_mean, _ = _moments(steps, [(curves[row][0], curves[row][1]) for row in group.pooled])
             mean, std = _moments(steps, [(curves[row][0], curves[row][2]) for row in group.pooled])
-            flaws = self._frame.standings[group.pooled[0]].flaws
+            flaws = self._frame.qualities[group.pooled[0]].flaws
             label = self._label(group.rows[0]) + (f" ({', '.join(flaws)})" if flaws else "")
             lines.append(Line(group.rows[0], label.strip(), x_mean, mean, std))
         return lines
@@ -61,11 +59,11 @@ class LineMaker:
     def points(self, rows: list[int], y: Column, against: list[Column]) -> list[Line]:
         self._offered.update((y.key, row) for row in rows)
         needed = [y, *(column for column in against if not column.is_setting)]
-        standings = self._frame.standings
+        qualities = self._frame.qualities
         rows = [
             row
             for row in rows
-            if not standings[row].unfinished and all(isinstance(c.values[row], int | float) for c in needed)
+            if not qualities[row].unfinished and all(isinstance(c.values[row], int | float) for c in needed)
         ]
         place: Callable[[list[int]], list[float]] = (
             (lambda pool: [column.codes[pool[0]] for column in against])
@@ -78,15 +76,14 @@ class LineMaker:
             spreads = [spread([y.values[row] for row in pool]) for pool in pools]
             mean = np.array([each.mean for each in spreads], float)
             std = np.array([np.nan if each.std is ABSENT else each.std for each in spreads])
-            lines.append(
-                Line(line.rows[0], self._label(line.rows[0]), np.array([*map(place, pools)]), mean, std)
-            )
+            x = np.array([place(pool) for pool in pools])
+            lines.append(Line(line.rows[0], self._label(line.rows[0]), x, mean, std))
         return lines
 
     def report_flaws(self) -> None:
-        standings = self._frame.standings
+        qualities = self._frame.qualities
         for verb, uses in (("leaves out", self._offered - self._drawn), ("includes", self._drawn)):
-            flaws = Counter(" and ".join(standings[row].flaws) for row in {row for _, row in uses})
+            flaws = Counter(" and ".join(qualities[row].flaws) for row in {row for _, row in uses})
             parts = [counted(count, f"{flaw} run") for flaw, count in sorted(flaws.items()) if flaw]
             if flaws[""] and uses is not self._drawn:
                 parts.append(f"{counted(flaws[''], 'run')} without the value")
@@ -97,7 +94,7 @@ class LineMaker:
         found = groups(self._frame, self._setting, rows)
         for group in found:
             self._drawn.update((y, row) for row in group.pooled)
-            self.most = max(self.most, len(group.pooled))
+            self.max_pooled = max(self.max_pooled, len(group.pooled))
         return found
 
     def _label(self, row: int) -> str:
@@ -105,7 +102,7 @@ class LineMaker:
 
 
 def _paired(y: Series, x: Series | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The steps of y, as far as x reaches, with x and y at those. Between its own steps x is interpolated."""
+    """Returns (steps, x, y) at those steps of y that x spans. x is interpolated between its own steps."""
     steps, values = last_at_each_step(y)
     if x is None:
         return steps, steps, values

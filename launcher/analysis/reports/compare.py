@@ -1,8 +1,8 @@
-"""What differs between two runs: in their results, and in what went into them."""
+"""Compares two runs for `launcher diff` and `rerun`: their results, bindings, code and environment."""
 
 import difflib
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,29 +33,29 @@ class Comparison:
     @property
     def lines(self) -> list[str]:
         lines = [f"{printable(name)}: {text}" for name, text in self.differences.items()]
-        more = [f"and {len(lines) - _MAX_LEAVES:,} more"] if len(lines) > _MAX_LEAVES else []
-        return lines[:_MAX_LEAVES] + more
+        return _first_lines(lines, _MAX_LEAVES)
+
+
+def _first_lines(lines: list[str], limit: int, unit: str = "") -> list[str]:
+    """The first `limit` lines, and one that counts the rest."""
+    return [*lines[:limit], f"and {len(lines) - limit:,} more{unit}"] if len(lines) > limit else lines
 
 
 def compare_results(old: Run, new: Run) -> Comparison:
-    """Compares every stored bit, except that all NaNs are alike. Raises OSError for a damaged file."""
+    """Compares results and logs bit for bit, treating all NaNs as equal. Raises OSError for a damaged file."""
     with result_leaves(old) as old_leaves, result_leaves(new) as new_leaves:
-        verdicts = dict(
-            _verdicts(old_leaves, new_leaves, lambda a, b: difference(read_leaf(a), read_leaf(b)))
-        )
-    for name, verdict in _verdicts(old.history, new.history, _log_difference):
+        verdicts = _verdicts(old_leaves, new_leaves, lambda a, b: difference(read_leaf(a), read_leaf(b)))
+    for name, verdict in _verdicts(old.history, new.history, _log_difference).items():
         verdicts[f"{name} (logged)"] = verdict
     return Comparison(len(verdicts), {name: verdict for name, verdict in verdicts.items() if verdict})
 
 
 def _verdicts(
     old: Mapping[str, Any], new: Mapping[str, Any], judge: Callable[[Any, Any], str | None]
-) -> Iterator[tuple[str, str | None]]:
-    for name in {**old, **new}:
-        if name in old and name in new:
-            yield name, judge(old[name], new[name])
-        else:
-            yield name, f"only in the {'first' if name in old else 'second'} run"
+) -> dict[str, str | None]:
+    """How each name differs between the runs, or None where it does not."""
+    verdicts = {name: judge(old[name], new[name]) if name in new else "only in the first run" for name in old}
+    return verdicts | {name: "only in the second run" for name in new if name not in old}
 
 
 def _log_difference(old: Mapping[str, np.ndarray], new: Mapping[str, np.ndarray]) -> str | None:
@@ -95,9 +95,8 @@ def _unequal(old: np.ndarray, new: np.ndarray) -> np.ndarray:
     if old.dtype.kind == new.dtype.kind == "c":
         return np.asarray(_unequal(old.real, new.real) | _unequal(old.imag, new.imag))
     if old.dtype.kind == new.dtype.kind == "f":
-        return np.asarray(
-            ((old != new) | (np.signbit(old) != np.signbit(new))) & ~(np.isnan(old) & np.isnan(new))
-        )
+        both_nan = np.isnan(old) & np.isnan(new)
+        return np.asarray(((old != new) | (np.signbit(old) != np.signbit(new))) & ~both_nan)
     return np.asarray(old != new)
 
 
@@ -109,12 +108,10 @@ def _gap(old: np.ndarray, new: np.ndarray) -> str:
         return ""
     wide = np.result_type(old, new, np.float64)
     with np.errstate(all="ignore"):
-        if (
-            old.dtype.kind in "iu" and old.dtype == new.dtype
-        ):  # A float would round large neighbours together.
-            gaps = (np.maximum(old, new).astype(np.uint64) - np.minimum(old, new).astype(np.uint64)).astype(
-                float
-            )
+        if old.dtype.kind in "iu" and old.dtype == new.dtype:
+            # Subtract as integers: two large ones that are close would round to the same float.
+            high, low = np.maximum(old, new).astype(np.uint64), np.minimum(old, new).astype(np.uint64)
+            gaps = (high - low).astype(float)
         else:
             gaps = np.abs(old.astype(wide) - new.astype(wide))
         sizes = np.maximum(np.abs(old.astype(wide)), np.abs(new.astype(wide)))
@@ -126,7 +123,7 @@ def _scalar_text(array: np.ndarray) -> str:
 
 
 def compare_inputs(old: Run, new: Run) -> Sections:
-    """What differs in all that can change a result. A field that one record lacks is not compared."""
+    """The differences that could change a result. A field that one record lacks is not compared."""
     a, b = old._record, new._record
 
     def changes(field: str) -> list[str]:
@@ -156,22 +153,17 @@ def compare_inputs(old: Run, new: Run) -> Sections:
 
 
 def _version_changes(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
-    """Which packages are loaded depends on how a run was launched. JAX's plugins are always listed."""
+    """Compares packages that both runs loaded, which depends on the launch, and all of JAX's packages."""
     names = [name for name in {**old, **new} if (name in old and name in new) or name.startswith("jax")]
-    return (
-        _changes(*({name: each.get(name, ABSENT) for name in names} for each in (old, new)))
-        if old and new
-        else []
-    )
+    before, after = ({name: versions.get(name, ABSENT) for name in names} for versions in (old, new))
+    return _changes(before, after) if old and new else []
 
 
 def compare_outcomes(old: Run, new: Run) -> list[str]:
-    return _changes(
-        *(
-            {"status": run.status, "error": error_text(run._record.get("error")) or ABSENT}
-            for run in (old, new)
-        )
-    )
+    def outcome(run: Run) -> dict[str, Any]:
+        return {"status": run.status, "error": error_text(run._record.get("error")) or ABSENT}
+
+    return _changes(outcome(old), outcome(new))
 
 
 def _changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
@@ -196,9 +188,8 @@ def _code_changes(old: Run, new: Run) -> list[str]:
     now = _present_names(before, after)
     for name in sorted({*before, *now}):
         if name not in before or name not in now:
-            lines.append(
-                f"{printable(name)}: loaded only by the {'first' if name in before else 'second'} run"
-            )
+            which = "first" if name in before else "second"
+            lines.append(f"{printable(name)}: loaded only by the {which} run")
         elif before[name] != after[now[name]]:
             texts = recorded_source(old, name), recorded_source(new, now[name])
             lines += [f"{printable(name)}: changed", *_source_diff(*texts)]
@@ -206,7 +197,7 @@ def _code_changes(old: Run, new: Run) -> list[str]:
 
 
 def _present_names(before: Collection[str], after: Collection[str]) -> dict[str, str]:
-    """`after` by its former names. A loose script's files are named with their folder, which can be renamed."""
+    """Maps old file names to new. A script's file names start with its folder, which may have been renamed."""
     old, new = ({name.partition("/")[0] for name in names if name[:1] != "/"} for names in (before, after))
     renamed = len(old) == len(new) == 1
     return {
@@ -219,9 +210,7 @@ def _source_diff(before: str | None, after: str | None) -> list[str]:
     if before is None or after is None:
         return []
     lines = list(difflib.unified_diff(before.splitlines(), after.splitlines(), lineterm="", n=1))[2:]
-    if len(lines) > _MAX_DIFF_LINES:
-        lines[_MAX_DIFF_LINES:] = [f"and {len(lines) - _MAX_DIFF_LINES:,} more lines"]
-    return [f"  {printable(line.expandtabs(4))}" for line in lines]
+    return [f"  {printable(line.expandtabs(4))}" for line in _first_lines(lines, _MAX_DIFF_LINES, " lines")]
 
 
 def sections_text(sections: Sections) -> str:
@@ -236,15 +225,13 @@ def sections_text(sections: Sections) -> str:
 def diff_text(old: Run, new: Run) -> str:
     try:
         results = compare_results(old, new)
-        lines = results.lines or [
-            f"identical ({results.compared:,} compared)" if results.compared else "neither has any"
-        ]
+        same = f"identical ({results.compared:,} compared)" if results.compared else "neither has any"
+        lines = results.lines or [same]
     except OSError as error:
         lines = [f"Cannot be compared: {error}"]
     inputs = compare_inputs(old, new)
     heading = f"First   {old.dir}\nSecond  {new.dir}"
     if not inputs:
         heading += f"\n\n{SAME_INPUTS}"
-    return (
-        f"{heading}\n\n{sections_text({**inputs, 'Outcome': compare_outcomes(old, new), 'Results': lines})}"
-    )
+    sections = {**inputs, "Outcome": compare_outcomes(old, new), "Results": lines}
+    return f"{heading}\n\n{sections_text(sections)}"

@@ -1,4 +1,4 @@
-"""One run, in words."""
+"""Builds the report that `launcher show` prints for one run."""
 
 import os
 import shlex
@@ -9,12 +9,12 @@ from launcher.analysis.load.defaults import inherited_from
 from launcher.analysis.load.frame import Frame
 from launcher.analysis.load.result_leaves import read_leaf, result_leaves, type_text
 from launcher.analysis.load.run_quality import error_text
-from launcher.analysis.load.values import as_text, counted, listing, printable
+from launcher.analysis.load.values import as_text, listing, printable
 from launcher.analysis.reports.compare import sections_text
 from launcher.analysis.reports.recover_sources import recovery
 from launcher.runs import folder
 from launcher.runs.run import Run
-from launcher.storage.files.paths import list_names
+from launcher.storage.files.paths import list_names, read_text
 
 _LOG_LINES = 25
 _LOG_BYTES = 1 << 15
@@ -25,7 +25,7 @@ def describe(run: Run) -> str:
     record = run._record
     frame = Frame([run])
     heading = {
-        "status": frame.standings[0].text,
+        "status": frame.qualities[0].text,
         "job": record["job"]["name"],
         "seed": run.hparams.get("seed"),
         "folder": run.dir,
@@ -59,23 +59,15 @@ def _aligned(entries: dict[str, Any]) -> list[str]:
 
 
 def _lines(text: str) -> list[str]:
-    """A progress bar's line is left as it was last drawn."""
+    """Splits text into printable lines, keeping only the last state of a progress bar."""
     lines = text.rstrip().split("\n") if text.strip() else []
     return [printable(line.rstrip("\r").rpartition("\r")[2].expandtabs(4)) for line in lines]
 
 
 def _config(run: Run) -> list[str]:
     """The bindings, and after them the defaults that the job used as well."""
-    texts = []
-    for name in (folder.CONFIG, folder.OPERATIVE_CONFIG):
-        try:
-            texts.append(
-                [line for line in _lines((run.dir / name).read_bytes().decode(errors="replace")) if line]
-            )
-        except OSError:
-            texts.append([])
-    bound, used = texts
-    bound = bound or [
+    used = _lines(read_text(run.dir / folder.OPERATIVE_CONFIG) or "")
+    bound = [line for line in _lines(read_text(run.dir / folder.CONFIG) or "") if line] or [
         f"{printable(key)} = {as_text(value, 17)}" for key, value in run._record["hparams"].items()
     ]
     keys = {line.partition(" = ")[0] for line in bound}
@@ -102,13 +94,8 @@ def _results(run: Run) -> list[str]:
                     (f"{'  ' * depth}{parents[depth]}/", "", "") for depth in range(shared, len(parents))
                 ]
                 opened = parents
-                rows.append(
-                    (
-                        "  " * len(parents) + name,
-                        type_text(leaf),
-                        "" if leaf.shape else str(read_leaf(leaf)[()]),
-                    )
-                )
+                value = "" if leaf.shape else str(read_leaf(leaf)[()])
+                rows.append(("  " * len(parents) + name, type_text(leaf), value))
             more = [f"and {len(leaves) - _MAX_LEAVES:,} more"] if len(leaves) > _MAX_LEAVES else []
     except OSError as error:
         return [f"Cannot be read: {error}", *_aligned(run.metrics)]
@@ -124,7 +111,7 @@ def _logged(run: Run) -> list[str]:
     for name, log in history.items():
         steps, values = log["step"], log["value"]
         last = f", last {values[-1]!s}" if len(steps) and values.ndim == 1 else ""
-        span = f"steps {steps[0]} to {steps[-1]}" if len(steps) else counted(0, "step")
+        span = f"steps {steps[0]} to {steps[-1]}" if len(steps) else "0 steps"
         rows.append((name, type_text(values), span + last))
     return _columns(rows)
 
@@ -142,15 +129,14 @@ def _provenance(record: dict[str, Any]) -> dict[str, Any]:
         )
 
     git, seconds = record.get("git") or {}, record.get("seconds")
+    dirty = ", with uncommitted changes" if git.get("dirty") else ""
     return {
         "started": record.get("started"),
         "ended": record.get("ended"),
         "seconds": None if seconds is None else as_text(seconds),
         "command": shlex.join(map(str, record.get("command") or ())),
         "in": record.get("cwd"),
-        "git": f"{git.get('commit')}{', with uncommitted changes' if git.get('dirty') else ''}"
-        if git
-        else None,
+        "git": f"{git.get('commit')}{dirty}" if git else None,
         "code": listing(record["code"].get("files", ())),
         "host": record.get("host"),
         "devices": listing(map(str, record.get("devices") or ())),

@@ -1,4 +1,4 @@
-"""A listing for programs and spreadsheets, at full precision."""
+"""Exports a table of runs as CSV, JSON or DataFrame columns, at full precision."""
 
 import csv
 import json
@@ -31,7 +31,7 @@ def flat_columns(table: Listing) -> dict[str, list[Any]]:
 
 
 def json_text(table: Listing) -> str:
-    """A list of objects, one a line. A tuple is a list, and what else JSON lacks is tagged as in `run.json`."""
+    """A JSON list, one row per line. Tuples become lists; other non-JSON values are tagged as in `run.json`."""
     columns = flat_columns(table)
     rows = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
     lines = ",\n".join(json.dumps(to_json(row, tuples=False), allow_nan=False) for row in rows)
@@ -45,7 +45,7 @@ def csv_text(table: Listing) -> str:
         for values in columns.values()
     ]
     lines: list[str] = []
-    # The writer quotes only the line breaks that are in its own terminator, so it keeps its usual one.
+    # Keep the default CRLF terminator and strip it later: csv quotes only the terminator's line breaks.
     writer = csv.writer(types.SimpleNamespace(write=lines.append))
     writer.writerows([map(_cell, columns), *zip(*cells, strict=True)])
     return "\n".join(line.removesuffix("\r\n") for line in lines)

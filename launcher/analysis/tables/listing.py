@@ -1,4 +1,4 @@
-"""What `launcher ls` lists: a row for each run, or for each setting."""
+"""Builds the table of `launcher ls`, with a row for each run, or with --over for each setting."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -6,15 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from launcher.analysis.load.frame import Column, Frame
-from launcher.analysis.load.ranking import (
-    Group,
-    groups,
-    ranked,
-    ranked_runs,
-    representatives,
-    sort_keys,
-    spread,
-)
+from launcher.analysis.load.ranking import Group, distinct_runs, groups, ranked, sort_keys, spread
 from launcher.analysis.load.run_quality import tally
 from launcher.analysis.load.values import ABSENT, counted
 from launcher.errors import UsageError
@@ -26,14 +18,14 @@ class Field:
     values: Sequence[Any]
     style: Literal["id", "text", "setting", "result", "spread"]
     essential: bool = False
-    """Whether it is among the last to give way on a narrow terminal."""
+    """Whether this column is among the last to be hidden on a narrow terminal."""
 
 
 @dataclass(frozen=True)
 class Listing:
     fields: list[Field]
     total: int
-    """The number of rows, before any were cut."""
+    """The number of rows before --top is applied."""
     summary: str
 
 
@@ -43,12 +35,15 @@ class Query:
     top: int | None = None
     columns: Sequence[str] = ()
     complete: bool = field(default=False, kw_only=True)
-    """For programs: every hparam, and each mark in a field of its own."""
+    """For export: include every hparam, and give `stale` and `non_finite` their own columns."""
 
 
 def list_runs(frame: Frame, query: Query, rows: Sequence[int] | None = None) -> Listing:
     keys = sort_keys(frame, query.sort)
-    rows = (ranked_runs(frame, keys) if rows is None else rows)[: query.top]
+    qualities = frame.qualities
+    if rows is None:
+        rows = ranked(frame.in_order(), keys, lambda column: column.values, lambda row, _: qualities[row])
+    rows = rows[: query.top]
     sorted_by = [key.column for key in keys]
     if query.columns:
         columns = [frame.column(name, "--columns") for name in query.columns]
@@ -56,21 +51,19 @@ def list_runs(frame: Frame, query: Query, rows: Sequence[int] | None = None) -> 
         columns = [frame.fact("job"), *frame.hparams, *frame.metrics, *map(frame.fact, ("seconds", "error"))]
     else:
         columns = [*frame.varied, *frame.metrics]
-    facts = [
-        frame.fact(name) for name in ("id", "status", "stale", "non_finite")[: 4 if query.complete else 2]
-    ]
+    leading = ("id", "status", "stale", "non_finite") if query.complete else ("id", "status")
+    facts = [frame.fact(name) for name in leading]
     columns = _each_once([*facts, *columns, *(() if query.columns else sorted_by)])
 
     def field_of(column: Column) -> Field:
         if column is facts[1] and not query.complete:
-            standings = frame.standings
-            texts = {standing: standing.text for standing in set(standings)}
-            return Field("status", [texts[standings[row]] for row in rows], "text", True)
+            texts = {quality: quality.text for quality in set(qualities)}
+            return Field("status", [texts[qualities[row]] for row in rows], "text", True)
         values = column.values
         style: Any = "id" if column is facts[0] else "setting" if column.is_setting else "result"
         return Field(column.label, [values[row] for row in rows], style, style == "id" or column in sorted_by)
 
-    summary = f"{counted(len(frame.runs), 'run')}: {tally(frame.standings)}" if frame.runs else "No runs"
+    summary = f"{counted(len(frame.runs), 'run')}: {tally(frame.qualities)}" if frame.runs else "No runs"
     return Listing([field_of(column) for column in columns], len(frame.runs), summary)
 
 
@@ -78,9 +71,9 @@ def list_settings(frame: Frame, over: Sequence[str], query: Query) -> Listing:
     """The mean and spread of each result over the hparams `over`, for each setting of the others."""
     pooled_over = [frame.setting(name, "--over") for name in over]
     by = [column for column in frame.varied if column not in pooled_over]
-    found = groups(frame, by, representatives(frame))
-    standings = frame.standings
-    counts = [0 if standings[group.pooled[0]].unfinished else len(group.pooled) for group in found]
+    found = groups(frame, by, distinct_runs(frame))
+    qualities = frame.qualities
+    counts = [0 if qualities[group.pooled[0]].unfinished else len(group.pooled) for group in found]
 
     keys = sort_keys(frame, query.sort)
     sorted_by = [key.column for key in keys]
@@ -88,7 +81,7 @@ def list_settings(frame: Frame, over: Sequence[str], query: Query) -> Listing:
     default = [*by, *(constant if query.complete else ()), *filter(_is_numeric, frame.metrics), *sorted_by]
     columns = _each_once([frame.column(name, "--columns") for name in query.columns] or default)
     columns = [column for column in columns if query.columns or column not in pooled_over]
-    if not any(column.is_setting for column in columns):  # A setting has no id to be known by.
+    if not any(column.is_setting for column in columns):  # Without an id, only hparams identify a row.
         columns = [*by, *columns]
     cells: dict[Column, list[Any]] = {}
     for column in (*columns, *sorted_by):
@@ -107,27 +100,22 @@ def list_settings(frame: Frame, over: Sequence[str], query: Query) -> Listing:
         return cells[column] if column.is_setting else [cell.mean for cell in cells[column]]
 
     def lacking(row: int, column: Column) -> int:
-        """How many of a setting's runs a mean had to do without."""
+        """How many of a setting's runs have no value for `column`."""
         return counts[row] - size if not column.is_setting and (size := cells[column][row].size) else 0
 
     def trust(row: int, column: Column) -> tuple[Any, ...]:
-        """A setting that crashed, diverged or gave no value on one seed must not win on the others' luck."""
-        own = [standings[run] for run in found[row].rows]
+        """Ranks a setting lower if any seed crashed, diverged or gave no value, whatever the others' mean."""
+        own = [qualities[run] for run in found[row].rows]
         lost = any(each.non_finite or each.status not in ("done", "running") for each in own)
         return min(own), lost or lacking(row, column) > 0
 
     everything = ranked(range(len(found)), keys, sort_values, trust)
     rows = everything[: query.top]
     expected = _expected_sizes(frame, found)
-    fields = [
-        Field(
-            column.label,
-            [cells[column][row] for row in rows],
-            "setting" if column.is_setting else "spread",
-            column in sorted_by,
-        )
-        for column in columns
-    ]
+    fields = []
+    for column in columns:
+        style: Any = "setting" if column.is_setting else "spread"
+        fields.append(Field(column.label, [cells[column][row] for row in rows], style, column in sorted_by))
     sizes = [counts[row] if query.complete else f"{counts[row]}/{expected[row]}" for row in rows]
     notes = [
         _shortfall(frame, found[row], expected[row], {column: lacking(row, column) for column in cells})
@@ -136,10 +124,8 @@ def list_settings(frame: Frame, over: Sequence[str], query: Query) -> Listing:
     fields.insert(sum(column.is_setting for column in columns), Field("count", sizes, "result", True))
     if query.complete or any(notes):
         fields.append(Field("notes", [note or ABSENT for note in notes], "text", True))
-    summary = (
-        f"{counted(len(found), 'setting')} over {', '.join(over)}, from {counted(len(frame.runs), 'run')}"
-    )
-    summary = f"{summary}: {tally(standings)}" if frame.runs else "No runs"
+    source = f"over {', '.join(over)}, from {counted(len(frame.runs), 'run')}"
+    summary = f"{counted(len(found), 'setting')} {source}: {tally(qualities)}" if frame.runs else "No runs"
     if keys and rows != ranked(range(len(found)), keys, sort_values, lambda *_: 0)[: query.top]:
         summary += ". Settings with a lost or marked run rank after the others, whatever their mean"
     return Listing(fields, len(found), summary)
@@ -167,7 +153,7 @@ def _expected_sizes(frame: Frame, found: Sequence[Group]) -> list[int]:
 
 
 def _shortfall(frame: Frame, group: Group, expected: int, lacking: dict[Column, int]) -> str:
-    flaws = Counter(flaw for row in group.rows for flaw in frame.standings[row].flaws)
+    flaws = Counter(flaw for row in group.rows for flaw in frame.qualities[row].flaws)
     flaws["missing"] = expected - len(group.rows)
     flaws.update({f"without {column.label}": count for column, count in lacking.items()})
     return ", ".join(f"{count} {flaw}" for flaw, count in flaws.items() if count)

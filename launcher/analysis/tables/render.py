@@ -1,4 +1,4 @@
-"""A listing as a table for people: text that fits the terminal, or HTML for a notebook.
+"""Renders a table of runs as text that fits the terminal, or as HTML for a notebook.
 
 The text is laid out here because rich needs seconds for ten thousand rows.
 """
@@ -43,7 +43,7 @@ class _Cells:
 
 
 def print_summary(runs: Sequence[Run], file: TextIO, limit: int = 40) -> None:
-    """A sweep's closing table."""
+    """Prints the table that ends a sweep."""
     print_table(list_runs(Frame(runs), Query(top=limit)), file, "See them all with launcher ls.")
 
 
@@ -52,7 +52,7 @@ def print_table(table: Listing, file: TextIO, when_cut: str = "") -> None:
 
 
 def write(text: str, file: TextIO) -> None:
-    """Writes a text in whatever characters the file has."""
+    """Prints `text`, replacing characters that the file's encoding lacks."""
     encoding = getattr(file, "encoding", None) or "utf-8"
     if not encoding.lower().startswith("utf"):
         text = text.replace("±", "+-").replace("…", "~")
@@ -126,7 +126,7 @@ def _spread_text(spread: Spread, digits: int) -> str:
 
 
 def _fit(columns: list[_Cells], width: int) -> tuple[list[_Cells], list[str]]:
-    """Shortens long texts, then leaves columns out from the right. Returns the names of those too."""
+    """Fits `width` by shortening cells, then hiding columns from the right. Also returns the hidden names."""
     columns = [
         replace(column, texts=[text[:_SHORT_ID] for text in column.texts])
         if column.field.style == "id"
@@ -139,10 +139,9 @@ def _fit(columns: list[_Cells], width: int) -> tuple[list[_Cells], list[str]]:
         return width + len(_GAP) - sum(min(widths[index], limit) + len(_GAP) for index in kept)
 
     kept = list(range(len(columns)))
-    limit = next(
-        (limit for limit in (max(widths), *_CELL_LIMITS) if room(kept, limit) >= 0), _CELL_LIMITS[-1]
-    )
-    # A table of settings without any result answers nothing, so one result outlasts them.
+    limits = (max(widths), *_CELL_LIMITS)
+    limit = next((limit for limit in limits if room(kept, limit) >= 0), limits[-1])
+    # Hide one result column after the hparams, since a table with no result is useless.
     results = [
         index
         for index, column in enumerate(columns)
@@ -154,17 +153,15 @@ def _fit(columns: list[_Cells], width: int) -> tuple[list[_Cells], list[str]]:
         kept.remove(leaving.pop(0))
     limit = min(limit, width)
     hidden = [column.field.name for index, column in enumerate(columns) if index not in kept]
-    fitted = [
-        replace(columns[index], texts=[_shortened(text, limit) for text in columns[index].texts])
-        if widths[index] > limit
-        else columns[index]
-        for index in kept
-    ]
-    return fitted, hidden
+    for index in kept:
+        if widths[index] > limit:
+            texts = [_shortened(text, limit) for text in columns[index].texts]
+            columns[index] = replace(columns[index], texts=texts)
+    return [columns[index] for index in kept], hidden
 
 
 def _shortened(text: str, limit: int) -> str:
-    """The middle goes, since paths and names tend to differ at their ends."""
+    """Cuts out the middle, since paths and names tend to differ at their ends."""
     keep = limit - 1
     short = text
     while _width(short) > limit:
