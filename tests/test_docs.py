@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"(?:^<!-- ([^\n]*) -->\n)?^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 FILE_NAME = re.compile(r"# ([\w/.-]+\.\w+)\n")
 READER = """
@@ -29,6 +29,10 @@ for _kind, _text, _detail in _json.load(_sys.stdin):
 """
 
 
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
+
+
 def steps(page):
     for remark, language, text in BLOCK.findall(page.read_text()):
         if remark.startswith("not run") or language == "text":
@@ -37,27 +41,27 @@ def steps(page):
             yield "file", text, name[1]
         else:
             assert language in ("bash", "python"), (
-                f"{page.name}: a {language!r} block is neither run nor text"
+                f"{name_of(page)}: a {language!r} block is neither run nor text"
             )
             yield language, text, int(remark.removeprefix("exit ") or 0)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if list(steps(page))], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if list(steps(page))], ids=name_of)
 def test_the_examples_run(project, page):
     project.python("-c", READER, input=json.dumps(list(steps(page))), timeout=600)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", BLOCK.sub("", page.read_text())):
         path = page.parent / target if target else page
         assert path.exists(), target
         if anchor:
-            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
-            assert anchor in [
-                re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings
-            ]
+            headings = re.findall(r"^#+ (.*)", BLOCK.sub("", path.read_text()), re.MULTILINE)
+            anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+            assert anchor in anchors, f"{target}#{anchor}"
 
 
 def test_the_readme_lists_every_page():
-    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text()] == []
+    manual = PAGES[0].read_text().partition("\n## Manual\n")[2]
+    assert [name for name in map(name_of, PAGES[1:]) if f"]({name})" not in manual] == []
