@@ -1,1 +1,1 @@
-"""From hparams text and Gin files to Gin bindings."""
+"""Turns `--hparams` text and Gin files into Gin bindings."""

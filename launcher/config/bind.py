@@ -7,7 +7,7 @@ from typing import Any
 from launcher.config.active import ambient_contexts, ambient_statements, bind_all
 from launcher.config.configuration import Configuration
 from launcher.config.hparams import Binding, Resolver
-from launcher.config.macros import for_uses, uses_of_macros
+from launcher.config.macros import convert_macro, uses_of_macros
 from launcher.config.names import Names
 from launcher.config.text.parse import as_typed
 from launcher.config.values import map_leaves, untyped
@@ -25,16 +25,16 @@ def bind_hparams(hparams: Mapping[str, Any] | str) -> None:
     names = Names()
     names.dynamic = ambient_contexts()
     resolver = Resolver(names, messages.append, recorded=False)
-    present = {
-        statement.key: Binding(statement.value, statement.origin) for statement in ambient_statements()
-    }
+    present = {each.key: Binding(each.value, each.origin) for each in ambient_statements()}
     typed = as_typed(hparams)
     bindings = resolver.resolve(typed, Configuration(resolver, present).macros, "--hparams")
     uses = uses_of_macros({**present, **bindings})
     values = {key: binding.value for key, binding in bindings.items()}
     for key, binding in bindings.items():
         if binding.given is not None and key in uses:
-            values[key] = map_leaves(names.link, for_uses(binding.given, uses[key], names, messages.append))
+            values[key] = map_leaves(
+                names.link, convert_macro(binding.given, uses[key], names, resolver.warn)
+            )
     for message in dict.fromkeys(messages):
         warnings.warn(message, stacklevel=2)
     bind_all(values)

@@ -7,8 +7,8 @@ from typing import Any
 
 from launcher.config import registry
 from launcher.config.gin_files import Statement
-from launcher.config.hparams import SEED, Binding, Resolver, converted, is_plain, is_seed_macro, macros_in
-from launcher.config.macros import for_uses, uses_of_macros
+from launcher.config.hparams import SEED, Binding, Resolver, converted, is_plain, macros_in
+from launcher.config.macros import convert_macro, uses_of_macros
 from launcher.config.names import Names, links
 from launcher.config.registry import Key
 from launcher.config.values import Macro, Reference, map_leaves
@@ -24,7 +24,7 @@ class Configuration:
     bindings: Mapping[Key, Binding]
     imports: tuple[str, ...] = ()
     seed: int = 0
-    """Known once the configuration is `settled`."""
+    """Set by `settled()`."""
 
     @property
     def names(self) -> Names:
@@ -43,7 +43,7 @@ class Configuration:
         return frozenset(name for name in (*used, *defined) if not registry.matching_constants(name))
 
     def _overridden(self, later: Iterable[tuple[Key, Binding]]) -> "Configuration":
-        """`bindings` keeps the order in which they were last set."""
+        """Adds the `later` bindings. One that is set again moves to the end, so the order shows which is newest."""
         bindings = dict(self.bindings)
         for key, binding in later:
             bindings.pop(key, None)
@@ -52,26 +52,30 @@ class Configuration:
 
     def with_statements(self, statements: Iterable[Statement]) -> "Configuration":
         def binding(statement: Statement) -> Binding:
-            fit = partial(converted, key=statement.key, names=self.names, warn=self.resolver.warn)
-            return Binding(self._lenient(fit, statement.value, statement.origin), statement.origin)
+            convert = partial(converted, key=statement.key, names=self.names, warn=self.resolver.warn)
+            value = self._convert_or_warn(convert, statement.value, statement.origin)
+            return Binding(value, statement.origin)
 
         return self._overridden((statement.key, binding(statement)) for statement in statements)
 
     def with_hparams(self, hparams: Mapping[str, Any], origin: str) -> "Configuration":
         return self._overridden(self.resolver.resolve(hparams, self.macros, origin).items())
 
-    def _lenient(self, fit: Callable[[Any], Any], value: Any, origin: str) -> Any:
-        """Gin's syntax says which type is meant, and existing files must keep working: a misfit only warns."""
+    def _convert_or_warn(self, convert: Callable[[Any], Any], value: Any, origin: str) -> Any:
+        """Converts a value from a Gin file with `convert`, and only warns if it has the wrong type.
+
+        Gin's syntax already says which type is meant, and existing Gin files must keep working.
+        """
         if not is_plain(value):  # An object that the program bound itself.
             return value
         try:
-            return fit(value)
+            return convert(value)
         except UsageError as error:
             self.resolver.warn(f"{origin}: {str(error).splitlines()[0]} It is bound as written.")
             return value
 
-    def follow(self, value: Any) -> Any:
-        """What `value` comes to through any chain of macros."""
+    def _macro_value(self, value: Any) -> Any:
+        """`value`, or if it is a macro its value, through any chain of macros."""
         for _ in self.bindings:
             if not isinstance(value, Macro) or (binding := self.bindings.get(Key.macro(value.name))) is None:
                 break
@@ -79,41 +83,37 @@ class Configuration:
         return value
 
     def settled(self) -> "Configuration":
-        """The configuration with its macros converted and its seed in one form, however they were spelled."""
+        """The final configuration: macros are converted to their parameters' types, and the seed is normalised."""
         bindings = dict(self.bindings)
         for macro, uses in uses_of_macros(bindings).items():
             binding = bindings[macro]
-            fit = partial(for_uses, uses=uses, names=self.names, warn=self.resolver.warn)
+            convert = partial(convert_macro, uses=uses, names=self.names, warn=self.resolver.warn)
             if binding.given is None:
-                value = self._lenient(fit, binding.value, binding.origin)
+                value = self._convert_or_warn(convert, binding.value, binding.origin)
             else:
                 try:
-                    value = fit(binding.given)
+                    value = convert(binding.given)
                 except UsageError as error:
                     raise UsageError(f"{binding.origin}: through %{macro.scope}, {error}") from None
             bindings[macro] = replace(binding, value=map_leaves(self.names.link, value))
-        return replace(self, bindings=bindings)._seeded()
+        return replace(self, bindings=bindings)._with_normal_seed()
 
     def _seed_in(self, key: Key) -> int | None:
-        """The seed that a binding gives. The job's own parameter may hold something else, such as None."""
+        """The seed that `key` is bound to, if any. The job's `seed` parameter may hold a non-seed, such as None."""
         binding = self.bindings.get(key)
-        value = self.follow(binding.value) if binding else None
+        value = self._macro_value(binding.value) if binding else None
         if type(value) is float and value.is_integer():
             value = int(value)
-        if (
-            binding is None
-            or value is None
-            or isinstance(value, Macro)
-            or (key != SEED and type(value) is not int)
-        ):
+        is_seed = type(value) is int or (key == SEED and value is not None and not isinstance(value, Macro))
+        if binding is None or not is_seed:
             return None
         try:
             return check_seed(value)
         except UsageError as error:
             raise UsageError(f"{binding.origin}: {error}") from None
 
-    def _seeded(self) -> "Configuration":
-        """The normal form is a macro `seed`, to which the job's parameter, if it has one, is bound."""
+    def _with_normal_seed(self) -> "Configuration":
+        """Puts the seed in the macro `%seed`, and binds the job's `seed` parameter, if any, to that macro."""
         bindings = dict(self.bindings)
         own = Key("", self.job, "seed")
         parameter = registry.parameters(self.job).get("seed")
@@ -124,14 +124,14 @@ class Configuration:
         }
         others = (binding.value for key, binding in bindings.items() if key != own)
         if len(set(given.values())) > 1 and any("seed" in macros_in(value) for value in others):
-            return replace(self, seed=given[own])  # Two seeds, each with a user of its own.
+            return replace(self, seed=given[own])  # The two differ and both are used, so keep both.
         *_, seed = default if default_fits and default else 0, *given.values()  # The later binding wins.
         origin = bindings[[*given][-1]].origin if given else "the default"
         bindings[SEED] = Binding(seed, origin)
         if own not in bindings:
             takes_seed = parameter is not None and (default_fits or bool(given))
         elif isinstance(bindings[own].value, Macro) and given.get(own) == seed:
-            takes_seed = False  # It comes through a macro, which would otherwise seem unused.
+            takes_seed = False  # Keep the user's macro, or it would be reported as unused.
         else:
             takes_seed = own in given or bindings[own].value == _REQUIRED
         if takes_seed:
@@ -139,14 +139,14 @@ class Configuration:
         return replace(self, bindings=bindings, seed=seed)
 
     def is_seed(self, key: Key) -> bool:
-        """Whether the binding says no more than `self.seed` does."""
+        """Whether the binding only repeats `self.seed`."""
         value = self.bindings[key].value
         if key == SEED:
             return type(value) is int and value == self.seed
-        return key == ("", self.job, "seed") and is_seed_macro(value)
+        return key == ("", self.job, "seed") and isinstance(value, Macro) and value.name == "seed"
 
     def applying(self, scope: str, selector: str, parameter: str) -> Key | None:
-        """The binding that a call in `scope` gets: that of the longest scope which it begins with."""
+        """The key of the binding that applies to a call in `scope`. As in Gin, the longest matching scope wins."""
         while (key := Key(scope, selector, parameter)) not in self.bindings:
             if not scope:
                 return None
@@ -154,22 +154,19 @@ class Configuration:
         return key
 
     def check_complete(self) -> None:
-        """Names every required value that is missing, before the job would stumble over the first."""
-        missing = list(dict.fromkeys(self._missing("", self.job, ())))
+        """Raises one error that lists all missing required values, before the job can fail on the first."""
+        missing = list(self._missing("", self.job, ()))
         for key, binding in self.bindings.items():
             for name in macros_in(binding.value):
                 if name == _REQUIRED.name:
                     missing.append(self.names.spell(key))
                 elif Key.macro(name) not in self.bindings and not registry.matching_constants(name):
-                    hint = did_you_mean(
-                        f"%{name}", (f"%{key.scope}" for key in self.bindings if key.is_macro)
-                    )
+                    hint = did_you_mean(f"%{name}", (f"%{k.scope}" for k in self.bindings if k.is_macro))
                     raise UsageError(
                         f"{binding.origin}: {self.names.spell(key)} uses the macro %{name}, which has no value."
                         f"{hint}\nGive it one with: --hparams '{name}: ...'"
                     )
-        if missing:
-            missing = list(dict.fromkeys(missing))
+        if missing := list(dict.fromkeys(missing)):
             raise UsageError(
                 f"no value for the required {', '.join(missing)}.\n"
                 f"Bind {'them' if len(missing) > 1 else 'it'} with: "
@@ -177,7 +174,7 @@ class Configuration:
             )
 
     def _missing(self, scope: str, selector: str, callers: tuple[tuple[str, str], ...]) -> Iterator[str]:
-        """Follows the calls that are certain: the job, and every `@name()` that it is given."""
+        """The unbound required parameters of the calls that are sure to happen: the job and its `@name()`s."""
         if (scope, selector) in callers:
             name = f"%{scope}" if selector == registry.MACRO else f"@{self.names.short(selector)}()"
             raise UsageError(f"{name} is defined in terms of itself. Give it a value that does not use it.")
@@ -193,6 +190,6 @@ class Configuration:
                     yield from self._missing(inner_scope or scope, inner, (*callers, (scope, selector)))
 
     def with_values(self, values: Mapping[Key, Any]) -> "Configuration":
-        """The configuration with other values, taken as they are, for some of its bindings."""
+        """A copy in which some bindings have new values, which are not converted."""
         changed = {key: replace(self.bindings[key], value=value) for key, value in values.items()}
         return replace(self, bindings={**self.bindings, **changed})

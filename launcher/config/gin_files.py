@@ -1,7 +1,7 @@
 """Reads Gin files and binding strings into statements, without binding anything.
 
-Gin's own loop cannot serve: it binds as it goes, looks for an `include` only in the working directory, and
-reports many mistakes with no file or line.
+`gin.parse_config` is not used, because it binds while it parses, looks for an `include` only in the working
+directory, and reports many mistakes with no file or line.
 """
 
 import codecs
@@ -64,7 +64,7 @@ def _shipped_folder() -> str:
 
 
 def _in_package(name: str) -> list[str]:
-    """Gin also takes `package/folder/file.gin` for a file inside an importable package."""
+    """The paths that `package/folder/file.gin` can mean inside an importable package, as Gin allows."""
     package, _, rest = name.partition("/")
     try:
         spec = importlib.util.find_spec(package) if rest and package.isidentifier() else None
@@ -75,19 +75,14 @@ def _in_package(name: str) -> list[str]:
 
 def _syntax_message(error: Exception) -> tuple[int | None, str]:
     if isinstance(error, tokenize.TokenError):
-        unclosed = "EOF in multi-line" in error.args[0]
-        return (
-            (None, "a bracket or quote is never closed.") if unclosed else (error.args[1][0], error.args[0])
-        )
+        if "EOF in multi-line" in error.args[0]:
+            return None, "a bracket or quote is never closed."
+        return error.args[1][0], error.args[0]
     if not isinstance(error, SyntaxError):
         return None, f"{error}."
-    message = error.msg
-    if "Failed to parse token" in message:
-        token = message.rpartition("Failed to parse token ")[2]
-        message = (
-            f"{token} is not a Gin value. Quote text, and write @name for a function or %NAME for a macro."
-        )
-    return error.lineno, message
+    _, found, token = error.msg.rpartition("Failed to parse token ")
+    advice = "Quote text, and write @name for a function or %NAME for a macro."
+    return error.lineno, f"{token} is not a Gin value. {advice}" if found else error.msg
 
 
 class GinReader:
@@ -99,23 +94,25 @@ class GinReader:
         self.names = names
         self.search_paths = search_paths
         self.texts = dict(texts)
-        """Every file read: (including file, name) -> (path, text). An entry that is given is not read again."""
+        """A cache of the files read: (including file, name) -> (path, text)."""
         self.imports: list[str] = []
-        self._open: list[str] = []
+        self._include_stack: list[str] = []
 
     def file(self, name: str, origin: str = "--gin_file") -> Iterator[Statement]:
-        parent = self._open[-1] if self._open else ""
+        parent = self._include_stack[-1] if self._include_stack else ""
         if (parent, name) not in self.texts:
             self.texts[parent, name] = self._find(name, parent, origin)
         path, text = self.texts[parent, name]
-        if path in self._open:
-            raise UsageError(f"{origin}: the includes form a cycle: {' -> '.join([*self._open, path])}.")
-        self._open.append(path)
+        if path in self._include_stack:
+            raise UsageError(
+                f"{origin}: the includes form a cycle: {' -> '.join([*self._include_stack, path])}."
+            )
+        self._include_stack.append(path)
         yield from self.text(text, path)
-        self._open.pop()
+        self._include_stack.pop()
 
     def shipped(self, name: str) -> Iterator[Statement]:
-        """A built-in job's own file, which no file of the same name may replace."""
+        """Reads a built-in job's Gin file, which a user's file of the same name must not shadow."""
         return self.file(os.path.join(_shipped_folder(), name))
 
     def _find(self, name: str, parent: str, origin: str) -> tuple[str, str]:
@@ -133,7 +130,7 @@ class GinReader:
                     return str(path), _decode(path.read_bytes(), str(path))
             except OSError as error:
                 raise UsageError(f"{origin}: cannot read {path} ({error.strerror or error}).") from None
-        for reader, exists in internals._FILE_READERS[2:]:  # Those that the user registered.
+        for reader, exists in internals._FILE_READERS[2:]:  # The user's, after Gin's own two.
             if exists(name):
                 with reader(name) as file:
                     content = file.read()
@@ -152,7 +149,7 @@ class GinReader:
         context = internals.ParseContext()
 
         def place(line: int) -> str:
-            return f"{source}, line {line}" if self._open or len(lines) > 1 else source
+            return f"{source}, line {line}" if self._include_stack or len(lines) > 1 else source
 
         def failure(line: int, message: object) -> UsageError:
             line = min(line, len(lines))

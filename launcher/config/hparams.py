@@ -9,7 +9,7 @@ from typing import Any
 
 from launcher.config import registry
 from launcher.config.convert.to_parameter import convert
-from launcher.config.literals import stored
+from launcher.config.literals import GIN_LEAVES, stored
 from launcher.config.names import Names, links
 from launcher.config.registry import Key
 from launcher.config.values import Macro, Reference, Typed, leaves, map_leaves, untyped
@@ -28,7 +28,7 @@ class Binding:
     """What the function receives, with references and macros still to be followed."""
     origin: str
     given: Any = None
-    """For a macro set by an hparam, the value as given: it is converted once the macro's users are known."""
+    """For a macro set by an hparam, its unconverted value. It is converted once the macro's uses are known."""
 
 
 def macros_in(value: Any) -> set[str]:
@@ -36,18 +36,18 @@ def macros_in(value: Any) -> set[str]:
 
 
 def as_constant(member: enum.Enum) -> Any:
-    """The Gin constant that `member` is registered as, or else the member."""
+    """The macro for `member` if it is registered as a Gin constant, or else `member` itself."""
     names = (name for name, constant in registry.constants().items() if constant is member)
     return next((Macro(registry.constant_name(name)) for name in names), member)
 
 
 def converted(value: Any, key: Key, names: Names, warn: Warn) -> Any:
-    """`value` as the parameter that `key` names would have it."""
+    """`value` converted to the type of the parameter that `key` names."""
     parameter = registry.parameters(key.selector).get(key.parameter)
     if parameter is None or key.is_macro:
         return convert(value, key=names.spell(key), warn=warn)
-    if isinstance(value, Typed) and isinstance(value.value, Macro) or isinstance(value, Macro):
-        # `%Mode.FAST` and `FAST` are one value to a parameter of that type, and so must give one id.
+    if isinstance(value.value if isinstance(value, Typed) else value, Macro):
+        # For a parameter of that enum type, `%Mode.FAST` and `FAST` are equal, so they must give the same id.
         member = registry.constant_value(untyped(value).name)
         if isinstance(member, enum.Enum) and type(member) in (parameter.annotation, type(parameter.default)):
             return member
@@ -56,7 +56,10 @@ def converted(value: Any, key: Key, names: Names, warn: Warn) -> Any:
 
 
 class Resolver:
-    """Resolves hparams against one set of configurables. A sweep asks about the same keys many times."""
+    """Turns hparams into bindings. It caches each key's meaning, since a sweep repeats the same keys.
+
+    With `recorded=False` the bindings are never written to a config.gin, so they may hold any object.
+    """
 
     def __init__(self, names: Names, warn: Warn, *, recorded: bool = True) -> None:
         self.names = names
@@ -87,7 +90,7 @@ class Resolver:
     def _flattened(
         self, hparams: Mapping[str, Any], macros: Collection[str], origin: str
     ) -> Iterator[tuple[str, Any]]:
-        """Spells `train: {lr: 0.1}` as `train.lr: 0.1`."""
+        """Expands nested hparams: `train: {lr: 0.1}` becomes `train.lr: 0.1`."""
         for text, value in hparams.items():
             if not isinstance(text, str):
                 raise UsageError(f"{origin}: the key {text!r} is not text. Write a parameter's name.")
@@ -96,11 +99,11 @@ class Resolver:
             selector = self.names.find(text.rpartition("/")[2]) if is_block else None
             if selector is None:
                 yield text, value
-            elif not (readings := [] if "." in text else self.names.readings(text, macros)):
+            elif not (candidates := [] if "." in text else self.names.candidates(text, macros)):
                 yield from ((f"{text}.{name}", item) for name, item in inner.items())
             elif inner and set(inner) <= set(registry.parameters(selector)):
                 raise UsageError(
-                    f"{origin}: '{text}' is ambiguous. Write '{self.names.spell(readings[0])}' to bind the "
+                    f"{origin}: '{text}' is ambiguous. Write '{self.names.spell(candidates[0])}' to bind the "
                     f"mapping, or '{text}.{next(iter(inner))}' to bind a parameter of the configurable."
                 )
             else:
@@ -114,7 +117,7 @@ class Resolver:
 
     def _seed_keys(self, macros: Collection[str]) -> list[Key]:
         if (job := self.names.job) is None:
-            return [self.names.key("seed", macros)] if self.names.readings("seed", macros) else [SEED]
+            return [self.names.key("seed", macros)] if self.names.candidates("seed", macros) else [SEED]
         return [SEED, Key("", job, "seed")] if "seed" in registry.parameters(job) else [SEED]
 
     def _binding(self, key: Key, value: Any, origin: str, macros: Collection[str], is_seed: bool) -> Binding:
@@ -139,7 +142,10 @@ class Resolver:
         return Binding(result, origin, given if key.is_macro else None)
 
     def _from_python(self, leaf: Any, key: Key, macros: Collection[str]) -> Any:
-        """Python has no unquoted text, so `'@relu'` is a reference if there is one and text is not wanted."""
+        """Interprets a value given from Python, where `@relu` and `%LR` can only be written as strings.
+
+        Such a string is a reference or a macro if one of that name exists and the parameter is not a `str`.
+        """
         if hasattr(leaf, "dtype") and getattr(leaf, "shape", None) == () and type(leaf).__module__ == "numpy":
             return leaf.item()
         if isinstance(leaf, enum.Enum) and self._recorded:
@@ -158,10 +164,6 @@ class Resolver:
         return leaf
 
 
-def is_seed_macro(value: Any) -> bool:
-    return isinstance(value, Macro) and value.name == "seed"
-
-
 def is_plain(value: Any) -> bool:
-    plain = (type(None), bool, int, float, str, bytes, Reference, Macro, Typed)
-    return all(type(leaf) in plain for leaf in leaves(value))
+    """Whether `value` holds only what Gin's syntax can express, and no arbitrary objects."""
+    return all(type(leaf) in GIN_LEAVES for leaf in leaves(value))

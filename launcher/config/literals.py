@@ -1,4 +1,4 @@
-"""Values as Gin text and as JSON. Gin's own `config_str` silently leaves out what it cannot write."""
+"""Writes values as Gin text and for the record. Gin's own `config_str` silently omits what it cannot write."""
 
 import enum
 import math
@@ -12,7 +12,7 @@ from launcher.config.names import NAN
 from launcher.config.values import Macro, Reference, Typed, map_leaves, marked
 from launcher.errors import UsageError
 
-_SCALARS = (type(None), bool, int, float, str, bytes, Reference, Macro)
+GIN_LEAVES = (type(None), bool, int, float, str, bytes, Reference, Macro, Typed)
 
 
 class Unstorable(UsageError):
@@ -20,9 +20,9 @@ class Unstorable(UsageError):
 
 
 def stored(value: Any) -> Any:
-    """`value` as data that a Gin file can hold. A parameter's annotation turns it back."""
+    """`value` as data that a Gin file can hold. When it is read back, the annotation restores its type."""
     kind = type(value)
-    if kind in _SCALARS or kind is Typed:
+    if kind in GIN_LEAVES:
         return value
     if isinstance(value, enum.Enum):
         return value.name
@@ -49,7 +49,10 @@ def stored(value: Any) -> Any:
 
 
 def gin_text(value: Any, spell: Callable[[str], str], *, sort: bool = False) -> str:
-    """`value` in Gin's syntax, with each reference's selector written by `spell`."""
+    """`value` in Gin's syntax, with each reference's selector written by `spell`.
+
+    `sort` gives the canonical form that run ids hash: sorted dicts and ASCII-only strings.
+    """
 
     def write(item: Any) -> str:
         if isinstance(item, Reference):
@@ -73,7 +76,7 @@ def gin_text(value: Any, spell: Callable[[str], str], *, sort: bool = False) -> 
 
 
 def recorded_value(value: Any, spell: Callable[[str], str]) -> Any:
-    """`value` for the record's `hparams`, where a reference or a macro is its Gin text."""
+    """`value` for the record's `hparams`, which holds references and macros as their Gin text."""
 
     def write(leaf: Any) -> Any:
         return gin_text(leaf, spell) if isinstance(leaf, Reference | Macro) else marked(leaf)

@@ -1,4 +1,4 @@
-"""Converts a macro's value for the parameters that receive it, since a macro has no type of its own."""
+"""Converts a macro's value to the type of the parameters that use it, since a macro has no type of its own."""
 
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -10,8 +10,8 @@ from launcher.config.registry import Key
 from launcher.config.values import Macro, map_leaves, untyped
 
 
-class Use(NamedTuple):
-    """A place where a macro stands in a parameter's value."""
+class MacroUse(NamedTuple):
+    """One occurrence of `macro` in the value bound to `key`. `path` holds the indices that lead to it."""
 
     key: Key
     value: Any
@@ -19,19 +19,22 @@ class Use(NamedTuple):
     path: tuple[Any, ...]
 
 
-def _places(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[Macro, tuple[Any, ...]]]:
+def _macros_with_paths(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[Macro, tuple[Any, ...]]]:
     if isinstance(value, Macro):
         yield value, path
     elif type(value) in (list, tuple, dict):
         for index, item in value.items() if type(value) is dict else enumerate(value):
-            yield from _places(item, (*path, index))
+            yield from _macros_with_paths(item, (*path, index))
 
 
-def uses_of_macros(bindings: Mapping[Key, Binding]) -> dict[Key, list[Use]]:
-    """For each macro at the end of a chain, its uses by parameters that say what type they want."""
-    uses: dict[Key, list[Use]] = {}
+def uses_of_macros(bindings: Mapping[Key, Binding]) -> dict[Key, list[MacroUse]]:
+    """For each macro, its uses by parameters that have an annotation or a typed default.
+
+    If one macro is defined as another, the use is listed under the macro that holds the value.
+    """
+    uses: dict[Key, list[MacroUse]] = {}
     for key, binding in bindings.items():
-        for macro, path in () if key.is_macro else _places(binding.value):
+        for macro, path in () if key.is_macro else _macros_with_paths(binding.value):
             parameter = registry.parameters(key.selector).get(key.parameter)
             if parameter is None or (
                 parameter.annotation is parameter.empty
@@ -46,11 +49,11 @@ def uses_of_macros(bindings: Mapping[Key, Binding]) -> dict[Key, list[Use]]:
                 chain.append(link)
                 value = bindings[link].value
             if chain and not isinstance(value, Macro):
-                uses.setdefault(chain[-1], []).append(Use(key, binding.value, macro, path))
+                uses.setdefault(chain[-1], []).append(MacroUse(key, binding.value, macro, path))
     return uses
 
 
-def _wanted(value: Any, use: Use, names: Names, warn: Warn) -> Any:
+def _convert_for_use(value: Any, use: MacroUse, names: Names, warn: Warn) -> Any:
     whole = map_leaves(
         lambda leaf: value if isinstance(leaf, Macro) and leaf == use.macro else leaf, use.value
     )
@@ -60,16 +63,16 @@ def _wanted(value: Any, use: Use, names: Names, warn: Warn) -> Any:
     return result
 
 
-def for_uses(value: Any, uses: Collection[Use], names: Names, warn: Warn) -> Any:
-    """The one value that suits all `uses`. Where there is none, it stays as it is, with a warning."""
-    results = [_wanted(value, use, names, warn) for use in uses]
+def convert_macro(value: Any, uses: Collection[MacroUse], names: Names, warn: Warn) -> Any:
+    """`value` converted to suit all `uses`. If they need different values, warns and leaves it unconverted."""
+    results = [_convert_for_use(value, use, names, warn) for use in uses]
     if all(type(result) in (int, float) and result == results[0] for result in results):
         return next((result for result in results if type(result) is int), results[0])
     if len({repr(result) for result in results}) == 1:
         return results[0]
     wants = (f"{names.spell(use.key)} as {result!r}" for use, result in zip(uses, results, strict=True))
     warn(
-        f"one macro is wanted by {' and by '.join(wants)}, and all of them get {untyped(value)!r}. "
+        f"one macro is used by {' and by '.join(wants)}, so all of them get {untyped(value)!r} unconverted. "
         "Bind them separately."
     )
     return untyped(value)

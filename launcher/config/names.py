@@ -1,9 +1,9 @@
-"""What the names in a binding stand for: configurables, keys, references and macros."""
+"""Resolves the names in bindings (configurables, keys, references, macros) and spells them for users."""
 
 import contextlib
 import difflib
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from gin import config as internals
@@ -22,12 +22,12 @@ def links(value: Any) -> list[Reference | Macro]:
     return [leaf for leaf in leaves(value) if isinstance(leaf, Reference | Macro)]
 
 
-def _either(options: Collection[str]) -> str:
+def _either(options: Iterable[str]) -> str:
     return " or ".join(f"'{option}'" for option in options)
 
 
 class Names:
-    """Resolves names for one job, or for none in a program that only uses `bind_hparams`."""
+    """Resolves names for one job. `job` is None in a program that only uses `bind_hparams`."""
 
     def __init__(self, job: str | None = None, job_module: str = "__main__", listing: str = "") -> None:
         self.job = job
@@ -49,7 +49,10 @@ class Names:
         return f"{key.scope}{'/' if key.scope else ''}{self.short(key.selector)}.{key.parameter}"
 
     def find(self, name: str, context: internals.ParseContext | None = None) -> str | None:
-        """The full selector that `name` stands for. `context` is the file's own, if it registers dynamically."""
+        """The full selector for `name`, or None if there is no such configurable.
+
+        `context` holds the imports of the Gin file that uses `name`, if that file uses dynamic registration.
+        """
         if context and (found := self._imported(name, context)):
             return found
         matches = registry.matching(name) or self._in_script(name)
@@ -62,7 +65,7 @@ class Names:
         return next(filter(None, (self._imported(name, other) for other in self.dynamic)), None)
 
     def _in_script(self, name: str) -> list[str]:
-        """The job's module is `__main__` or has its own name, depending on how it was started."""
+        """Looks `name` up under the other name of the job's module, which is `__main__` when run as a script."""
         module, _, rest = name.rpartition(".")
         if module == "__main__":
             return registry.matching(f"{self.job_module}.{rest}")
@@ -84,7 +87,7 @@ class Names:
         return entry.selector
 
     def _siblings(self, name: str) -> Iterator[str]:
-        """What else dynamic registration could reach in the module that `name` points into."""
+        """The other names in the module of `name` that dynamic registration can reach, for suggestions."""
         owner = name.rpartition(".")[0]
         for context in self.dynamic:
             with contextlib.suppress(NameError, AttributeError):
@@ -107,9 +110,8 @@ class Names:
             )
         if name.isidentifier() and registry.takes_any_keyword(selector):
             return key
-        raise self._unknown(
-            self.spell(key), name, [Key(scope, selector, p) for p in registry.parameters(selector)]
-        )
+        known = [Key(scope, selector, other) for other in registry.parameters(selector)]
+        raise self._unknown(self.spell(key), name, known)
 
     def _unknown(self, given: str, name: str, known: Collection[Key]) -> UsageError:
         bare = {key: key.scope if key.is_macro else key.parameter for key in known}
@@ -120,8 +122,8 @@ class Names:
         hint = hint or did_you_mean(name, map(self.short, registry.selectors()))
         return UsageError(f"no parameter '{given}'.{hint}{self._listing}")
 
-    def readings(self, text: str, macros: Collection[str]) -> list[Key]:
-        """What the bare key `text` can mean: the first kind of reading that it has."""
+    def candidates(self, text: str, macros: Collection[str]) -> list[Key]:
+        """What the bare key `text` can mean: a macro, or else the job's parameter, or else any configurable's."""
         if text in macros:
             return [Key.macro(text)]
         scope, _, name = text.rpartition("/")
@@ -144,13 +146,11 @@ class Names:
         if "." in last:
             name, _, parameter = last.rpartition(".")
             return self.parameter(scope, self.selector(name), parameter)
-        readings = self.readings(text, macros)
-        if len(readings) > 1:
-            raise UsageError(
-                f"'{text}' is ambiguous. Write {_either([self.spell(key) for key in readings])}."
-            )
-        if readings:
-            return readings[0]
+        candidates = self.candidates(text, macros)
+        if len(candidates) > 1:
+            raise UsageError(f"'{text}' is ambiguous. Write {_either(map(self.spell, candidates))}.")
+        if candidates:
+            return candidates[0]
         if self.job and registry.takes_any_keyword(self.job):
             return self.parameter(scope, self.job, last)
         owners = sorted(registry.selectors(), key=lambda selector: selector != self.job)
@@ -158,7 +158,7 @@ class Names:
         raise self._unknown(text, last, [*map(Key.macro, sorted({*macros, "seed"})), *known])
 
     def link(self, leaf: Any, context: internals.ParseContext | None = None) -> Any:
-        """`leaf` with its name in full, if it is a reference or a constant."""
+        """Expands the name of a reference or a Gin constant in full. Other leaves pass through."""
         if isinstance(leaf, Reference):
             scope, slash, name = leaf.name.rpartition("/")
             return Reference(f"{scope}{slash}{self.selector(name, context)}", leaf.evaluate)

@@ -1,4 +1,4 @@
-"""A configuration as `config.gin`, as the record's hparams, and in the canonical form that the id hashes."""
+"""Writes a configuration as `config.gin`, as the record's hparams, and as the lines that the run id hashes."""
 
 import sys
 from collections.abc import Callable, Iterable, Mapping
@@ -19,7 +19,10 @@ def _line(key: Key, value: Any, spell: Callable[[str], str], *, sort: bool = Fal
 
 
 def canonical_lines(configuration: Configuration, identify: Callable[[str], str]) -> list[str]:
-    """One line per binding, the seed's aside. `identify` names a selector however its module was imported."""
+    """The lines that the run id hashes: one per binding, except the seed.
+
+    `identify` gives a selector a name that does not depend on how its module was imported.
+    """
     return [
         _line(key, binding.value, identify, sort=True)
         for key, binding in configuration.bindings.items()
@@ -50,10 +53,8 @@ def gin_file(configuration: Configuration, values: Mapping[Key, Any], notes: Ite
     dynamic = any(registry.configurable(selector).import_source for selector in used)
     imports = list(configuration.imports)
     for selector, (module, attribute) in sorted(paths.items()):
-        decorated = (
-            getattr(sys.modules.get(module), attribute, None) is registry.configurable(selector).wrapper
-        )
-        if dynamic or (decorated and module != names.job_module):
+        defined = getattr(sys.modules.get(module), attribute, None)
+        if dynamic or (defined is registry.configurable(selector).wrapper and module != names.job_module):
             imports.append(module)
 
     def spell(selector: str) -> str:
@@ -63,9 +64,7 @@ def gin_file(configuration: Configuration, values: Mapping[Key, Any], notes: Ite
 
     header = ["from __gin__ import dynamic_registration"] if dynamic else []
     blocks: dict[str, list[str]] = {}
-    for key in sorted(
-        values, key=lambda key: (not key.is_macro, key.selector != names.job, names.spell(key))
-    ):
+    for key in sorted(values, key=lambda k: (not k.is_macro, k.selector != names.job, names.spell(k))):
         block = blocks.setdefault("" if key.is_macro else f"{key.scope}/{key.selector}", [])
         try:
             block.append(_line(key, values[key], spell))

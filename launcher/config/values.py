@@ -1,4 +1,7 @@
-"""The values that a binding can hold, apart from ordinary Python data."""
+"""The values that a binding can hold, apart from ordinary Python data.
+
+Queued jobs hold pickles of these classes, so the module, the classes and their fields must keep their names.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -42,7 +45,10 @@ class Typed:
 
 @dataclass(frozen=True)
 class Text:
-    """In a record's hparams, text that begins with `%` or `@`. A `str` that does is a macro or a reference."""
+    """A string in a record's hparams that begins with `%` or `@` and is only text.
+
+    A plain `str` that begins so stands for a macro or a reference.
+    """
 
     text: str
 
@@ -59,7 +65,7 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 def leaves(value: Any) -> list[Any]:
-    """What `map_leaves` visits, a dict's keys included."""
+    """The leaves of nested lists, tuples and dicts, including the dicts' keys."""
     found: list[Any] = []
     map_leaves(found.append, value)
     return found
@@ -71,17 +77,20 @@ def is_link(value: Any) -> bool:
 
 
 def marked(value: Any) -> Any:
-    """`value`, in which every `str` is text, with `Text` for those that a record would take for links."""
+    """`value` with each string that begins with `%` or `@` wrapped in `Text`, so a record keeps it as text."""
     return map_leaves(lambda leaf: Text(leaf) if is_link(leaf) else leaf, value)
 
 
 def unmarked(value: Any) -> Any:
-    """`value` with a `str` for each `Text`, as users are given it."""
+    """Undoes `marked`, for values that are shown to users."""
     return map_leaves(lambda leaf: leaf.text if type(leaf) is Text else leaf, value)
 
 
 def blurred(value: Any) -> Any:
-    """A recorded value without the distinctions that JSON lacks, which a parameter's type may have changed."""
+    """A recorded value reduced to JSON's types, for comparing it with a value that the user typed.
+
+    Conversion to a parameter's type may have turned a list into a tuple, say, and the two must still match.
+    """
     if isinstance(value, list | tuple):
         return [blurred(item) for item in value]
     if isinstance(value, dict):
@@ -92,11 +101,5 @@ def blurred(value: Any) -> Any:
 
 
 def untyped(value: Any) -> Any:
-    """`value` without the spellings, at any depth."""
-    if isinstance(value, Typed):
-        return untyped(value.value)
-    if type(value) in (list, tuple):
-        return type(value)(untyped(item) for item in value)
-    if type(value) is dict:
-        return {key: untyped(item) for key, item in value.items()}
-    return value
+    """`value` with every `Typed` replaced by its plain value, at any depth."""
+    return map_leaves(lambda leaf: untyped(leaf.value) if isinstance(leaf, Typed) else leaf, value)

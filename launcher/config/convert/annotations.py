@@ -6,8 +6,10 @@ import typing
 from typing import Any, get_args, get_origin
 
 _UNIONS = (typing.Union, types.UnionType)
-# By identity, since unions in different orders are equal. Each entry keeps its annotation alive.
-_KNOWN: dict[int, tuple[Any, tuple[Any, ...]]] = {}
+_STRING_OR_MODULE = re.compile(r"""('[^']*'|"[^"]*")|\b(?:[A-Za-z_]\w*\.)+(?=\w)""")
+# A cache for `alternatives`. The key is id(), since `int | str == str | int` and the order matters.
+# Each entry holds its annotation, so that the id is not reused.
+_CACHE: dict[int, tuple[Any, tuple[Any, ...]]] = {}
 
 
 def unwrap(annotation: Any) -> Any:
@@ -35,22 +37,21 @@ def _is_alias(annotation: Any) -> bool:
 
 def _expand(alias: Any, arguments: tuple[Any, ...]) -> Any:
     given = dict(zip(alias.__type_params__, arguments, strict=False))
-    free = getattr(alias.__value__, "__parameters__", ())
-    return (
-        alias.__value__[tuple(given.get(name, Any) for name in free)] if free and given else alias.__value__
-    )
+    value = alias.__value__
+    free = getattr(value, "__parameters__", ())
+    return value[tuple(given.get(name, Any) for name in free)] if free and given else value
 
 
 def alternatives(annotation: Any) -> tuple[Any, ...]:
     """The unwrapped members of a union, or the one type of any other annotation."""
-    if (known := _KNOWN.get(id(annotation))) is None:
+    if (known := _CACHE.get(id(annotation))) is None:
         inner = unwrap(annotation)
         members: tuple[Any, ...] = (inner,)
         if get_origin(inner) in _UNIONS:
             members = tuple(member for argument in get_args(inner) for member in alternatives(argument))
-        if len(_KNOWN) > 4096:
-            _KNOWN.clear()
-        known = _KNOWN[id(annotation)] = (annotation, members)
+        if len(_CACHE) > 4096:
+            _CACHE.clear()
+        known = _CACHE[id(annotation)] = (annotation, members)
     return known[1]
 
 
@@ -62,6 +63,4 @@ def describe(annotation: Any) -> str:
         return annotation.__name__
     if get_origin(annotation) in _UNIONS:
         return " | ".join(map(describe, get_args(annotation)))
-    return re.sub(
-        r"""('[^']*'|"[^"]*")|\b(?:[A-Za-z_]\w*\.)+(?=\w)""", lambda m: m[1] or "", repr(annotation)
-    )
+    return _STRING_OR_MODULE.sub(lambda match: match[1] or "", repr(annotation))

@@ -1,4 +1,7 @@
-"""One conversion for each kind of annotation. Each takes the value, its outermost layer and the type."""
+"""A converter for each kind of annotation.
+
+Each takes the value, which may be `Typed`, then its `raw_value`, then the annotation.
+"""
 
 import os
 import sys
@@ -17,7 +20,8 @@ from launcher.config.text.scalars import read_number, read_scalar
 from launcher.config.values import Macro, Reference, Typed
 
 SCALARS = (int, float, str, bool, NoneType)
-_SEQUENCES = (abc.Sequence, abc.Collection, abc.Iterable)
+_ITERABLES = (abc.Collection, abc.Iterable)
+_SEQUENCES = (abc.Sequence, *_ITERABLES)
 _CONTAINERS: dict[Any, Any] = {
     list: list,
     abc.MutableSequence: list,
@@ -29,12 +33,12 @@ _CONTAINERS: dict[Any, Any] = {
 }
 
 
-class Mismatch(Exception):
-    """Its arguments are the value, the type that it does not fit, and advice."""
+class WrongType(Exception):
+    """Raised with three arguments: the value, the type that it does not fit, and advice for the user."""
 
 
-def outermost(value: Any) -> Any:
-    """The outermost layer of `value` as Python data."""
+def raw_value(value: Any) -> Any:
+    """`value` unwrapped from `Typed` or a NumPy type. The items of a container may still be `Typed`."""
     raw = value.value if type(value) is Typed else value
     if type(raw) in SCALARS:
         return raw
@@ -43,16 +47,16 @@ def outermost(value: Any) -> Any:
 
 
 def plain_data(value: Any) -> Any:
-    """`value` without spellings and NumPy types, at any depth."""
-    raw = outermost(value)
+    """`value` without `Typed` wrappers and NumPy types, at any depth."""
+    raw = raw_value(value)
     if type(raw) in (list, tuple, set, frozenset):
         return type(raw)(map(plain_data, raw))
-    return {outermost(key): plain_data(item) for key, item in raw.items()} if type(raw) is dict else raw
+    return {raw_value(key): plain_data(item) for key, item in raw.items()} if type(raw) is dict else raw
 
 
 def _stored(value: Any) -> Any:
     """`value` as a Gin file holds it."""
-    raw = outermost(value)
+    raw = raw_value(value)
     if isinstance(raw, PurePath | Enum):
         return raw.name if isinstance(raw, Enum) else str(raw)
     if type(raw) in (list, tuple, set, frozenset):
@@ -69,8 +73,8 @@ def is_sequence(annotation: Any) -> bool:
 
 
 def to_type(value: Any, annotation: Any) -> Any:
-    """`value` as an `annotation`, or as it is where no converter knows the type. Raises `Mismatch`."""
-    raw = outermost(value)
+    """Converts `value` to `annotation`, or raises `WrongType`. A type with no converter accepts any value."""
+    raw = raw_value(value)
     if (type(raw) is annotation and annotation in SCALARS) or type(raw) in (Reference, Macro):
         return raw
     members: Any = alternatives(annotation)
@@ -81,9 +85,8 @@ def to_type(value: Any, annotation: Any) -> Any:
     if len(members) > 1:
         return _to_union(value, members, annotation)
     if type(raw) is str and (get_origin(members[0]) or members[0]) is abc.Callable:
-        raise Mismatch(
-            value, annotation, f" To name a configurable, write @{raw.lstrip('@')} without quotes."
-        )
+        advice = f" To name a configurable, write @{raw.lstrip('@')} without quotes."
+        raise WrongType(value, annotation, advice)
     converter = _converter(members[0])
     return converter(value, raw, members[0]) if converter else plain_data(value)
 
@@ -104,32 +107,33 @@ def _converter(annotation: Any) -> abc.Callable[[Any, Any, Any], Any] | None:
 
 
 def _to_union(value: Any, members: list[Any], annotation: Any) -> Any:
-    """Prefers a named choice, then a member that the value already fits, then the mildest conversion.
+    """Picks a member of a union: a matching Literal or Enum, then the value's own type, then by `_rank`.
 
-    It decides on the stored form, so that a run and its config.gin take the same member.
+    The choice is made on the value as config.gin stores it, so that a rerun picks the same member.
     """
-    stored, fitting, is_open = _stored(value), [], False
-    candidate = stored if isinstance(outermost(value), PurePath | Enum) else value
+    stored, fitting, takes_anything = _stored(value), [], False
+    candidate = stored if isinstance(raw_value(value), PurePath | Enum) else value
     for member in sorted(members, key=_rank):
         converter = _converter(member)
-        is_open = is_open or converter is None
-        with suppress(Mismatch):
+        takes_anything = takes_anything or converter is None
+        with suppress(WrongType):
             if converter:
-                result = converter(candidate, outermost(candidate), member)
-                # Sets and arrays are stored as lists, so a list never counts as being one already.
+                result = converter(candidate, raw_value(candidate), member)
+                # A list is stored just like a set or an array, but that must not count as an exact match.
                 is_list = isinstance(result, set | frozenset) or converter is _to_array
                 is_same = not is_list and repr(_stored(result)) == repr(stored)
                 if is_same or _rank(member) == 0:
                     return result
                 fitting.append((converter, result))
-    if fitting and not (is_open and fitting[0][0] in (_to_str, _to_path)):
+    if fitting and not (takes_anything and fitting[0][0] in (_to_str, _to_path)):
         return fitting[0][1]
-    if is_open:
+    if takes_anything:
         return plain_data(value)
-    raise Mismatch(value, annotation, "")
+    raise WrongType(value, annotation, "")
 
 
 def _rank(member: Any) -> int:
+    """The order in which a union's members are tried: those that change a value least come first."""
     converter = _converter(member)
     if converter is _to_container and _CONTAINERS.get(get_origin(member) or member) in (set, frozenset):
         return 2  # A set loses order and repeats.
@@ -141,8 +145,10 @@ def _number(value: Any, raw: Any, annotation: Any) -> Any:
         raw = raw.item()
     number = read_number(raw.strip()) if isinstance(raw, str) else raw
     if isinstance(number, bool) or not isinstance(number, int | float):
-        is_sum = isinstance(raw, str) and raw[:1].isdigit() and any(sign in raw for sign in "*/+^")
-        raise Mismatch(value, annotation, " Arithmetic is not evaluated: type the result." if is_sum else "")
+        is_arithmetic = isinstance(raw, str) and raw[:1].isdigit() and any(sign in raw for sign in "*/+^")
+        raise WrongType(
+            value, annotation, " Arithmetic is not evaluated: type the result." if is_arithmetic else ""
+        )
     return number
 
 
@@ -150,13 +156,13 @@ def _to_int(value: Any, raw: Any, annotation: Any) -> int:
     number = _number(value, raw, annotation)
     if isinstance(number, int):
         return int(number)
-    # The digits decide, since the float nearest to 1e23 is another integer.
+    # Use the typed digits and not the float, since int(1e23) != 10**23.
     try:
         exact = Decimal(raw if isinstance(raw, str) else value.text if type(value) is Typed else repr(number))
     except InvalidOperation:
         exact = Decimal(repr(number))
     if not exact.is_finite() or exact != exact.to_integral_value():
-        raise Mismatch(value, annotation, "")
+        raise WrongType(value, annotation, "")
     return int(exact)
 
 
@@ -164,7 +170,7 @@ def _to_float(value: Any, raw: Any, annotation: Any) -> float:
     try:
         return float(_number(value, raw, annotation))
     except OverflowError:
-        raise Mismatch(value, annotation, " It is too large.") from None
+        raise WrongType(value, annotation, " It is too large.") from None
 
 
 def _to_complex(value: Any, raw: Any, annotation: Any) -> complex:
@@ -177,13 +183,13 @@ def _to_complex(value: Any, raw: Any, annotation: Any) -> complex:
 def _to_bool(value: Any, raw: Any, annotation: Any) -> bool:
     meaning = read_scalar(raw) if isinstance(raw, str) else raw
     if not isinstance(meaning, int) or meaning not in (0, 1):
-        raise Mismatch(value, annotation, " Write true or false.")
+        raise WrongType(value, annotation, " Write true or false.")
     return bool(meaning)
 
 
 def _to_none(value: Any, raw: Any, annotation: Any) -> None:
     if raw is not None:
-        raise Mismatch(value, annotation, "")
+        raise WrongType(value, annotation, "")
 
 
 def _to_str(value: Any, raw: Any, annotation: Any) -> str:
@@ -193,20 +199,18 @@ def _to_str(value: Any, raw: Any, annotation: Any) -> str:
         return value.text
     if type(raw) is int or isinstance(raw, PurePath):
         return str(raw)
-    raise Mismatch(value, annotation, " If it is text, quote it.")
+    raise WrongType(value, annotation, " If it is text, quote it.")
 
 
 def _to_path(value: Any, raw: Any, annotation: Any) -> PurePath:
     text = _to_str(value, raw, annotation)
-    path = (
-        annotation(text) if isinstance(annotation, type) and issubclass(annotation, PurePath) else Path(text)
-    )
+    is_pathlib = isinstance(annotation, type) and issubclass(annotation, PurePath)
+    path = annotation(text) if is_pathlib else Path(text)
     if not text:
-        raise Mismatch(value, annotation, " Write . for the working directory.")
+        raise WrongType(value, annotation, " Write . for the working directory.")
     if "://" in text and "://" not in str(path):
-        raise Mismatch(
-            value, annotation, " pathlib would mangle a URL: annotate with str or etils.epath.Path."
-        )
+        advice = " pathlib would mangle a URL: annotate with str or etils.epath.Path."
+        raise WrongType(value, annotation, advice)
     return path
 
 
@@ -220,7 +224,7 @@ def _to_literal(value: Any, raw: Any, annotation: Any) -> Any:
         for option in options:
             if _equal(form, option) or (isinstance(option, Enum) and _equal(form, option.name)):
                 return option
-    raise Mismatch(value, annotation, "")
+    raise WrongType(value, annotation, "")
 
 
 def _to_enum(value: Any, raw: Any, annotation: Any) -> Enum:
@@ -238,39 +242,39 @@ def _to_enum(value: Any, raw: Any, annotation: Any) -> Enum:
                 return member
     if len(alike := {member for name, member in members.items() if name.lower() == text.lower()}) == 1:
         return alike.pop()
-    raise Mismatch(value, annotation, f" Choose from {', '.join(members)}.")
+    raise WrongType(value, annotation, f" Choose from {', '.join(members)}.")
 
 
 def _to_container(value: Any, raw: Any, annotation: Any) -> Any:
     origin, arguments = get_origin(annotation) or annotation, get_args(annotation)
-    if origin in _SEQUENCES[1:] and isinstance(raw, abc.Iterable) and not isinstance(raw, list | tuple | str):
+    if origin in _ITERABLES and isinstance(raw, abc.Iterable) and not isinstance(raw, list | tuple | str):
         return plain_data(value)  # A dataset or a generator, which must not be consumed here.
     if not isinstance(raw, list | tuple | set | frozenset | range):
-        raise Mismatch(value, annotation, " A list needs brackets, as in [64] or [64, 64].")
+        raise WrongType(value, annotation, " A list needs brackets, as in [64] or [64, 64].")
     items = sorted(raw, key=repr) if isinstance(raw, set | frozenset) else raw
     if origin is tuple and hasattr(annotation, "__args__") and ... not in arguments:
         if len(items) != len(arguments):
-            raise Mismatch(value, annotation, f" Its length is {len(items)} and must be {len(arguments)}.")
+            raise WrongType(value, annotation, f" Its length is {len(items)} and must be {len(arguments)}.")
         return tuple(map(to_type, items, arguments))
     converted = [to_type(item, arguments[0] if arguments else Any) for item in items]
     try:
         return _CONTAINERS.get(origin, tuple if isinstance(raw, tuple) else list)(converted)
     except TypeError:
-        raise Mismatch(value, annotation, " A set cannot hold lists or dicts.") from None
+        raise WrongType(value, annotation, " A set cannot hold lists or dicts.") from None
 
 
 def _to_mapping(value: Any, raw: Any, annotation: Any) -> dict[Any, Any]:
     if not isinstance(raw, abc.Mapping):
-        raise Mismatch(value, annotation, " A dict needs braces, as in {a: 1}.")
+        raise WrongType(value, annotation, " A dict needs braces, as in {a: 1}.")
     key_type, item_type = (*get_args(annotation), Any, Any)[:2]
     converted = {to_type(key, key_type): to_type(item, item_type) for key, item in raw.items()}
     if len(converted) < len(raw):
-        raise Mismatch(value, annotation, " Two of its keys mean the same.")
+        raise WrongType(value, annotation, " Two of its keys mean the same.")
     return converted
 
 
 def _to_array(value: Any, raw: Any, annotation: Any) -> Any:
-    """Always goes through a list, so that the dtype is the one that the run's config.gin gives."""
+    """Builds the array from a list, even if given an array, so that a rerun from config.gin gets the same dtype."""
     import numpy as np
 
     plain = plain_data(value)
@@ -281,14 +285,16 @@ def _to_array(value: Any, raw: Any, annotation: Any) -> Any:
     is_fixed = dtype in np.sctypeDict.values()
     with suppress(ValueError, TypeError, OverflowError):
         array = np.array(plain, dtype if is_fixed else None)
-        # Only a float that was asked to be narrower may change.
+        # Every value must survive exactly, except for rounding to a float dtype that the annotation names.
         rounds = is_fixed and array.dtype.kind in "fc"
         if array.dtype.kind in ("biufcU" if array.ndim else "biufc") and all(
             _equal(leaf, item) or (type(leaf) in (int, float, complex) and (rounds or leaf != leaf))
             for leaf, item in zip(leaves, array.ravel().tolist(), strict=True)
         ):
             return array
-    raise Mismatch(value, annotation, " An array needs rows of equal length, and numbers that fit its dtype.")
+    raise WrongType(
+        value, annotation, " An array needs rows of equal length, and numbers that fit its dtype."
+    )
 
 
 def _leaves(plain: Any) -> list[Any]:

@@ -1,6 +1,7 @@
-"""Turns a value into what its parameter asks for.
+"""Converts a value to the type of its parameter.
 
-An annotation converts or refuses. A default never refuses, and guides only lossless conversions.
+With an annotation, a value that does not fit is an error. Without one, the value takes the type of the default
+if that loses nothing, and is never refused.
 """
 
 import inspect
@@ -16,11 +17,11 @@ from typing import Any
 from launcher.config.convert.annotations import alternatives, describe
 from launcher.config.convert.converters import (
     SCALARS,
-    Mismatch,
+    WrongType,
     is_array,
     is_sequence,
-    outermost,
     plain_data,
+    raw_value,
     to_type,
 )
 from launcher.config.values import Macro, Reference, Typed
@@ -38,7 +39,7 @@ def convert(
     if annotation is _EMPTY:
         if kind in SCALARS and (kind is type(default) or default is _EMPTY or default is None):
             return raw
-        return _guided(value, default, key, warn)
+        return _like_default(value, default, key, warn)
     if kind in SCALARS and (kind is annotation or alternatives(annotation) in ((kind,), (kind, NoneType))):
         return raw
     if raw is None and default is None:
@@ -49,8 +50,8 @@ def convert(
         value = Typed(tuple(raw), value.text, value.where) if type(value) is Typed else tuple(raw)
     try:
         return to_type(value, annotation)
-    except Mismatch as mismatch:
-        part, expected, advice = mismatch.args
+    except WrongType as error:
+        part, expected, advice = error.args
         inside = "" if part is value else f", in which {_show(part)} is not {describe(expected)}"
         where = _where(part) or _where(value)
         raise UsageError(
@@ -67,8 +68,8 @@ def _show(value: Any) -> str:
     return value.text if is_spelled else reprlib.repr(plain_data(value))
 
 
-def _guided(value: Any, default: Any, key: str, warn: abc.Callable[[str], None]) -> Any:
-    raw, default = outermost(value), outermost(default) if getattr(default, "shape", None) == () else default
+def _like_default(value: Any, default: Any, key: str, warn: abc.Callable[[str], None]) -> Any:
+    raw, default = raw_value(value), raw_value(default) if getattr(default, "shape", None) == () else default
     kind = type(default)
     if raw is None or type(raw) in (Reference, Macro):
         return raw
@@ -76,12 +77,10 @@ def _guided(value: Any, default: Any, key: str, warn: abc.Callable[[str], None])
         if len(set(map(type, default))) == 1:
             default = [default[0]] * len(raw)
         guides = default if len(default) == len(raw) else [_EMPTY] * len(raw)
-        return kind(_guided(item, guide, key, warn) for item, guide in zip(raw, guides, strict=True))
+        return kind(_like_default(item, guide, key, warn) for item, guide in zip(raw, guides, strict=True))
     if kind is dict and type(raw) is dict:
-        return {
-            outermost(name): _guided(item, default.get(name, _EMPTY), key, warn) for name, item in raw.items()
-        }
-    with suppress(Mismatch):
+        return {raw_value(k): _like_default(v, default.get(k, _EMPTY), key, warn) for k, v in raw.items()}
+    with suppress(WrongType):
         if _is_lossless(value, raw, default):
             return to_type(value, kind)
     if isinstance(raw, str) and kind in (int, float, complex, bool) or isinstance(default, Enum):
@@ -94,10 +93,10 @@ def _guided(value: Any, default: Any, key: str, warn: abc.Callable[[str], None])
 
 
 def _is_lossless(value: Any, raw: Any, default: Any) -> bool:
-    """Whether `raw`, if it converts to the type of `default` at all, still says the same."""
+    """Whether converting `raw` to the type of `default`, if that works at all, keeps its meaning."""
     kind = type(default)
     if kind is int and type(raw) is float and abs(raw) < 1000:
-        # To JAX 2.0 is not 2, so a float stays one unless it was the short way to write a count.
+        # JAX treats 2.0 and 2 differently, so a small float stays a float unless it was typed like 1e2.
         return type(value) is Typed and "e" in value.text.lower()
     if kind in (int, float, complex) and type(raw) in (int, float):
         return abs(raw) <= 2**53

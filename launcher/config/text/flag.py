@@ -7,7 +7,7 @@ from typing import Any
 
 from absl import flags
 
-from launcher.config.text.parse import Hparams, as_typed
+from launcher.config.text.parse import ParsedHparams, as_typed
 from launcher.config.values import Macro, Reference, Typed
 
 
@@ -21,14 +21,14 @@ class YAMLDictParser(flags.ArgumentParser):
     syntactic_help = "entries such as 'lr: 1e-3, steps: 100'"
 
     def parse(self, argument: str | Mapping[str, Any]) -> dict[str, Any]:
-        # flags.DEFINE gives a flag no serializer, and one such flag makes flags_into_string() fail for
-        # the whole program. absl has no hook for this, but the caller here is the flag.
-        flag = sys._getframe(1).f_locals.get("self")
-        if not isinstance(flag, flags.Flag):
-            return Hparams.from_typed(as_typed(argument))
-        if flag.serializer is None:
-            flag.serializer = _Serializer()
-        return Hparams.from_typed(as_typed(argument, f"--{flag.name}"))
+        # flags.DEFINE gives a flag no serializer, which makes flags_into_string() fail for the whole program.
+        # absl has no hook to add one, so take the flag from the calling frame.
+        flag, name = sys._getframe(1).f_locals.get("self"), "--hparams"
+        if isinstance(flag, flags.Flag):
+            name = f"--{flag.name}"
+            if flag.serializer is None:
+                flag.serializer = _Serializer()
+        return ParsedHparams.from_typed(as_typed(argument, name))
 
     def flag_type(self) -> str:
         return "YAML mapping"

@@ -1,4 +1,4 @@
-"""Reads `--hparams` text, and other YAML by the same rules, keeping what was typed for each value."""
+"""Parses `--hparams` text, and other YAML by the same rules. Each value keeps the text that was typed for it."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from launcher.config.text.scalars import mistake_in, read_key, read_scalar
-from launcher.config.text.yaml_loader import MAX_DEPTH, SPACES, TOO_DEEP, Loader, Source
+from launcher.config.text.yaml_loader import MAX_DEPTH, SPACES, TOO_DEEP, Loader, TextSource
 from launcher.config.values import Typed, untyped
 from launcher.errors import UsageError
 
@@ -22,49 +22,47 @@ _THOUSANDS = re.compile(r"[0-9],000(?![0-9])")
 
 @dataclass(frozen=True)
 class Call:
-    """`name(arguments)` in the text of a space."""
+    """A call such as `range(4)` in the text of `--grid` or `--random`."""
 
     name: str
     arguments: tuple[Typed, ...]
 
 
-class Hparams(dict[str, Any]):
-    """A dict of plain values that remembers how they were typed."""
+class ParsedHparams(dict[str, Any]):
+    """A dict of plain values that also keeps their text, so that `1.10` can reach a `str` parameter intact."""
 
     spellings: Mapping[str, Typed] = {}
 
     @classmethod
-    def from_typed(cls, entries: Mapping[str, Any]) -> "Hparams":
+    def from_typed(cls, entries: Mapping[str, Any]) -> "ParsedHparams":
         hparams = cls({key: untyped(value) for key, value in entries.items()})
         hparams.spellings = {key: value for key, value in entries.items() if isinstance(value, Typed)}
         return hparams
 
-    def copy(self) -> "Hparams":
+    def copy(self) -> "ParsedHparams":
         return self.from_typed(as_typed(self))
 
     def __or__(self, other: Any) -> Any:
-        return (
-            self.from_typed(as_typed(self) | as_typed(other)) if isinstance(other, dict) else NotImplemented
-        )
+        if not isinstance(other, dict):
+            return NotImplemented
+        return self.from_typed(as_typed(self) | as_typed(other))
 
     def __ror__(self, other: Any) -> Any:
-        return (
-            self.from_typed(as_typed(other) | as_typed(self)) if isinstance(other, dict) else NotImplemented
-        )
+        return self.from_typed(as_typed(other)) | self if isinstance(other, dict) else NotImplemented
 
 
 # PyYAML looks representers up by exact class, so these affect no other type.
-yaml.SafeDumper.add_representer(Hparams, yaml.SafeDumper.represent_dict)
-yaml.Dumper.add_representer(Hparams, yaml.Dumper.represent_dict)
+yaml.SafeDumper.add_representer(ParsedHparams, yaml.SafeDumper.represent_dict)
+yaml.Dumper.add_representer(ParsedHparams, yaml.Dumper.represent_dict)
 
 
 def parse_typed(text: str, flag: str = "--hparams") -> dict[str, Typed]:
-    """The entries of `text`, with their spellings. `flag` names the text in errors."""
-    return parse_entries(text, Source(flag))
+    """The entries of `text`, as `Typed` values. Errors call the text `flag`."""
+    return parse_entries(text, TextSource(flag))
 
 
 def as_typed(hparams: str | Mapping[str, Any] | None, flag: str = "--hparams") -> dict[str, Any]:
-    """`hparams` as a new dict, in which the values that someone typed are `Typed`."""
+    """`hparams` as a new dict, in which the values that were parsed from text are `Typed`."""
     if hparams is None:
         return {}
     if isinstance(hparams, str):
@@ -74,21 +72,21 @@ def as_typed(hparams: str | Mapping[str, Any] | None, flag: str = "--hparams") -
             f"{flag}: expected a dict or text such as 'lr: 0.1', but got a {type(hparams).__name__}."
         )
     entries = dict(hparams)
-    if isinstance(hparams, Hparams):
+    if isinstance(hparams, ParsedHparams):
         for key, typed in hparams.spellings.items():
-            # Unlike ==, repr tells 1 from 1.0 and True, and finds nan equal to itself.
+            # Skip entries changed since parsing. Unlike ==, repr separates 1, 1.0 and True, and matches nan.
             if key in entries and repr(entries[key]) == repr(untyped(typed)):
                 entries[key] = typed
     return entries
 
 
-def parse_entries(text: str, source: Source) -> dict[str, Typed]:
+def parse_entries(text: str, source: TextSource) -> dict[str, Typed]:
     """The entries of a text that holds one mapping, with or without braces."""
     if len(text) > _MAX_BYTES or len(text.encode(errors="replace")) > _MAX_BYTES:
         raise UsageError(f"{source.name}: the text is over 1 MB. Put the data in a file and pass its path.")
     bare = text.strip(SPACES + "\r\n")
     if len(bare) > 1 and bare[0] == bare[-1] and bare[0] in "'\"" and not _QUOTED_KEY.match(bare):
-        text = bare[1:-1]  # A flagfile, or a shell that does not know these quotes, leaves them on.
+        text = bare[1:-1]  # Flagfiles and some shells do not strip the outer quotes.
     with _reading(text, source) as reader:
         documents = [reader.point() for _ in reader.documents()]
     if len(documents) > 1:
@@ -96,22 +94,22 @@ def parse_entries(text: str, source: Source) -> dict[str, Typed]:
     return documents[0] if documents else {}
 
 
-def parse_list(text: str, source: Source) -> Iterator[dict[str, Typed]]:
+def parse_list(text: str, source: TextSource) -> Iterator[dict[str, Typed]]:
     """The mappings of a YAML list, one at a time."""
     with _reading(text, source) as reader:
         loader = reader.loader
         for _ in reader.documents():
-            if not isinstance(start := loader.get_event(), yaml.SequenceStartEvent):
-                loader.fail(
-                    "expected a list of points. Start each with a dash: '- lr: 0.1'.", start.start_mark
-                )
+            start = loader.peek_event().start_mark
+            if not isinstance(loader.get_event(), yaml.SequenceStartEvent):
+                loader.fail("expected a list of points. Start each with a dash: '- lr: 0.1'.", start)
             while not loader.check_event(yaml.SequenceEndEvent):
                 yield reader.point()
             loader.get_event()
 
 
 @contextmanager
-def _reading(text: str, source: Source) -> Iterator["_Reader"]:
+def _reading(text: str, source: TextSource) -> Iterator["_ValueBuilder"]:
+    """A builder for the values in `text`. PyYAML's errors inside the block become `UsageError`s."""
     try:
         loader = Loader(text, source)
     except yaml.reader.ReaderError as error:
@@ -119,7 +117,7 @@ def _reading(text: str, source: Source) -> Iterator["_Reader"]:
         loader.forward(error.position)
         loader.fail(f"the character U+{error.character:04X} cannot be part of the text. Remove it.")
     try:
-        yield _Reader(loader)
+        yield _ValueBuilder(loader)
     except yaml.MarkedYAMLError as error:
         problem = str(error.problem)
         if "quoted scalar" in str(error.context):
@@ -134,17 +132,17 @@ def _reading(text: str, source: Source) -> Iterator["_Reader"]:
         )
 
 
-class _Reader:
+class _ValueBuilder:
     """Builds values from a loader's events."""
 
     def __init__(self, loader: Loader) -> None:
         self.loader = loader
-        # An alias costs its anchor's size and depth, or a few lines could expand without limit.
+        # Each anchor's value, size and depth. Aliases count against limits, or a few lines could fill memory.
         self.anchors: dict[str, tuple[Typed, int, int]] = {}
         self.size = self.aliased = self.deepest = 0
 
     def documents(self) -> Iterator[None]:
-        """Stops at the start of each document that holds something."""
+        """Yields at the start of each YAML document that is not empty."""
         while not isinstance(event := self.loader.get_event(), yaml.StreamEndEvent):
             if isinstance(event, yaml.DocumentStartEvent) and not _is_empty(self.loader.peek_event()):
                 yield
@@ -174,28 +172,26 @@ class _Reader:
             end = loader.get_event().end_mark
         text = loader.buffer[start.pointer : end.pointer].strip()
         where = f"\n  in {loader.place(start)}"
-        # A file can hold a million values, and its line is enough to find one.
-        typed = Typed(
-            value, text, where if loader.source.is_file else f"{where}:{loader.excerpt(start, len(text))}"
-        )
+        if not loader.source.is_file:  # A file can hold a million values, so those get only a line number.
+            where += f":{loader.excerpt(start, len(text))}"
+        typed = Typed(value, text, where)
         if event.anchor:
             self.anchors[event.anchor] = (typed, self.size - size, self.deepest - depth)
         self.deepest = max(deepest, self.deepest)
         return typed
 
     def _alias(self, event: Any, depth: int) -> Typed:
+        start = event.start_mark
         if event.anchor not in self.anchors:
-            self.loader.fail(
-                f"no anchor &{event.anchor} is defined. If this is text, quote it.", event.start_mark
-            )
+            self.loader.fail(f"no anchor &{event.anchor} is defined. If this is text, quote it.", start)
         typed, size, height = self.anchors[event.anchor]
         self.size += size
         self.aliased += size
         self.deepest = max(self.deepest, depth + height)
         if depth + height > MAX_DEPTH + 1:
-            self.loader.fail(TOO_DEEP, event.start_mark)
+            self.loader.fail(TOO_DEEP, start)
         if self.aliased > _MAX_ALIASED_VALUES:
-            self.loader.fail(f"aliases expand to over {_MAX_ALIASED_VALUES:,} values here.", event.start_mark)
+            self.loader.fail(f"aliases expand to over {_MAX_ALIASED_VALUES:,} values here.", start)
         return typed
 
     def _scalar(self, event: Any) -> Any:

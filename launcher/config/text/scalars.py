@@ -1,4 +1,4 @@
-"""What one unquoted word means.
+"""Reads one unquoted word as a number, a boolean, None, a reference, a macro or text.
 
 These rules replace YAML 1.1's, under which `1e-3` is text, `010` is 8 and `16:9` is 969.
 """
@@ -33,6 +33,7 @@ _GIN_NAME = r"[^\W\d]\w*(?:[./][^\W\d]\w*)*"
 _REFERENCE = re.compile(rf"@({_GIN_NAME})(\(\s*\))?")
 _MACRO = re.compile(rf"%({_GIN_NAME})")
 
+SEMICOLON = "a semicolon is not a separator. Use a comma, or quote the text."
 _DASHES = str.maketrans(dict.fromkeys("\u2010\u2011\u2012\u2013\u2014\u2212\uff0d", "-"))
 _CURLY_QUOTES = "\u2018\u2019\u201a\u201c\u201d\u201e\u00ab"
 
@@ -71,7 +72,7 @@ def read_scalar(word: str) -> Any:
 
 
 def read_key(word: str) -> Any:
-    """An unquoted key in a nested mapping. Keys keep no spelling, so `on` and `007` stay text."""
+    """An unquoted key in a nested mapping. Keys are never `Typed`, so `on` and `007` must stay text here."""
     value = read_scalar(word)
     if isinstance(value, bool):
         return value if word.lower() in ("true", "false") else word
@@ -81,7 +82,7 @@ def read_key(word: str) -> Any:
 
 
 def mistake_in(word: str) -> str | None:
-    """Why an unquoted word that reads as text was probably not meant as text."""
+    """An error message if an unquoted word that parsed as text was probably meant as something else."""
     if word[0] in _CURLY_QUOTES or (word[-1] == "\u201d" and "\u201c" not in word):
         quote = word[0] if word[0] in _CURLY_QUOTES else word[-1]
         return f"{quote} is a curly quote. Type ' or \" instead."
@@ -94,7 +95,7 @@ def mistake_in(word: str) -> str | None:
     parts = [part for part in re.split(r"[\s,;\uff0c]+", word) if part]
     if parts and parts != [word] and all(read_number(part) is not None for part in parts):
         if ";" in word:
-            return "a semicolon separates nothing. Use a comma, or quote the text."
+            return SEMICOLON
         return (
             f"{word} is not one number. A list needs brackets and commas, as in [64, 64]; a number is "
             "written like 100_000 or 0.5; text needs quotes."

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import yaml
 from yaml import tokens
 
+from launcher.config.text.scalars import SEMICOLON
 from launcher.errors import UsageError
 
 MAX_DEPTH = 32
@@ -22,7 +23,7 @@ _BLANKS = SPACES + _BREAKS
 _CLOSERS = {"[": "]", "{": "}", "(": ")"}
 _VALUE_ENDS = (tokens.ScalarToken, tokens.AliasToken, tokens.FlowSequenceEndToken, tokens.FlowMappingEndToken)
 _VALUE_STARTS = (tokens.ValueToken, tokens.BlockEntryToken, tokens.AnchorToken)
-_SEMICOLON = "a semicolon separates nothing. Use a comma, or quote the text."
+_OR_QUOTE = "If it is all one text, quote it."
 
 _NAME = r"%?[^\W\d][\w./-]*+"
 _KEY = re.compile(rf"[^,:=()\[\]{{}}{_BREAKS}]*+")
@@ -40,12 +41,12 @@ _REST_OF_LINE = re.compile(rf"[^{_BREAKS}]{{0,60}}")
 
 
 @dataclass(frozen=True)
-class Source:
-    """Where a text came from, and so how strictly it is YAML."""
+class TextSource:
+    """Where a text came from, which decides the syntax that it may use."""
 
     name: str
     is_file: bool = False
-    """Programs write files, so these may have anchors, and unquoted text with commas or line breaks."""
+    """Files are often written by programs, so they may use anchors, and unquoted commas or line breaks."""
     first_line: int = 1
     calls: bool = False
     """Whether an outermost value may be a call, such as `range(4)`."""
@@ -54,7 +55,7 @@ class Source:
 class Loader(yaml.SafeLoader):
     """Turns text into PyYAML's events."""
 
-    def __init__(self, text: str, source: Source) -> None:
+    def __init__(self, text: str, source: TextSource) -> None:
         self.source = source
         self.previous: type = tokens.StreamStartToken
         self.opened: list[tuple[str, yaml.Mark]] = []
@@ -62,11 +63,10 @@ class Loader(yaml.SafeLoader):
         super().__init__(text)
 
     def place(self, mark: Any) -> str:
-        """The flag or file, with the line where there can be several."""
-        numbered = self.source.is_file or mark.line > 0
-        return (
-            f"{self.source.name}, line {mark.line + self.source.first_line}" if numbered else self.source.name
-        )
+        """The flag's or file's name for an error, with a line number unless it is a flag's first line."""
+        if self.source.is_file or mark.line > 0:
+            return f"{self.source.name}, line {mark.line + self.source.first_line}"
+        return self.source.name
 
     def excerpt(self, mark: Any, width: int = 1) -> str:
         """The text around `mark`, underlined, on lines of its own."""
@@ -82,10 +82,8 @@ class Loader(yaml.SafeLoader):
 
     def fail_without_value(self, word: str, mark: Any) -> NoReturn:
         name, _, rest = word.partition(" ")
-        advice = (
-            f"Write '{name}: {rest}'." if rest else f"Write '{name}: VALUE', where None or '' means nothing."
-        )
-        self.fail(f"{name} has no value. {advice}", mark, len(word))
+        advice = f"'{name}: {rest}'" if rest else f"'{name}: VALUE', where None or '' means nothing"
+        self.fail(f"{name} has no value. Write {advice}.", mark, len(word))
 
     def scan_to_next_token(self) -> None:
         while True:
@@ -128,7 +126,7 @@ class Loader(yaml.SafeLoader):
             self.fail("YAML cannot be indented with tabs. Use spaces.")
         self.unwind_indent(self.column)
         if self.after_comma and len(self.indents) == 1 and not self.source.is_file and self._starts_line():
-            self.indent = self.column  # A continued line sets the margin for those after it.
+            self.indent = self.column  # The line after a trailing comma sets the indentation.
         if self.peek() == "," and not self.flow_level:
             self.remove_possible_simple_key()
             self.forward()
@@ -149,12 +147,10 @@ class Loader(yaml.SafeLoader):
         elif char in ":=" and follows_value and self.flow_level in self.possible_simple_keys:
             self.fetch_value()
         elif follows_value and not self.allow_simple_key:
-            self.fail(
-                _SEMICOLON if char == ";" else "missing comma before this. If it is all one text, quote it."
-            )
-        elif char in "[{" or (char == "(" and not self._sees(_PARENTHESIZED_WORD)):
+            self.fail(SEMICOLON if char == ";" else f"missing comma before this. {_OR_QUOTE}")
+        elif char in "[{" or (char == "(" and not self._match_ahead(_PARENTHESIZED_WORD)):
             self._open(char)
-        elif self.source.calls and self._at_outermost_value() and (call := self._sees(_CALL)):
+        elif self.source.calls and self._at_outermost_value() and (call := self._match_ahead(_CALL)):
             self._open("(", name_length=len(call[0]) - 1)
         elif char == "!":
             self.fail("YAML tags are not supported. If this is text, quote it.")
@@ -167,16 +163,16 @@ class Loader(yaml.SafeLoader):
         else:
             self._fetch_word()
 
-    def _sees(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
+    def _match_ahead(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
         return pattern.match(self.buffer, self.pointer)
 
     def _starts_line(self) -> bool:
-        return not self._margin().strip(SPACES)
+        return not self._line_so_far().strip(SPACES)
 
     def _indented_by_tab(self) -> bool:
-        return "\t" in self._margin() and self._starts_line()
+        return "\t" in self._line_so_far() and self._starts_line()
 
-    def _margin(self) -> str:
+    def _line_so_far(self) -> str:
         # Bounded, or a very long line would take quadratic time.
         return self.buffer[self.pointer - min(self.column, 256) : self.pointer]
 
@@ -186,11 +182,11 @@ class Loader(yaml.SafeLoader):
     def _at_yaml_indicator(self, char: str) -> bool:
         """Whether `char` has its meaning in YAML here, rather than starting a word like `*.h5` or `>0`."""
         if char == "*":
-            return self.source.is_file and bool(self._sees(_ALIAS))
+            return self.source.is_file and bool(self._match_ahead(_ALIAS))
         if self.flow_level:
             return False
         if char in "|>":
-            return bool(self._sees(_BLOCK_TEXT))
+            return bool(self._match_ahead(_BLOCK_TEXT))
         return self.column == 0 and bool(
             self.check_document_start() or self.check_document_end() or self.prefix(6) == "%YAML "
         )
@@ -222,16 +218,15 @@ class Loader(yaml.SafeLoader):
         if not self.allow_simple_key or self.previous not in _VALUE_STARTS:
             return self.allow_simple_key
         # An item of an inner list may be text like x=1, but the outermost list holds only mappings.
-        is_item = self.previous is tokens.BlockEntryToken and not (
-            self.source.is_file and len(self.indents) == 1
-        )
-        return bool(self._sees(_SPACED_KEY if is_item else _NAMED))
+        in_outermost_list = self.source.is_file and len(self.indents) == 1
+        is_item = self.previous is tokens.BlockEntryToken and not in_outermost_list
+        return bool(self._match_ahead(_SPACED_KEY if is_item else _NAMED))
 
     def _at_yaml_text(self) -> bool:
-        """Whether the value ahead runs on through commas and indented lines, as in any YAML file."""
-        if not self.source.is_file or self.opened or self._sees(_SEVERAL_ENTRIES):
+        """Whether to scan the next value as standard YAML text, which may span commas and indented lines."""
+        if not self.source.is_file or self.opened or self._match_ahead(_SEVERAL_ENTRIES):
             return False
-        return not self._margin().rstrip(SPACES).endswith("=") and not self._margin().endswith(":")
+        return not self._line_so_far().rstrip(SPACES).endswith("=") and not self._line_so_far().endswith(":")
 
     def _fetch_word(self) -> None:
         start = self.get_mark()
@@ -250,7 +245,7 @@ class Loader(yaml.SafeLoader):
             self.fail(f"a name is missing before {self.peek()}.", start)
 
     def _key(self) -> str:
-        written = self._sees(_KEY)[0]  # type: ignore[index]
+        written = self._match_ahead(_KEY)[0]  # type: ignore[index]
         word = written.rstrip(SPACES)
         if self.peek(len(written)) in ":=":
             return word
@@ -263,7 +258,7 @@ class Loader(yaml.SafeLoader):
         )
 
     def _value(self) -> str:
-        """The word ahead. Its own brackets, as in `train[:80%]`, may hold commas."""
+        """The unquoted value ahead. Commas inside its own brackets, as in `x[1,2]`, do not end it."""
         inner: list[int] = []
         for match in _PUNCTUATION.finditer(self.buffer, self.pointer):
             char = match[0]
@@ -277,12 +272,12 @@ class Loader(yaml.SafeLoader):
         if inner:
             self.forward(inner[-1] - self.pointer)
             self.fail(f"the bracket {self.peek()} is never closed. If this is text, quote it.")
-        # The colon that ended the word may be the next entry's.
+        # Detect a missing comma, as in `a: 1 b: 2`, where the colon that ended the word is the next entry's.
         outside = _BRACKETED.sub(lambda part: "?" * len(part[0]), word) + (":" if char[0] == ":" else "")
         if entry := _NEXT_ENTRY.search(outside):
             if entry[0][0] == ";":
                 self.forward(entry.start())
-                self.fail(_SEMICOLON)
+                self.fail(SEMICOLON)
             self.forward(entry.start() + 1)
-            self.fail(f"missing comma before '{entry[0][1:]}'. If it is all one text, quote it.")
+            self.fail(f"missing comma before '{entry[0][1:]}'. {_OR_QUOTE}")
         return word
