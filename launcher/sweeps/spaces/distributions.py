@@ -13,8 +13,8 @@ from typing import Any
 
 from launcher.config.text.parse import Call
 from launcher.config.values import Typed
-from launcher.sweeps.spaces.axes import MAX_POINTS, as_axis, geometric
-from launcher.sweeps.spaces.calls import Unfit, function_name, list_items, numbers, read_entries, whole
+from launcher.sweeps.spaces.axes import MAX_POINTS, as_axis, geometric, linear
+from launcher.sweeps.spaces.calls import BadEntry, function_name, list_items, numbers, read_entries, whole
 
 
 @dataclass(frozen=True)
@@ -22,8 +22,8 @@ class Uniform:
     low: float
     high: float
 
-    def at(self, part: Fraction) -> float:
-        return float(Fraction(self.low) + (Fraction(self.high) - Fraction(self.low)) * part)
+    def at(self, fraction: Fraction) -> float:
+        return linear(Fraction(self.low), Fraction(self.high), fraction)
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,8 @@ class LogUniform:
     low: float
     high: float
 
-    def at(self, part: Fraction) -> float:
-        return geometric(self.low, self.high, part)
+    def at(self, fraction: Fraction) -> float:
+        return geometric(self.low, self.high, fraction)
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,8 @@ class RandInt:
     low: int
     high: int
 
-    def at(self, part: Fraction) -> int:
-        return self.low + math.floor((self.high - self.low) * part)
+    def at(self, fraction: Fraction) -> int:
+        return self.low + math.floor((self.high - self.low) * fraction)
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,8 @@ class Choice:
 
     options: tuple[Any, ...]
 
-    def at(self, part: Fraction) -> Any:
-        return self.options[math.floor(len(self.options) * part)]
+    def at(self, fraction: Fraction) -> Any:
+        return self.options[math.floor(len(self.options) * fraction)]
 
 
 Distribution = Uniform | LogUniform | RandInt | Choice
@@ -78,13 +78,13 @@ def _distribution(value: Any) -> Distribution:
         return _called(raw)
     if isinstance(raw, range) and raw and raw.step == 1:
         return RandInt(raw.start, raw.stop)
-    # A pair in parentheses could as well mean the ends of an interval.
+    # A tuple is refused, since (a, b) could mean either two choices or an interval.
     if isinstance(raw, list | set | frozenset | range) or getattr(raw, "ndim", 0) > 0:
         axis = as_axis(value)
         if axis.size > MAX_POINTS:
-            raise Unfit(f"there are over {MAX_POINTS:,} values to choose from. Use randint(low, high).")
-        return Choice(tuple(axis.values))
-    raise Unfit(
+            raise BadEntry(f"there are over {MAX_POINTS:,} values to choose from. Use randint(low, high).")
+        return Choice(tuple(axis))
+    raise BadEntry(
         "expected uniform(low, high), loguniform(low, high), randint(low, high), choice(x, y, ...) or a list "
         "in square brackets. A fixed value belongs in --hparams."
     )
@@ -94,19 +94,21 @@ def _called(call: Call) -> Distribution:
     name = function_name(call, is_random=True)
     if name == "choice":
         options: Any = call.arguments
-        if len(options) == 1 and isinstance(options[0].value, list):  # NumPy's spelling.
+        if len(options) == 1 and isinstance(options[0].value, list):  # choice([x, y]), as in NumPy.
             options = options[0].value
         if not options:
-            raise Unfit("there is nothing to choose from. Write choice(x, y, ...).")
+            raise BadEntry("there is nothing to choose from. Write choice(x, y, ...).")
         return Choice(tuple(list_items(options)))
     usage = f"{name}(low, high)"
     low, high = numbers(call, usage, 2)
     if low >= high:
-        raise Unfit(f"in {usage}, low must be less than high{', which is excluded' * (name == 'randint')}.")
+        raise BadEntry(
+            f"in {usage}, low must be less than high{', which is excluded' * (name == 'randint')}."
+        )
     if name == "randint":
         return RandInt(whole(low, usage), whole(high, usage))
     if name == "uniform":
         return Uniform(float(low), float(high))
     if low <= 0:
-        raise Unfit("loguniform takes the ends, not their exponents, and they must be above 0.")
+        raise BadEntry("loguniform takes the ends, not their exponents, and they must be above 0.")
     return LogUniform(float(low), float(high))

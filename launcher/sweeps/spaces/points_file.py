@@ -10,7 +10,7 @@ from typing import Any
 
 from launcher.config.text.parse import parse_entries, parse_list
 from launcher.config.text.scalars import read_scalar
-from launcher.config.text.yaml_loader import MAX_DEPTH, SPACES, Source
+from launcher.config.text.yaml_loader import MAX_DEPTH, SPACES, TextSource
 from launcher.config.values import Typed, untyped
 from launcher.errors import UsageError
 from launcher.storage.files.paths import Location, as_path
@@ -18,8 +18,8 @@ from launcher.storage.files.paths import Location, as_path
 _GAP = re.compile(rf"(?:[\s,{SPACES}]++|#.*+|//.*+)*+")
 _LINE = re.compile(r".*")
 _YAML_START = re.compile(r"[-\[]|%YAML")
-# UTF-32's little-endian mark starts with UTF-16's.
-_MARKS = {
+# UTF-32 comes first, since its little-endian byte order mark starts with UTF-16's.
+_BOMS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
@@ -37,7 +37,7 @@ def read_points(location: Location) -> Iterator[dict[str, Typed]]:
     if text[start] == "{":
         return _json_lines(text, name)
     if _YAML_START.match(text, start):
-        return parse_list(text, Source(name, is_file=True))
+        return parse_list(text, TextSource(name, is_file=True))
     line = text.count("\n", 0, start) + 1
     raise UsageError(
         f"{name}, line {line}: expected a YAML list, with each point like '- lr: 0.1', or JSON Lines, with "
@@ -55,7 +55,7 @@ def _read(location: Location, name: str) -> bytes:
 
 
 def _decode(data: bytes, name: str) -> str:
-    encoding = next((encoding for mark, encoding in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
+    encoding = next((codec for mark, codec in _BOMS.items() if data.startswith(mark)), "utf-8-sig")
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
@@ -71,9 +71,12 @@ def _skip_gap(text: str, start: int) -> int:
 
 
 def _json_lines(text: str, name: str) -> Iterator[dict[str, Typed]]:
-    """Takes JSON with the json module, for its speed, and any other line as `--hparams` would."""
+    """Parses each point with the json module, which is fast, and falls back to the syntax of `--hparams`."""
     decoder = json.JSONDecoder(
-        parse_int=_Word, parse_float=_Word, parse_constant=_Word, object_pairs_hook=_unique
+        parse_int=_NumberText,
+        parse_float=_NumberText,
+        parse_constant=_NumberText,
+        object_pairs_hook=_dict_without_repeats,
     )
     line, counted, end = 1, 0, 0
     while (start := _skip_gap(text, end)) < len(text):
@@ -84,7 +87,7 @@ def _json_lines(text: str, name: str) -> Iterator[dict[str, Typed]]:
             problem = 'expected a point in braces, like {"lr": 0.1}.'
             raise UsageError(f"{name}, line {line}: {problem}\n    {text[start:end]:.80}")
         try:
-            # An error costs time in proportion to its offset, so only an unfinished line sees the whole text.
+            # A JSON error takes time proportional to its offset, so pass only this line unless the point goes on.
             is_whole = text[start:end].count("{") <= text[start:end].count("}")
             point, stop = decoder.raw_decode(text[start:end]) if is_whole else decoder.raw_decode(text, start)
             where = f"\n  in {name}, line {line}"
@@ -93,15 +96,15 @@ def _json_lines(text: str, name: str) -> Iterator[dict[str, Typed]]:
         except (ValueError, RecursionError) as error:
             if isinstance(error, json.JSONDecodeError) and text[start:end].strip() == "{":
                 raise UsageError(f"{name}, line {error.lineno}: this is not JSON. {error.msg}.") from None
-            point = parse_entries(text[start:end], Source(name, is_file=True, first_line=line))
+            point = parse_entries(text[start:end], TextSource(name, is_file=True, first_line=line))
         yield point
 
 
-class _Word(str):
-    """A JSON number, still as it was written."""
+class _NumberText(str):
+    """A JSON number, kept as the text that was written."""
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _dict_without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     entries = dict(pairs)
     if len(entries) < len(pairs):
         raise ValueError("a key is given twice")
@@ -109,16 +112,12 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _typed(value: Any, where: str, depth: int) -> Typed:
-    if type(value) is _Word:
+    if type(value) is _NumberText:
         return Typed(read_scalar(word := str(value)), word, where)
-    if type(value) is list:
-        value = [_typed(item, where, depth + 1) for item in _within_limit(value, depth)]
-    elif type(value) is dict:
-        value = {key: _typed(item, where, depth + 1) for key, item in _within_limit(value, depth).items()}
-    return Typed(value, json.dumps(untyped(value)), where)
-
-
-def _within_limit(container: Any, depth: int) -> Any:
-    if depth > MAX_DEPTH:
+    if type(value) in (list, dict) and depth > MAX_DEPTH:
         raise ValueError("nested too deeply")
-    return container
+    if type(value) is list:
+        value = [_typed(item, where, depth + 1) for item in value]
+    elif type(value) is dict:
+        value = {key: _typed(item, where, depth + 1) for key, item in value.items()}
+    return Typed(value, json.dumps(untyped(value)), where)

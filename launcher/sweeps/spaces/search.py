@@ -1,4 +1,4 @@
-"""What `--search` looks for, and Optuna's proposals of where to look next."""
+"""The space and the objective of `--search`, and the Optuna study that proposes the settings to try."""
 
 import itertools
 import math
@@ -21,6 +21,7 @@ from launcher.sweeps.spaces.distributions import (
     draw,
     parse_distributions,
 )
+from launcher.sweeps.spaces.space import as_items
 
 Setting = tuple[Any, ...]
 """A number for each searched key: its value, or for a choice the option's index."""
@@ -55,11 +56,11 @@ class Search:
     @property
     def size(self) -> float:
         """How many settings there are."""
-        ranges = map(_whole_numbers, self.distributions.values())
+        ranges = map(_as_int_range, self.distributions.values())
         return math.prod(each.high - each.low if each else math.inf for each in ranges)
 
     def examples(self) -> list[Setting]:
-        """A few settings that between them have every option, and values from all over each interval."""
+        """A few settings that together cover every option, and the ends and inside of each interval."""
         columns: list[list[Any]] = [
             list(range(len(each.options)))
             if isinstance(each, Choice)
@@ -71,14 +72,12 @@ class Search:
         ]
 
     def readings(self, hparams: Mapping[str, Any]) -> Iterator[Setting]:
-        """The settings that a record's `hparams` may have come from. Only the id can confirm one."""
+        """The settings that may have produced a record's `hparams`. The caller confirms one by its run id."""
         columns = []
         for key, each in self.distributions.items():
             names = [name for name in hparams if _last_part(name) == _last_part(key)]
             names = [name for name in names if _is_spelling_of(key, name)] or names
-            columns.append(
-                dict.fromkeys(number for name in names for number in _numbers(each, hparams[name]))
-            )
+            columns.append(dict.fromkeys(n for name in names for n in _possible_numbers(each, hparams[name])))
         return itertools.islice(itertools.product(*columns), _MOST_READINGS)
 
 
@@ -92,14 +91,14 @@ def _is_spelling_of(key: str, name: str) -> bool:
     return scope == other_scope and (f".{selector}".endswith(f".{other}") or other.endswith(f".{selector}"))
 
 
-def _whole_numbers(distribution: Distribution) -> RandInt | None:
+def _as_int_range(distribution: Distribution) -> RandInt | None:
     if isinstance(distribution, Choice):
         return RandInt(0, len(distribution.options))
     return distribution if isinstance(distribution, RandInt) else None
 
 
 def _is_recorded_as(option: Any, value: Any) -> bool:
-    # With Gin, which other sweeps do without.
+    # Imported here because it imports Gin, which a sweep's own process does not otherwise need.
     from launcher.config.literals import Unstorable, recorded_value
 
     if isinstance(option, Typed) and option.text == value:
@@ -110,13 +109,11 @@ def _is_recorded_as(option: Any, value: Any) -> bool:
         return False
 
 
-def _numbers(distribution: Distribution, value: Any) -> list[Any]:
+def _possible_numbers(distribution: Distribution, value: Any) -> list[Any]:
     if isinstance(distribution, Choice):
-        # An annotation may have changed the option beyond recognition, and then any of them is possible.
-        indices = range(len(distribution.options))
-        return [index for index in indices if _is_recorded_as(distribution.options[index], value)] or list(
-            indices
-        )
+        matches = [i for i, option in enumerate(distribution.options) if _is_recorded_as(option, value)]
+        # Conversion to the parameter's type may have changed the option, and then any of them is possible.
+        return matches or list(range(len(distribution.options)))
     if isinstance(value, str) and re.fullmatch(r"-?[0-9]{1,30}", value):
         value = int(value)  # A parameter that is annotated with `str` takes an int as text.
     if type(value) not in (int, float) or not distribution.low <= value <= distribution.high:
@@ -130,7 +127,7 @@ def parse_search(
     search: Any, *, minimize: str | None, maximize: str | None, samples: Any, random: Any
 ) -> Search | None:
     """The search that these flags ask for, if they ask for one."""
-    items = list(search) if isinstance(search, list | tuple) else [] if search is None else [search]
+    items = as_items(search)
     if not items:
         if minimize is not None or maximize is not None:
             flag = "--maximize" if minimize is None else "--minimize"
@@ -158,10 +155,10 @@ def parse_search(
 
 
 class Study:
-    """Optuna's ask and tell, for settings that are each tried once.
+    """Proposes settings through Optuna's ask and tell, and never the same one twice.
 
-    A proposal depends only on the settings so far and their values, so a study that is rebuilt goes on as the
-    first would have.
+    A proposal depends only on the earlier settings and their results, so a resumed search goes on as an
+    uninterrupted one would.
     """
 
     def __init__(self, search: Search) -> None:
@@ -174,7 +171,7 @@ class Study:
             self._study = optuna.create_study(direction="minimize")
         finally:
             optuna.logging.set_verbosity(verbosity)
-        self._numbers: dict[Setting, int] = {}
+        self._trial_numbers: dict[Setting, int] = {}
 
     def _distribution(self, each: Distribution) -> Any:
         kinds = self._optuna.distributions
@@ -185,13 +182,13 @@ class Study:
         return kinds.FloatDistribution(each.low, each.high, log=isinstance(each, LogUniform))
 
     def add(self, setting: Setting) -> None:
-        """Notes a setting that was not asked for, as being under way."""
+        """Registers a setting that `ask` did not propose, as a running trial."""
         self._study.enqueue_trial(dict(zip(self._space, setting, strict=True)))
-        self._numbers[setting] = self._study.ask(self._space).number
+        self._trial_numbers[setting] = self._study.ask(self._space).number
 
     def ask(self) -> Setting | None:
-        """A setting that is new, or None if none is left."""
-        count = len(self._numbers)
+        """A setting that has not been tried, or None if none is left."""
+        count = len(self._trial_numbers)
         if count >= self._search.size:
             return None
         with warnings.catch_warnings():
@@ -202,20 +199,20 @@ class Study:
         for _ in range(_MOST_REPEATS):
             trial = self._study.ask(self._space)
             setting = tuple(trial.params[key] for key in self._space)
-            if setting not in self._numbers:
-                self._numbers[setting] = trial.number
+            if setting not in self._trial_numbers:
+                self._trial_numbers[setting] = trial.number
                 return setting
             self._study.tell(trial, state=self._optuna.trial.TrialState.FAIL)
-        # Among few settings the sampler keeps returning to the best, whose result is known.
+        # In a small space Optuna keeps proposing the best setting again, so draw a new one at random.
         for index in range(_MOST_DRAWS):
             pairs = self._search.distributions.items()
-            setting = tuple(draw(_whole_numbers(each) or each, key, index) for key, each in pairs)
-            if setting not in self._numbers:
+            setting = tuple(draw(_as_int_range(each) or each, key, index) for key, each in pairs)
+            if setting not in self._trial_numbers:
                 self.add(setting)
                 return setting
         return None
 
     def tell(self, setting: Setting, value: float | None) -> None:
-        """A setting without a value counts as the worst. Optuna would ignore a failure, and propose its like again."""
+        """Reports a result. None counts as the worst, since Optuna ignores failures and would propose similar ones."""
         loss = math.inf if value is None else -value if self._search.maximize else value
-        self._study.tell(self._numbers[setting], loss)
+        self._study.tell(self._trial_numbers[setting], loss)

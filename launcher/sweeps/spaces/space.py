@@ -1,13 +1,11 @@
 """Spaces: the points of a sweep, counted without being expanded."""
 
-import abc
 import itertools
 import math
 import operator
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import reduce
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial, reduce
 from typing import Any
 
 from launcher.config.convert.converters import plain_data
@@ -15,29 +13,31 @@ from launcher.config.text.parse import as_typed
 from launcher.errors import UsageError
 from launcher.sweeps.spaces.axes import MAX_POINTS, Axis, as_axis, too_many
 from launcher.sweeps.spaces.calls import read_entries
-from launcher.sweeps.spaces.distributions import Distribution, draw, parse_distributions
+from launcher.sweeps.spaces.distributions import draw, parse_distributions
 from launcher.sweeps.spaces.points_file import read_points
 
 Point = dict[str, Any]
 Entries = str | Mapping[str, Any]
 
-_MAX_REMEMBERED = 100_000
+_MAX_CACHED_POINTS = 100_000
 
 
-class Space(abc.ABC):
-    """Points that are made as they are iterated, each a dict of hparams.
+class Space:
+    """A lazy sequence of points, each a dict of hparams.
 
     `a * b` has every point of `a` merged with every point of `b`, and `a + b` has the points of both.
     Either side may be a list of dicts.
     """
 
-    def __init__(self, size: int, names: Iterable[str]) -> None:
+    def __init__(self, size: int, names: Iterable[str], *parts: Callable[[], Iterator[Point]]) -> None:
         self._size = size
         self._names = tuple(dict.fromkeys(names))
+        # A sum has the parts of both sides, so that adding spaces in a long loop does not nest them.
+        self._parts = parts
 
-    @abc.abstractmethod
     def _points(self) -> Iterator[Point]:
-        """The points, in which typed values keep their spellings."""
+        """The points, with values that came from text still `Typed`."""
+        return itertools.chain.from_iterable(part() for part in self._parts)
 
     def __iter__(self) -> Iterator[Point]:
         return map(plain_data, self._points())
@@ -49,74 +49,44 @@ class Space(abc.ABC):
         return f"<space of {self._size:,} points over {', '.join(self._names) or 'nothing'}>"
 
     def __mul__(self, other: Iterable[Mapping[str, Any]]) -> "Space":
-        return _Product(self, _as_space(other))
+        return _product(self, _as_space(other))
 
     def __rmul__(self, other: Iterable[Mapping[str, Any]]) -> "Space":
-        return _Product(_as_space(other), self)
+        return _product(_as_space(other), self)
 
     def __add__(self, other: Iterable[Mapping[str, Any]]) -> "Space":
-        return _Chain(self, _as_space(other))
+        return _sum(self, _as_space(other))
 
     def __radd__(self, other: Iterable[Mapping[str, Any]]) -> "Space":
-        return _Chain(_as_space(other), self)
+        return _sum(_as_space(other), self)
 
 
-class _Zipped(Space):
-    def __init__(self, axes: Mapping[str, Axis]) -> None:
-        super().__init__(min(axis.size for axis in axes.values()), axes)
-        self._axes = axes
-
-    def _points(self) -> Iterator[Point]:
-        rows = zip(*(axis.values for axis in self._axes.values()), strict=True)
-        return (dict(zip(self._names, row, strict=True)) for row in rows)
+def _sum(first: Space, second: Space) -> Space:
+    return Space(first._size + second._size, first._names + second._names, *first._parts, *second._parts)
 
 
-class _Listed(Space):
-    def __init__(self, points: list[Point]) -> None:
-        super().__init__(len(points), itertools.chain.from_iterable(points))
-        self._listed = points
-
-    def _points(self) -> Iterator[Point]:
-        return map(dict, self._listed)
-
-
-class _Product(Space):
-    def __init__(self, outer: Space, inner: Space) -> None:
-        if shared := [name for name in outer._names if name in inner._names]:
-            raise UsageError(
-                f"{', '.join(shared)} is varied on both sides of a product of spaces. "
-                "Keep it on one side; in Python, + joins two spaces instead."
-            )
-        super().__init__(outer._size * inner._size, outer._names + inner._names)
-        self._outer, self._inner = outer, inner
-
-    def _points(self) -> Iterator[Point]:
-        remembered = list(self._inner._points()) if self._inner._size <= _MAX_REMEMBERED else None
-        for outer in self._outer._points():
-            for inner in self._inner._points() if remembered is None else remembered:
-                yield outer | inner
+def _product(outer: Space, inner: Space) -> Space:
+    if shared := [name for name in outer._names if name in inner._names]:
+        raise UsageError(
+            f"{', '.join(shared)} is varied on both sides of a product of spaces. "
+            "Keep it on one side; in Python, + joins two spaces instead."
+        )
+    return Space(outer._size * inner._size, outer._names + inner._names, partial(_pairs, outer, inner))
 
 
-class _Chain(Space):
-    def __init__(self, first: Space, second: Space) -> None:
-        super().__init__(first._size + second._size, first._names + second._names)
-        # Flat, so that a space added to in a long loop does not nest.
-        self._parts: list[Space] = []
-        for space in (first, second):
-            self._parts += space._parts if isinstance(space, _Chain) else [space]
-
-    def _points(self) -> Iterator[Point]:
-        return itertools.chain.from_iterable(part._points() for part in self._parts)
+def _pairs(outer: Space, inner: Space) -> Iterator[Point]:
+    cached = list(inner._points()) if inner._size <= _MAX_CACHED_POINTS else None
+    for first in outer._points():
+        for second in inner._points() if cached is None else cached:
+            yield first | second
 
 
-@dataclass(frozen=True)
-class _Draws:
-    distribution: Distribution
-    key: str
-    count: int
+def _from_axes(axes: Mapping[str, Axis]) -> Space:
+    return Space(min(axis.size for axis in axes.values()), axes, partial(_rows, axes))
 
-    def __iter__(self) -> Iterator[Any]:
-        return (draw(self.distribution, self.key, index) for index in range(self.count))
+
+def _rows(axes: Mapping[str, Axis]) -> Iterator[Point]:
+    return (dict(zip(axes, row, strict=True)) for row in zip(*axes.values(), strict=True))
 
 
 def grid(mapping: Entries | None = None, /, **axes: Any) -> Space:
@@ -165,51 +135,52 @@ def collect_points(
 
     Each keyword is one item or a sequence of them. An item of `points` is a path, `-`, or a point itself.
     """
-    if _items(random) and samples is None:
+    if as_items(random) and samples is None:
         raise UsageError("--random needs the number of points to draw. Add --samples N.")
-    if samples is not None and not _items(random):
+    if samples is not None and not as_items(random):
         raise UsageError(
             "--samples counts the draws of --random, which is not given. Add it, or drop --samples."
         )
     factors = [
-        *(_grid(item, "--grid") for item in _items(grid)),
-        *(_zipped(item, "--zip") for item in _items(zip)),
-        *(_sampled(item, samples, "--random") for item in _items(random)),
+        *(_grid(item, "--grid") for item in as_items(grid)),
+        *(_zipped(item, "--zip") for item in as_items(zip)),
+        *(_sampled(item, samples, "--random") for item in as_items(random)),
     ]
-    # What the counted factors leave is how far an iterator is read before it is refused.
-    if listed := [item for item in _items(points) if not isinstance(item, str | os.PathLike)]:
-        factors.append(_as_space(listed, _room(factors)))
-    for path in (item for item in _items(points) if isinstance(item, str | os.PathLike)):
-        factors.append(_as_space(read_points(path), _room(factors)))
+    # An iterator may be endless, so read it only as far as the factors of known size leave room for.
+    if listed := [item for item in as_items(points) if not isinstance(item, str | os.PathLike)]:
+        factors.append(_as_space(listed, _size_limit(factors)))
+    for path in (item for item in as_items(points) if isinstance(item, str | os.PathLike)):
+        factors.append(_as_space(read_points(path), _size_limit(factors)))
         if not factors[-1]._size:
             raise UsageError(f"--points {os.fsdecode(path)} holds no points, so there is nothing to run.")
     if space is not None:
-        factors.insert(0, _as_space(space, _room(factors)))
+        factors.insert(0, _as_space(space, _size_limit(factors)))
         if not factors[0]._size:
             raise UsageError(
                 "The space is empty, so there is nothing to run. A generator can be used only once."
             )
-    _room(factors)
-    return list(reduce(_Product, factors)._points()) if factors else [{}]
+    _size_limit(factors)
+    return list(reduce(_product, factors)._points()) if factors else [{}]
 
 
-def _room(factors: list[Space]) -> int:
-    """The most points that a further factor may have."""
+def _size_limit(factors: list[Space]) -> int:
+    """The most points that one more factor may have. Raises if `factors` already make too many."""
     size = math.prod(factor._size for factor in factors)
     if size > MAX_POINTS:
         raise too_many("The space", size)
     return MAX_POINTS // size
 
 
-def _items(given: Any) -> Sequence[Any]:
+def as_items(given: Any) -> Sequence[Any]:
+    """A flag's values as a sequence, whether it was given none, one or several."""
     return () if given is None else given if isinstance(given, list | tuple) else [given]
 
 
 def _merged(mapping: Entries | None, keywords: dict[str, Any], name: str) -> Entries:
-    if isinstance(mapping, str) and not keywords:
-        return mapping
     if isinstance(mapping, str):
-        raise UsageError(f"{name}: give either text or keywords, not both.")
+        if keywords:
+            raise UsageError(f"{name}: give either text or keywords, not both.")
+        return mapping
     entries = as_typed(mapping, name)
     if twice := entries.keys() & keywords.keys():
         raise UsageError(f"{name}: {', '.join(sorted(twice))} is given twice. Keep one.")
@@ -217,8 +188,8 @@ def _merged(mapping: Entries | None, keywords: dict[str, Any], name: str) -> Ent
 
 
 def _grid(given: Entries, flag: str) -> Space:
-    axes: list[Space] = [_Zipped({key: axis}) for key, axis in read_entries(given, flag, as_axis).items()]
-    return reduce(_Product, axes)
+    axes = read_entries(given, flag, as_axis)
+    return reduce(_product, (_from_axes({key: axis}) for key, axis in axes.items()))
 
 
 def _zipped(given: Entries, flag: str) -> Space:
@@ -226,7 +197,7 @@ def _zipped(given: Entries, flag: str) -> Space:
     if len({axis.size for axis in axes.values()}) > 1:
         sizes = ", ".join(f"{key} has {axis.size:,}" for key, axis in axes.items())
         raise UsageError(f"{flag}: lists that vary together need the same length, but {sizes}.")
-    return _Zipped(axes)
+    return _from_axes(axes)
 
 
 def _sampled(given: Entries, samples: Any, flag: str) -> Space:
@@ -234,10 +205,10 @@ def _sampled(given: Entries, samples: Any, flag: str) -> Space:
         raise UsageError(f"{flag}: the number of samples must be a whole number above 0, not {samples!r}.")
     count = operator.index(samples)
     distributions = parse_distributions(given, flag)
-    return _Zipped({key: Axis(_Draws(each, key, count), count) for key, each in distributions.items()})
+    return _from_axes({key: Axis(partial(draw, each, key), count) for key, each in distributions.items()})
 
 
-def _as_space(given: Any, room: int = MAX_POINTS) -> Space:
+def _as_space(given: Any, limit: int = MAX_POINTS) -> Space:
     if isinstance(given, Space):
         return given
     if isinstance(given, Mapping | str) or not isinstance(given, Iterable):
@@ -246,13 +217,13 @@ def _as_space(given: Any, room: int = MAX_POINTS) -> Space:
             "Use launcher.grid(...) for combinations, or [{...}] for one point."
         )
     points: list[Point] = []
-    for point in itertools.islice(given, room + 1):
+    for point in itertools.islice(given, limit + 1):
         if not isinstance(point, Mapping):
             raise UsageError(f"A point is a dict of hparams, but point {len(points) + 1} is {point!r:.80}.")
         points.append(as_typed(point))
-    if len(points) > room:
+    if len(points) > limit:
         raise too_many("The space")
-    space = _Listed(points)
+    space = Space(len(points), itertools.chain.from_iterable(points), partial(map, dict, points))
     if others := [name for name in space._names if not isinstance(name, str)]:
         raise UsageError(f"A point has the key {others[0]!r}, which is not the name of a parameter.")
     return space
