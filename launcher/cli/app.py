@@ -51,7 +51,7 @@ def _help(command: ModuleType, values: flags.FlagValues) -> str:
 
 
 def _flags_of(command: ModuleType) -> flags.FlagValues:
-    """The launcher's flags are kept apart from `flags.FLAGS`, where a job may define the same names."""
+    """A command's flags. They are kept out of `flags.FLAGS`, where a job may define the same names."""
     values = flags.FlagValues()
     flags.DEFINE_string(
         "output_dir", "runs", "The folder of the runs: a path, s3:// or gs://.", flag_values=values
@@ -61,7 +61,7 @@ def _flags_of(command: ModuleType) -> flags.FlagValues:
 
 
 def _expand_gin_flags(args: list[str]) -> list[str]:
-    """Spells `--gin.NAME=VALUE` and `--gin.NAME VALUE` as `--gin_param`."""
+    """Rewrites `--gin.NAME=VALUE` and `--gin.NAME VALUE` as `--gin_param`."""
     expanded, rest = [], iter(args)
     for arg in rest:
         if arg.startswith("--gin."):
@@ -73,9 +73,9 @@ def _expand_gin_flags(args: list[str]) -> list[str]:
 
 def _unknown_flag(name: str, command: str, values: flags.FlagValues) -> UsageError:
     if name in flags.FLAGS and not str(flags.FLAGS.find_module_defining_flag(name)).startswith("absl."):
-        hint = " The job's own flags keep their defaults, since a run's id would miss them. Use a parameter."
+        hint = " A job's own flags cannot be set, since the run's id would not cover them. Use a parameter."
     elif command == "run" and name in _flags_of(importlib.import_module("launcher.cli.sweep")):
-        hint = " It is one of `launcher sweep`."
+        hint = " That flag belongs to `launcher sweep`."
     else:
         hint = did_you_mean(f"--{name}", (f"--{known}" for known in values))
         hint = hint or (f" For a parameter, write --hparams '{name}: ...'." if command in _TAKE_A_JOB else "")
@@ -83,7 +83,7 @@ def _unknown_flag(name: str, command: str, values: flags.FlagValues) -> UsageErr
 
 
 def _command_name(args: list[str]) -> str | None:
-    """Takes the command out of `args`. It may come after flags, as in any absl program."""
+    """Removes the command from `args` and returns it. It may come after flags, as in any absl program."""
     for index, arg in enumerate(args):
         if not arg.startswith("-") and not (index and _takes_a_value(args[index - 1])):
             if arg not in COMMANDS and arg.isalpha() and (hint := did_you_mean(arg, COMMANDS)):
@@ -131,7 +131,7 @@ def _exit_status(args: list[str], function: Callable[..., Any] | None) -> int:
             print(formatted(error.__cause__), end="", file=sys.stderr)
         print(f"launcher: {error}", file=sys.stderr)
         return 2
-    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+    except BrokenPipeError:  # The reader, such as `head`, has closed the pipe.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except OSError as error:
@@ -152,14 +152,12 @@ def _run_app(function: Callable[..., Any] | None) -> NoReturn:
         return argv
 
     def start(argv: list[str]) -> int:
-        # The job is to find logging and the flags' names as free as it would in a worker.
+        # Undo absl's logging setup and let the job redefine its flags, so the job runs as it would in a worker.
         logging.root.handlers[:] = handlers
         logging.root.setLevel(level)
         for name in flags.FLAGS:
             flags.FLAGS[name].allow_override = True
-        if isinstance(
-            sys.stdout, io.TextIOWrapper
-        ):  # A value that the locale lacks must not end the command.
+        if isinstance(sys.stdout, io.TextIOWrapper):  # Text that the locale cannot encode must not raise.
             sys.stdout.reconfigure(errors="backslashreplace")
         return _exit_status(argv[1:], function)
 
@@ -167,6 +165,7 @@ def _run_app(function: Callable[..., Any] | None) -> NoReturn:
 
 
 def console() -> NoReturn:
+    """The entry point of the `launcher` command."""
     _run_app(None)
 
 

@@ -7,7 +7,7 @@ from absl import flags
 
 from launcher.errors import UsageError
 
-_SPELLINGS = {"gin_file": ("gin_files", "gin_configs"), "gin_param": ("gin_bindings",)}
+_ALIASES = {"gin_file": ("gin_files", "gin_configs"), "gin_param": ("gin_bindings",)}
 
 
 def define_bindings(values: flags.FlagValues) -> None:
@@ -23,9 +23,9 @@ def define_bindings(values: flags.FlagValues) -> None:
     )
     repeatable("gin_param", "A binding in Gin's syntax. Repeatable. Also --gin_bindings, --gin.NAME=VALUE.")
     repeatable("gin_search_paths", "Comma-separated folders in which Gin files and includes are looked for.")
-    for name, others in _SPELLINGS.items():
-        for other in others:
-            values[other] = values[name]  # One flag, so that the order holds across its spellings.
+    for name, aliases in _ALIASES.items():
+        for alias in aliases:
+            values[alias] = values[name]  # Aliases share one flag, so values keep the order typed.
 
 
 def define_results(values: flags.FlagValues) -> None:

@@ -76,9 +76,9 @@ def _listing(frame: Frame, flags: FlagValues) -> Listing:
     try:
         return list_settings(frame, flags.over, query) if flags.over else list_runs(frame, query)
     except NoSuchColumn:
-        # A sweep that has only just begun has no results to name yet, and is worth watching all the same.
+        # A sweep that has just started has no result columns yet, but should still be listed.
         if any(run.status == "done" for run in frame.runs):
             raise
         if frame.runs:
-            report("No run has finished, so --sort, --over and --columns are left aside.")
+            report("No run has finished, so --sort, --over and --columns are ignored.")
         return list_runs(frame, Query(top=flags.top, complete=complete))

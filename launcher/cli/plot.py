@@ -2,7 +2,7 @@
 
 Usage: launcher plot [DIR] [--y NAMES] [--x NAMES] [--by KEYS] [--over KEYS] [--where CONDITIONS] [--out FILE]
 
-Only --over is averaged. Whatever else varies gets its own lines, or panels where --by has chosen the lines.
+Runs are averaged over --over only. Any other hparam that varies gets a line per value, or a panel if --by is given.
 
     launcher plot --y curve --by lr          a returned or logged curve, with a band over seeds
     launcher plot --y loss --x lr            a scalar against an hparam
@@ -36,9 +36,8 @@ def main(args: list[str], flags: FlagValues) -> int:
     require("matplotlib", "analysis")
     from launcher.analysis.plots.draw import picture
 
-    drawn = picture(
-        chart(chosen_runs(args, flags), flags.y, flags.x, flags.by, flags.over, report), file_format
-    )
+    data = chart(chosen_runs(args, flags), flags.y, flags.x, flags.by, flags.over, report)
+    drawn = picture(data, file_format)
     try:
         write_bytes(out, drawn)
     except OSError as error:

@@ -24,6 +24,6 @@ def main(args: list[str], flags: FlagValues) -> int:
         raise UsageError("expected one run: launcher rerun RUN. List the runs with: launcher ls")
     from launcher.driver.rerun import rerun
 
-    verdict = rerun(find_run(args[0], flags.output_dir), warn)
-    write(verdict.text, sys.stdout)
-    return 0 if verdict.identical else 1
+    identical, report = rerun(find_run(args[0], flags.output_dir), warn)
+    write(report, sys.stdout)
+    return 0 if identical else 1

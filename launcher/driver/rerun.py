@@ -1,4 +1,4 @@
-"""Runs a recorded configuration again, apart from its study, and compares the outcomes."""
+"""Runs a recorded configuration again in a temporary folder, and compares the two runs."""
 
 import contextlib
 import os
@@ -14,7 +14,6 @@ from launcher.analysis.load.result_leaves import result_leaves
 from launcher.analysis.load.values import listing, printable
 from launcher.analysis.reports.compare import (
     SAME_INPUTS,
-    Comparison,
     compare_inputs,
     compare_outcomes,
     compare_results,
@@ -32,20 +31,14 @@ from launcher.runs.run import Run
 from launcher.runs.spec import Job
 
 
-@dataclass(frozen=True)
-class Verdict:
-    identical: bool
-    text: str
-
-
-def rerun(original: Run, warn: Warn) -> Verdict:
-    """The new run goes to a temporary folder, which is kept only if there is a difference to look into."""
-    _check(original)
-    (job, in_place), record = _job_of(original), original._record
-    cwd = record["cwd"] if in_place and os.path.isdir(record.get("cwd") or "") else os.getcwd()
+def rerun(original: Run, warn: Warn) -> tuple[bool, str]:
+    """Returns whether the rerun is identical, and a report. The rerun's folder is kept only if it differs."""
+    _check_comparable(original)
+    (job, use_recorded_cwd), record = _find_job(original), original._record
+    cwd = record["cwd"] if use_recorded_cwd and os.path.isdir(record.get("cwd") or "") else os.getcwd()
     root = record["job"].get("root")
-    if in_place and root and root != job.root and Path(cwd).is_relative_to(root):
-        # What the job imported from its working directory must come from the copy too.
+    if use_recorded_cwd and root and root != job.root and Path(cwd).is_relative_to(root):
+        # The job comes from a copy of the project, so its imports from the working directory must too.
         sys.path.append(str(job.root / Path(cwd).relative_to(root)))
     storage = record.get("storage") or {}
     scratch = Path(tempfile.mkdtemp(prefix="launcher-rerun-"))
@@ -63,16 +56,16 @@ def rerun(original: Run, warn: Warn) -> Verdict:
         if isinstance(error, KeyboardInterrupt):
             raise error
         keep = True
-        verdict = _verdict(original, again, compare_results(original, again))
-        keep = not verdict.identical
-        return verdict
+        identical, report = _compare(original, again)
+        keep = not identical
+        return identical, report
     finally:
         if not keep:
             shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _check(run: Run) -> None:
-    """Finds what would make the comparison impossible before the job's time is spent."""
+def _check_comparable(run: Run) -> None:
+    """Raises if `run` cannot be compared with, before any time is spent on the rerun."""
     if run.status == "running":
         raise UsageError(f"run {run.id} is still running, so there is nothing to compare with. Wait for it.")
     if not (run.dir / CONFIG).exists():
@@ -90,12 +83,12 @@ class _Copy:
 
     file: Path
     project: Path
-    in_its_place: bool
-    """False for a loose script in a folder of another name, which its path does not vouch for."""
+    path_matches: bool
+    """False for a loose script in a folder with another name, which may be an unrelated file."""
 
 
 def _copies(place: str, recorded: Path) -> Iterator[_Copy]:
-    """Nearest first, and none from beyond the recorded file itself."""
+    """Candidates for the job's file, from the working directory upwards. Stops at the recorded file."""
     here = Path.cwd()
     candidates = [
         _Copy(folder / inner / place, folder, True)
@@ -111,17 +104,18 @@ def _copies(place: str, recorded: Path) -> Iterator[_Copy]:
             yield copy
 
 
-def _came_along(run: Run, project: Path) -> bool:
-    """Whether the run was copied or moved into `project` from where it was made."""
+def _was_moved_into(run: Run, project: Path) -> bool:
+    """Whether the run was made elsewhere, and then copied or moved into `project`."""
     folder = Path(os.path.realpath(str(run.dir)))
     return folder.is_relative_to(project) and not folder.is_relative_to(run._record.get("cwd") or "/")
 
 
-def _job_of(run: Run) -> tuple[Job, bool]:
-    """The job, and whether it belongs in the recorded working directory, for the sake of relative paths.
+def _find_job(run: Run) -> tuple[Job, bool]:
+    """Finds the run's job. Also returns whether to run it in the recorded working directory.
 
-    A copy around the working directory is taken over the recorded file if the run came along with it, or if
-    it has the recorded text, as the recovered sources do.
+    Relative paths need that directory, unless the project has moved. A copy of the job's file near the working
+    directory is preferred to the recorded file if the run was moved along with it, or if it has the recorded
+    text, as recovered sources do.
     """
     recorded = run._record["job"]
     name, file = recorded["name"], recorded.get("file")
@@ -134,15 +128,15 @@ def _job_of(run: Run) -> tuple[Job, bool]:
             f"    launcher.run(job, gin_files=[{str(run.dir / CONFIG)!r}], output_dir='again')\n"
             "and compare the two runs with launcher diff."
         )
-    module, remains = recorded.get("module"), os.path.isfile(file)
+    module, file_exists = recorded.get("module"), os.path.isfile(file)
     for copy in _copies(place, Path(file)):
-        moved = _came_along(run, copy.project)
+        moved = _was_moved_into(run, copy.project)
         unchanged = digest(copy.file.read_bytes()) in run._record["code"].get("files", {}).values()
-        if moved or unchanged or (copy.in_its_place and not remains):
-            root = copy.project if copy.in_its_place else copy.project.parent
+        if moved or unchanged or (copy.path_matches and not file_exists):
+            root = copy.project if copy.path_matches else copy.project.parent
             job = replace(job_in_file(str(copy.file), attribute, module), name=name, root=str(root))
-            return job, remains and not moved
-    if remains:
+            return job, file_exists and not moved
+    if file_exists:
         return job_in_file(file, attribute, module), True
     if isinstance(module, str):
         with contextlib.suppress(UsageError):  # An installed package, in another environment.
@@ -156,7 +150,8 @@ def _job_of(run: Run) -> tuple[Job, bool]:
     )
 
 
-def _verdict(original: Run, again: Run, results: Comparison) -> Verdict:
+def _compare(original: Run, again: Run) -> tuple[bool, str]:
+    results = compare_results(original, again)
     outcomes, inputs = compare_outcomes(original, again), compare_inputs(original, again)
     identical = again.status == "done" and not outcomes and not results.differences
     if again.status != "done":
@@ -178,13 +173,12 @@ def _verdict(original: Run, again: Run, results: Comparison) -> Verdict:
         notes.append(f"{SAME_INPUTS} Look for unseeded randomness, timings, or data that has changed.")
     if again._record["job"]["name"] not in BUILT_IN:
         notes.append(f"The job was taken from {printable(again._record['job']['file'])}.")
+    diff_command = shlex.join(["launcher", "diff", str(original.dir), str(again.dir)])
     sections = {
         "Outcome (recorded -> rerun)": outcomes,
         "Results (recorded -> rerun)": results.lines if again.status == original.status else [],
         **{f"{title} changed": lines for title, lines in inputs.items()},
         "To get the recorded sources back": recovery(original),
-        "The rerun is kept": []
-        if identical
-        else [shlex.join(["launcher", "diff", str(original.dir), str(again.dir)])],
+        "The rerun is kept": [] if identical else [diff_command],
     }
-    return Verdict(identical, "\n\n".join(filter(None, [heading, *notes, sections_text(sections)])))
+    return identical, "\n\n".join(filter(None, [heading, *notes, sections_text(sections)]))

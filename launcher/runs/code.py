@@ -1,4 +1,4 @@
-"""The fingerprint of a job's sources, their stored copies, and whether they have changed since."""
+"""Fingerprints and stores a job's source files, and detects whether they have changed since a run."""
 
 import hashlib
 import json
@@ -14,11 +14,11 @@ from launcher.storage.files.atomic import write_bytes
 SESSION = "<session>"
 """Stands for the code of a notebook or a prompt, which has no file."""
 OLDER_CODE = "<the code that wrote its checkpoints>"
-"""Listed among the files of a run that resumed across an edit, and never current."""
+"""A pseudo-file of a run that resumed after its code was edited. It always counts as changed."""
 
 
 def digest(content: bytes) -> str:
-    """Line endings are left out, since a checkout may change them."""
+    """A short hash that ignores line endings, since a git checkout may change them."""
     return hashlib.sha256(content.replace(b"\r\n", b"\n")).hexdigest()[:16]
 
 
@@ -26,7 +26,7 @@ def digest(content: bytes) -> str:
 class Code:
     root: str
     contents: Mapping[str, bytes]
-    """By path from `root`; a file outside the project goes by its absolute path."""
+    """The files by their paths relative to `root`, or by absolute path if they are outside the project."""
     _kept: set[Path] = field(default_factory=set)
 
     @cached_property
@@ -51,7 +51,7 @@ def sources_folder(output_dir: Path, fingerprint: str) -> Path:
 
 
 def stored_name(name: str) -> str:
-    """Where, in a sources folder, the copy of the file `name` lies."""
+    """The path of the copy of file `name`, relative to a sources folder."""
     if name == SESSION:
         return "_session.py"
     if name == OLDER_CODE:
@@ -60,10 +60,10 @@ def stored_name(name: str) -> str:
 
 
 def changed_files(code: Mapping[str, Any], root: str | None = None, session: str | None = None) -> list[str]:
-    """The files of a record's `code` that differ now, in the project at `root` or else where the run had it.
+    """The files in a record's `code` that have changed since the run.
 
-    Where none of the files is to be found, as in a folder copied from another machine, nothing is known to
-    have changed. Code without a file can be compared only with its present text, `session`.
+    They are looked for under `root`, by default the recorded one. If none is found, as with runs copied from another
+    machine, none counts as changed. Notebook code is compared only if its current text is given as `session`.
     """
     files = dict(code.get("files", {}))
     changed, missing = [OLDER_CODE] if files.pop(OLDER_CODE, None) else [], []

@@ -1,4 +1,4 @@
-"""A run's folder: its files, its lock, and the attempts that came before."""
+"""A run's folder: its files, its lock, and its earlier attempts."""
 
 import os
 import uuid
@@ -21,11 +21,11 @@ LOCK = ".lock"
 HIDDEN = ".launcher"
 """The folder of OUTPUT_DIR that holds whatever is not a run."""
 
-_OF_ONE_ATTEMPT = (RESULTS, CONFIG, OPERATIVE_CONFIG, LOG)
+_PER_ATTEMPT_FILES = (RESULTS, CONFIG, OPERATIVE_CONFIG, LOG)
 
 
 def writable_output_dir(output_dir: Location) -> Path:
-    """`output_dir` made absolute, once a file has been written there."""
+    """`output_dir` as an absolute path, after checking that a file can be written there."""
     if not os.fspath(output_dir):
         raise UsageError("--output_dir is empty. Name a folder, such as --output_dir runs.")
     path = absolute(as_path(output_dir))
@@ -41,10 +41,10 @@ def writable_output_dir(output_dir: Location) -> Path:
 
 
 def true_record(folder: Path, record: Record) -> Record:
-    """`record`, with the status `killed` if it says `running` and no process holds the folder."""
+    """`record`, with its status corrected to `killed` if it says `running` but nobody holds the run's lock."""
     if record["status"] != "running" or is_locked(folder / LOCK):
         return record
-    # The run may have ended between the reading of its record and the look at its lock.
+    # Read again, since the run may have ended between reading the record and checking the lock.
     latest = read_record(folder) or record
     if latest["status"] == "running" and latest.get("attempt") == record.get("attempt"):
         return {**latest, "status": "killed"}
@@ -52,7 +52,7 @@ def true_record(folder: Path, record: Record) -> Record:
 
 
 def earlier_record(folder: Path) -> Record | None:
-    """The record that a new attempt would replace. A damaged one counts as none, and is kept all the same."""
+    """The record that a new attempt would replace. None if it is missing or damaged; a damaged file is kept."""
     try:
         return read_record(folder)
     except NewerRecord:
@@ -62,7 +62,10 @@ def earlier_record(folder: Path) -> Record | None:
 
 
 def is_void(record: Record) -> bool:
-    """Whether the first release found that the attempt may have used an earlier trial's value. None of it counts."""
+    """Whether the attempt's results and checkpoints must be ignored.
+
+    The first release recorded this error when a trial may have reused a value cached by an earlier trial.
+    """
     return (record.get("error") or {}).get("type") == "HiddenCache"
 
 
@@ -83,8 +86,8 @@ def set_aside(folder: Path, *, resume: bool) -> None:
     if not names:
         return
     last = max((int(name) for name in list_names(folder / PREVIOUS) if name.isdecimal()), default=0)
-    # The record moves first, so that `done` never stands without its results. Files without a record are
-    # therefore what a kill left of the last move, and they follow their record.
+    # Move the record first, so that a `done` record is never left without its results. So if files are here
+    # without a record, the last move was killed halfway, and they belong in the folder that it made.
     target = folder / PREVIOUS / str(last + 1 if RECORD in names else max(last, 1))
     target.mkdir(parents=True, exist_ok=True)
     if RECORD in names:
@@ -97,14 +100,14 @@ def set_aside(folder: Path, *, resume: bool) -> None:
     for name in names:
         if _is_temporary(name):
             remove(folder / name)
-        elif name in _OF_ONE_ATTEMPT or not stay:
+        elif name in _PER_ATTEMPT_FILES or not stay:
             taken = (target / name).exists()
             move(folder / name, target / (f"{name}.{uuid.uuid4().hex[:8]}" if taken else name))
 
 
 def has_progress(folder: Path) -> bool:
-    """Whether the folder has checkpoints, or other files of the job's that it could go on from."""
-    ours = (RECORD, PREVIOUS, METRICS, *_OF_ONE_ATTEMPT)
+    """Whether the folder has checkpoints, or other files that the job wrote and could resume from."""
+    ours = (RECORD, PREVIOUS, METRICS, *_PER_ATTEMPT_FILES)
     return any(
         name not in ours and not name.startswith(LOCK) and not _is_temporary(name)
         for name in list_names(folder)
@@ -112,7 +115,7 @@ def has_progress(folder: Path) -> bool:
 
 
 def record_lost(folder: Path, status: str, cause: str | None) -> Record | None:
-    """Ends the record of an attempt whose process died before it could. Returns the record as it now is."""
+    """Writes the final status for an attempt whose process died. Returns the updated record."""
     lock = try_lock(folder / LOCK) if (folder / RECORD).exists() else None
     if lock is None:
         return None

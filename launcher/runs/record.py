@@ -17,7 +17,7 @@ STATUSES = ("running", "done", "failed", "interrupted", "killed")
 
 Record = dict[str, Any]
 
-_AS_THEY_ARE = {str, int, bool, type(None)}
+_JSON_SCALARS = {str, int, bool, type(None)}
 _TAGS: dict[str, tuple[type, Callable[[Any], Any]]] = {
     "$float": (str, float),
     "$text": (str, Text),
@@ -26,7 +26,7 @@ _TAGS: dict[str, tuple[type, Callable[[Any], Any]]] = {
     "$bytes": (str, lambda text: text.encode("latin-1")),
     "$complex": (list, lambda parts: complex(*parts)),
 }
-"""For each tag, the type of its content and how to read that."""
+"""For each tag, the JSON type of its content and the function that decodes it."""
 
 
 class DamagedRecord(UsageError):
@@ -42,18 +42,19 @@ def now() -> str:
 
 
 def to_json(value: Any, *, tuples: bool = True) -> Any:
-    """`value` as strict JSON data. What JSON would lose or confuse becomes an object with one key, its tag.
+    """`value` as strict JSON data. A value that JSON lacks is tagged, as in `{"$float": "nan"}`.
 
-    Without `tuples`, a tuple is written as a list.
+    With `tuples=False`, a tuple is written as a plain list.
     """
 
     def write(item: Any) -> Any:
-        if type(item) in _AS_THEY_ARE:
+        if type(item) in _JSON_SCALARS:
             return item
         if isinstance(item, float):
             return item if math.isfinite(item) else {"$float": repr(float(item))}
         if isinstance(item, dict):
-            if all(isinstance(key, str) for key in item) and not _has_tag(item):
+            looks_tagged = len(item) == 1 and str(next(iter(item))).startswith("$")
+            if all(isinstance(key, str) for key in item) and not looks_tagged:
                 return {key: write(entry) for key, entry in item.items()}
             return {"$dict": [[write(key), write(entry)] for key, entry in item.items()]}
         if isinstance(item, list | tuple):
@@ -70,10 +71,6 @@ def to_json(value: Any, *, tuples: bool = True) -> Any:
     return write(value)
 
 
-def _has_tag(mapping: dict[str, Any]) -> bool:
-    return len(mapping) == 1 and next(iter(mapping)).startswith("$")
-
-
 def _from_json(mapping: dict[str, Any]) -> Any:
     if len(mapping) != 1:
         return mapping
@@ -86,8 +83,8 @@ def _from_json(mapping: dict[str, Any]) -> Any:
     return read(content)
 
 
-_TAGGED = json.JSONDecoder(object_hook=_from_json)
-"""Made once: `json.loads` would make one for every record."""
+_DECODER = json.JSONDecoder(object_hook=_from_json)
+"""Shared, since `json.loads` with a hook would build a new decoder for every record."""
 
 
 def write_record(folder: Path, record: Record) -> None:
@@ -109,7 +106,9 @@ def read_record(folder: Path) -> Record | None:
 
 def parse_record(data: bytes, path: Path | str) -> Record:
     try:
-        record = _TAGGED.decode(data.decode(json.detect_encoding(data))) if b"$" in data else json.loads(data)
+        record = (
+            _DECODER.decode(data.decode(json.detect_encoding(data))) if b"$" in data else json.loads(data)
+        )
     except (ValueError, TypeError, RecursionError) as error:
         raise DamagedRecord(f"{path} is not valid JSON ({error}).") from None
     if not isinstance(record, dict) or not isinstance(record.get("format"), int):

@@ -1,4 +1,4 @@
-"""`Run`: one run's folder, as a reader sees it."""
+"""`Run`, which reads one run's folder."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -12,11 +12,12 @@ from launcher.runs.record import Record
 
 
 def function_name(job: Mapping[str, Any]) -> str:
-    """What a record's `job` is called in the keys of its own parameters."""
+    """The name of the job's function, as in the hparam key `train.lr`."""
     return str(job.get("attribute") or job["name"]).rpartition(":")[2].rpartition(".")[2]
 
 
 def is_own(key: str, functions: Collection[str]) -> bool:
+    """Whether `key` is an unscoped parameter of one of `functions`."""
     return "/" not in key and key.rpartition(".")[0].rpartition(".")[2] in functions
 
 
@@ -34,7 +35,7 @@ def readings(name: str, keys: Collection[str], functions: Collection[str]) -> li
 
 
 def followed(value: Any, bound: Mapping[str, Any]) -> Any:
-    """What `value` comes to through any chain of the macros among a record's hparams."""
+    """`value`, or if it is a macro its value in the record's hparams `bound`, through any chain of macros."""
     for _ in bound:
         if not (isinstance(value, str) and value.startswith("%")):
             break
@@ -43,9 +44,9 @@ def followed(value: Any, bound: Mapping[str, Any]) -> Any:
 
 
 def _expanded(value: Any, bound: Mapping[str, Any]) -> Any:
-    """`followed`, inside lists, tuples and dicts too."""
+    """Like `followed`, but also for the macros inside lists, tuples and dicts."""
     held = followed(value, bound)
-    if held is not value:  # A macro that holds itself must not be followed for ever.
+    if held is not value:  # Forget this macro, or one that contains itself would recurse for ever.
         bound = {key: item for key, item in bound.items() if key != value}
     if isinstance(held, list | tuple):
         return type(held)(_expanded(item, bound) for item in held)
@@ -134,17 +135,13 @@ class Run:
     def _repr_html_(self) -> str:
         from html import escape
 
-        sections = {
-            "hparams": self.hparams,
-            "metrics": self.metrics,
-            "error": self._record.get("error") or {},
-        }
+        error = self._record.get("error") or {}
+        sections = {"hparams": self.hparams, "metrics": self.metrics, "error": error}
         rows = [
             f"<tr><th>{'' if index else title}</th><td>{escape(key)}</td><td>{escape(str(value))}</td></tr>"
             for title, entries in sections.items()
             for index, (key, value) in enumerate(entries.items())
         ]
-        heading = (
-            f"Run <code>{escape(self.id)}</code>, {self.status}, in <code>{escape(str(self.dir))}</code>"
-        )
+        id, path = escape(self.id), escape(str(self.dir))
+        heading = f"Run <code>{id}</code>, {self.status}, in <code>{path}</code>"
         return f"<p>{heading}</p><table>{''.join(rows)}</table>"

@@ -12,10 +12,10 @@ def is_traced(value: Any) -> bool:
     return jax is not None and isinstance(value, jax.core.Tracer)
 
 
-def decide(condition: Any) -> bool | None:
-    """Whether `condition` holds, or None if that is known only once the traced program runs.
+def concrete_bool(condition: Any) -> bool | None:
+    """`bool(condition)`, or None for a tracer whose value is known only when the program runs.
 
-    The numbers of a fused sweep can be decided: the trials that would answer otherwise leave the group.
+    A condition on a fused sweep's numbers does get an answer: trials that would answer differently leave the group.
     """
     if not is_traced(condition):
         return bool(condition)
@@ -30,7 +30,7 @@ def number(name: str, value: Any) -> Any:
     scalar = getattr(value, "shape", None) == ()
     if scalar and not is_traced(value):
         value = value.item()
-    if not (scalar if is_traced(value) else isinstance(value, numbers.Real)) or decide(value != value):
+    if not (scalar if is_traced(value) else isinstance(value, numbers.Real)) or concrete_bool(value != value):
         raise UsageError(f"{name} must be a number, not {value!r}.")
     return value
 
@@ -38,7 +38,7 @@ def number(name: str, value: Any) -> Any:
 def count(name: str, value: Any, least: int = 0) -> Any:
     """`value` as an int, or as a traced scalar. `1e3` counts as whole."""
     value = number(name, value)
-    whole = decide(value % 1 == 0)
-    if isinstance(value, bool) or whole is False or decide(value < least):
+    whole = concrete_bool(value % 1 == 0)
+    if isinstance(value, bool) or whole is False or concrete_bool(value < least):
         raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}.")
     return round(value) if whole else value

@@ -8,7 +8,7 @@ from typing import Any
 import gin
 
 from launcher.errors import UsageError
-from launcher.toolkit.checks import count, decide, is_traced, number
+from launcher.toolkit.checks import concrete_bool, count, is_traced, number
 
 _EXAMPLE = "Write [(100, 0.1), (200, 0.01)] or {100: 0.1, 200: 0.01}."
 
@@ -28,7 +28,7 @@ class StepSchedule:
 
     def at(self, step: Any) -> Any:
         """The value at `step`: a Python number for a Python number, an array for an array or a tracer."""
-        # Traced steps cannot be sorted, so follow the latest one that has been reached.
+        # The pairs' steps may be tracers, which cannot be sorted, so track the latest one reached so far.
         value, since = self._default, -1
         for start, candidate in self._pairs or [(0, value)]:
             applies = (start <= step) & (start > since)
@@ -56,9 +56,9 @@ class CyclicTemperatureSchedule:
         self._total = count(f"{name}.total_epochs", total_epochs)
         self._cycles = count(f"{name}.cycles", cycles)
         self._fraction = number(f"{name}.annealing_fraction", annealing_fraction)
-        if decide((self._fraction < 0) | (self._fraction > 1)):
+        if concrete_bool((self._fraction < 0) | (self._fraction > 1)):
             raise UsageError(f"{name}.annealing_fraction must be from 0 to 1, not {self._fraction}.")
-        if decide(self._cycles > self._total):
+        if concrete_bool(self._cycles > self._total):
             raise UsageError(f"{name}: {cycles} cycles do not fit into {total_epochs} epochs. Use fewer.")
 
     def at(self, step: Any) -> Any:
@@ -67,7 +67,7 @@ class CyclicTemperatureSchedule:
         period = _nonzero(total // _nonzero(cycles))
         position, rise = step % period, period * fraction
         value = _where(step, (cycles > 0) & (position < rise), position / _nonzero(rise), 1.0)
-        # Parameters traced by jit or vmap escape the constructor's checks, and must not pass for valid ones.
+        # The constructor cannot check parameters traced by jit or vmap, so invalid ones give NaN here.
         valid = (fraction >= 0) & (fraction <= 1) & (cycles >= 0) & (cycles <= total)
         return _where(step, valid, value, math.nan)
 
@@ -78,8 +78,8 @@ class CyclicTemperatureSchedule:
 
 
 def _where(step: Any, condition: Any, if_true: Any, if_false: Any) -> Any:
-    """`jnp.where`, except that a plain loop gets the numbers as they were typed, and pays for no dispatch."""
-    if isinstance(step, numbers.Real) and (holds := decide(condition)) is not None:
+    """`jnp.where`, except that a Python `step` gives a Python number, with no rounding or JAX dispatch."""
+    if isinstance(step, numbers.Real) and (holds := concrete_bool(condition)) is not None:
         return if_true if holds else if_false
     import jax.numpy as jnp
 
@@ -104,10 +104,10 @@ def _read_pairs(spec: Any) -> list[tuple[Any, Any]]:
             raise UsageError(f"StepSchedule.spec: {pair!r} is not a (step, value) pair. {_EXAMPLE}")
         start = count(f"StepSchedule.spec: the step in {pair!r}", pair[0])
         if is_traced(start):
-            repeated = any(decide(start == other) for other in [*plain, *traced])
+            repeated = any(concrete_bool(start == other) for other in [*plain, *traced])
             traced.append(start)
         else:
-            repeated = start in plain or any(decide(start == other) for other in traced)
+            repeated = start in plain or any(concrete_bool(start == other) for other in traced)
             plain.add(start)
         if repeated:
             raise UsageError(f"StepSchedule.spec has two values for step {start}. Remove one.")

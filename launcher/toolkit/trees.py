@@ -1,4 +1,4 @@
-"""Sizes of pytrees, and their batch axis."""
+"""Counts the parameters of a pytree, and adds or indexes its batch axis."""
 
 import math
 import numbers
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from launcher.errors import UsageError
-from launcher.toolkit.checks import count, decide, is_traced
+from launcher.toolkit.checks import concrete_bool, count, is_traced
 
 
 def named_leaves(tree: Any) -> list[tuple[str, Any]]:
@@ -64,8 +64,8 @@ def broadcast_from_batch(tree: Any, index: Any) -> Any:
     for name, leaf in named_leaves(tree):
         if not _is_array(leaf):
             continue
-        # JAX would clamp the index, and return the last entry without a word.
-        if not leaf.shape or decide(index >= leaf.shape[0]) or decide(index < -leaf.shape[0]):
+        # JAX would silently clamp an index that is out of range.
+        if not leaf.shape or concrete_bool(index >= leaf.shape[0]) or concrete_bool(index < -leaf.shape[0]):
             raise UsageError(f"broadcast_from_batch: '{name}' has shape {leaf.shape}, so no entry {index}.")
 
     def take(leaf: Any) -> Any:

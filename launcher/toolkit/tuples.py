@@ -1,4 +1,4 @@
-"""Comma-separated values for a user's own flag."""
+"""Parses comma-separated values, such as `1,0.5,a`, for a user's own flag."""
 
 import argparse
 from collections.abc import Callable
@@ -9,13 +9,12 @@ from absl import flags
 from launcher.errors import UsageError
 
 _Type = Callable[[str], Any]
-_BOOLEANS = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(
-    ["false", "no", "off", "0"], False
-)
+_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
+_BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
 
 
 class _BadTuple(UsageError, argparse.ArgumentTypeError):
-    """absl shows the message of a ValueError, and argparse only that of its own error."""
+    """Has both bases because absl shows only the message of a ValueError, and argparse only of its own error."""
 
 
 class _TupleParser(flags.ArgumentParser, flags.ArgumentSerializer):
