@@ -1,10 +1,12 @@
 import contextlib
 import http.client
+import json
 import logging
 import os
 import subprocess
 import sys
 import textwrap
+import time
 import uuid
 from pathlib import Path
 
@@ -12,6 +14,19 @@ import pytest
 
 os.environ.update(JAX_PLATFORMS="cpu", AWS_EC2_METADATA_DISABLED="true")
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+
+# A fused sweep gives up on trials that it measures to be long, and on a busy machine any trial may be.
+NO_TRIAL_IS_LONG = """
+import launcher.fuse.runner
+launcher.fuse.runner._SECONDS_OF_A_LONG_TRIAL = float("inf")
+"""
+LAUNCHER_WITH_FAST_CLOCK = """
+import os, time
+from launcher.cli.app import console
+real = time.monotonic
+time.monotonic = lambda: real() + 60 * os.path.getsize("minutes")
+console()
+"""
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -32,6 +47,10 @@ class Project:
         file.write_text(textwrap.dedent(text).lstrip("\n"))
         return file
 
+    def write_job_to_fuse(self, name, text):
+        """Writes a job that `--fuse` treats the same however slow the machine is."""
+        return self.write(name, textwrap.dedent(text) + NO_TRIAL_IS_LONG)
+
     def call(self, *command, status=0, env=None, timeout=300, **options):
         options = {"cwd": self.path, "env": {**os.environ, **(env or {})}, **options}
         done = subprocess.run(
@@ -46,15 +65,65 @@ class Project:
     def python(self, *args, **options):
         return self.call(sys.executable, *args, **options)
 
+    def start(self, *args):
+        """Starts the command without waiting for it."""
+        command = ["launcher", *map(str, args)]
+        return subprocess.Popen(
+            command, cwd=self.path, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
+        )
+
+    def launcher_with_fast_clock(self, *args, **options):
+        """Runs the command with a clock that gains a minute for each byte that the job adds to `minutes`.
+
+        A trial that hangs can then reach a `--timeout` that is too long for a slow trial to reach by accident.
+        """
+        self.write("minutes", "")
+        return self.python("-c", LAUNCHER_WITH_FAST_CLOCK, *args, **options)
+
+
+@pytest.fixture(scope="session")
+def new_project(tmp_path_factory):
+    """Makes an empty project, for a fixture that several tests share."""
+
+    def new_project(path=None):
+        project = Project(path or tmp_path_factory.mktemp("project"))
+        project.write("pyproject.toml", "")
+        return project
+
+    return new_project
+
 
 @pytest.fixture
-def project(tmp_path, monkeypatch):
+def project(new_project, tmp_path, monkeypatch):
     """An empty project, which is also the working directory."""
-    path = tmp_path / "project"
-    path.mkdir()
-    (path / "pyproject.toml").touch()
-    monkeypatch.chdir(path)
-    return Project(path)
+    project = new_project(tmp_path / "project")
+    monkeypatch.chdir(project.path)
+    return project
+
+
+@pytest.fixture(scope="session")
+def wait_until():
+    """Waits until `condition()` is true, and returns its value. Fails if the process `alive` ends first."""
+
+    def wait_until(condition, alive=None):
+        deadline = time.monotonic() + 120
+        while not (result := condition()):
+            assert alive is None or alive.poll() is None, alive.communicate()
+            assert time.monotonic() < deadline, "waited for two minutes"
+            time.sleep(0.005)
+        return result
+
+    return wait_until
+
+
+@pytest.fixture(scope="session")
+def record():
+    """Reads the `run.json` of a `Run` or of a run's folder, which must be strict JSON."""
+
+    def record(run):
+        return json.loads((getattr(run, "dir", run) / "run.json").read_text(), parse_constant=pytest.fail)
+
+    return record
 
 
 @pytest.fixture

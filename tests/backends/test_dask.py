@@ -20,19 +20,11 @@ import launcher
 LOOPBACK = "--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not (result := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-    return result
-
-
 class Cluster:
     """Its processes start in a folder of their own, so they can import nothing of a project."""
 
-    def __init__(self, folder):
-        self.folder, self.processes = folder, []
+    def __init__(self, folder, wait_until):
+        self.folder, self.processes, self._wait_until = folder, [], wait_until
 
     def _start(self, *args):
         with open(self.folder / "log.txt", "ab") as log:
@@ -43,7 +35,7 @@ class Cluster:
     def start(self):
         file = self.folder / "scheduler.json"
         self._start("scheduler", "--port", "0", "--scheduler-file", str(file))
-        wait_until(lambda: file.exists() and file.read_text().strip().endswith("}"))
+        self._wait_until(lambda: file.exists() and file.read_text().strip().endswith("}"))
         self.address = json.loads(file.read_text())["address"]
         self.flags = "--backend", "dask", "--scheduler", self.address
         self.client = distributed.Client(self.address, set_as_default=False)
@@ -58,7 +50,7 @@ class Cluster:
     def fill(self):
         for _ in range(2 - len(self.workers)):
             self.add_worker()
-        wait_until(lambda: self._pids() == {worker.pid for worker in self.workers})
+        self._wait_until(lambda: self._pids() == {worker.pid for worker in self.workers})
 
     def _pids(self):
         return set(self.client.run(os.getpid, on_error="ignore").values())
@@ -69,14 +61,6 @@ class Cluster:
     def sweep(self, *args, **keywords):
         return launcher.sweep(*args, backend="dask", scheduler=self.client, **keywords)
 
-    def launch(self, *args):
-        return subprocess.Popen(
-            ["launcher", "sweep", *args, *self.flags],
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
-            text=True,
-        )
-
     def stop(self):
         with contextlib.suppress(Exception):
             self.client.close()
@@ -86,8 +70,8 @@ class Cluster:
 
 
 @pytest.fixture(scope="module")
-def running_cluster(tmp_path_factory):
-    cluster = Cluster(tmp_path_factory.mktemp("dask"))
+def running_cluster(tmp_path_factory, wait_until):
+    cluster = Cluster(tmp_path_factory.mktemp("dask"), wait_until)
     try:
         cluster.start()
         yield cluster
@@ -101,15 +85,13 @@ def cluster(running_cluster):
     return running_cluster
 
 
-def record(run):
-    return json.loads((run.dir / "run.json").read_text())
-
-
 def statuses():
     return [run.status for run in launcher.load_runs("runs")]
 
 
-def test_a_sweep_that_loses_a_worker_and_its_sources_equals_the_local_one(project, cluster):
+def test_a_sweep_that_loses_a_worker_and_its_sources_equals_the_local_one(
+    project, cluster, record, wait_until
+):
     job = """
         import os, pathlib, time, launcher, numpy
         from model import layer
@@ -134,7 +116,7 @@ def test_a_sweep_that_loses_a_worker_and_its_sources_equals_the_local_one(projec
     project.launcher("sweep", *args, "--output_dir", "local", "--workers", "1")
 
     project.write("hold", "")
-    sweep = cluster.launch(*args, "--rerun=all")
+    sweep = project.start("sweep", *args, "--rerun=all", *cluster.flags)
     [held] = wait_until(lambda: list(Path().glob("held_*")))
     for file in files:
         file.write_text("this is neither Python nor Gin")
@@ -157,7 +139,7 @@ def test_a_sweep_that_loses_a_worker_and_its_sources_equals_the_local_one(projec
     assert not cluster.children()
 
 
-def test_a_crash_or_a_timeout_costs_one_trial_and_no_dask_worker(project, cluster):
+def test_a_crash_or_a_timeout_costs_one_trial_and_no_dask_worker(project, cluster, record):
     job = """
         import ctypes, time
         def f(how):
@@ -180,14 +162,17 @@ def test_each_worker_keeps_one_warm_process_and_the_scheduler_sees_few_tasks(pro
         def f(x):
             start = time.time()
             time.sleep(0.01)
+            while not os.path.exists("seen"): time.sleep(0.01)
             return {"pid": os.getpid(), "start": start, "end": time.time(), "x64": int(os.environ["JAX_ENABLE_X64"])}
     """
     project.write("job.py", job)
     monkeypatch.setenv("JAX_ENABLE_X64", "1")
-    sweep = cluster.launch("job.py:f", "--grid", "x: range(40)")
+    sweep = project.start("sweep", "job.py:f", "--grid", "x: range(40)", *cluster.flags)
     most = 0
     while sweep.poll() is None:
         most = max(most, cluster.client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks)))
+        if most:
+            Path("seen").touch()
         time.sleep(0.05)
     assert sweep.returncode == 0, sweep.communicate()[1]
     assert 0 < most < 20
@@ -201,9 +186,9 @@ def test_each_worker_keeps_one_warm_process_and_the_scheduler_sees_few_tasks(pro
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-def test_trials_stop_when_their_sweep_does(project, cluster, number):
+def test_trials_stop_when_their_sweep_does(project, cluster, number, wait_until):
     project.write("job.py", "import time\ndef f(x):\n    open(f'started_{x}', 'w'); time.sleep(600)")
-    sweep = cluster.launch("job.py:f", "--grid", "x: range(5)")
+    sweep = project.start("sweep", "job.py:f", "--grid", "x: range(5)", *cluster.flags)
     wait_until(lambda: len(list(Path().glob("started_*"))) == 2)
     sweep.send_signal(number)
     sweep.communicate(timeout=60)
@@ -244,7 +229,7 @@ def test_isolated_trials_get_members_of_enums_that_the_workers_cannot_import(pro
     assert len({run.metrics["pid"] for run in runs}) == 2 and not cluster.children()
 
 
-def test_the_job_runs_where_its_project_and_working_directory_are_not(project, cluster, tmp_path):
+def test_the_job_runs_where_its_project_and_working_directory_are_not(project, cluster, tmp_path, wait_until):
     job = """
         import os, time
         def f(x):
@@ -259,7 +244,9 @@ def test_the_job_runs_where_its_project_and_working_directory_are_not(project, c
     victim.kill()  # Its successor first hears of the sweep when the project is gone.
     victim.wait()
     wait_until(lambda: len(cluster.client.nthreads()) == 1)
-    sweep = cluster.launch("job.py:f", "--grid", "x: range(2)", "--output_dir", str(tmp_path / "runs"))
+    sweep = project.start(
+        "sweep", "job.py:f", "--grid", "x: range(2)", "--output_dir", str(tmp_path / "runs"), *cluster.flags
+    )
     wait_until((tmp_path / "started_0").exists)
     os.chdir(tmp_path)
     project.path.rename(tmp_path / "moved")
@@ -270,15 +257,13 @@ def test_the_job_runs_where_its_project_and_working_directory_are_not(project, c
     assert [run.metrics["value"] for run in launcher.load_runs(tmp_path / "runs")] == [10, 11]
 
 
-def test_a_fused_sweep_gives_the_results_of_an_ordinary_one(project, cluster):
+def test_a_fused_sweep_gives_the_results_of_an_ordinary_one(project, cluster, record):
     job = """
         import jax.numpy as jnp
-        from launcher.fuse import runner
-        runner._SECONDS_OF_A_LONG_TRIAL *= 100  # A busy machine must not make a trial count as long.
         def f(x=1.0):
             return {"y": jnp.arange(3.0) * x}
     """
-    project.write("job.py", job)
+    project.write_job_to_fuse("job.py", job)
     runs = cluster.sweep("job.py:f", grid={"x": [float(x) for x in range(12)]}, fuse=True)
     assert [run.results["y"].tolist() for run in runs] == [[0, x, 2 * x] for x in range(12)]
     assert sum(bool(record(run)["fused"]) for run in runs) >= 10
@@ -314,7 +299,7 @@ def test_an_unreachable_scheduler_is_an_error_before_the_job_is_imported(project
     assert "Traceback" not in done.stderr and not Path("imported").exists() and not Path("runs").exists()
 
 
-def test_a_trial_that_takes_down_three_workers_is_given_up(project, cluster):
+def test_a_trial_that_takes_down_three_workers_is_given_up(project, cluster, wait_until):
     job = """
         import os, time
         def f(fatal):
@@ -323,7 +308,7 @@ def test_a_trial_that_takes_down_three_workers_is_given_up(project, cluster):
                 time.sleep(600)
     """
     project.write("job.py", job)
-    sweep = cluster.launch("job.py:f", "--grid", "fatal: [true, false]")
+    sweep = project.start("sweep", "job.py:f", "--grid", "fatal: [true, false]", *cluster.flags)
     for last in (False, False, True):
         [victim] = wait_until(
             lambda: [each for each in cluster.workers if Path(f"doomed_{each.pid}").exists()]
@@ -338,14 +323,14 @@ def test_a_trial_that_takes_down_three_workers_is_given_up(project, cluster):
     assert statuses() == ["done", "killed"]
 
 
-def test_a_sweep_that_loses_its_scheduler_says_so_and_its_trials_stop(project, tmp_path):
+def test_a_sweep_that_loses_its_scheduler_says_so_and_its_trials_stop(project, tmp_path, wait_until):
     project.write("job.py", "import time\ndef f():\n    open('started', 'w'); time.sleep(600)")
-    cluster = Cluster(tmp_path)
+    cluster = Cluster(tmp_path, wait_until)
     try:
         cluster.start()
         cluster.client.close()
         cluster.add_worker()
-        sweep = cluster.launch("job.py:f")
+        sweep = project.start("sweep", "job.py:f", *cluster.flags)
         wait_until(Path("started").exists)
         cluster.processes[0].kill()
         errors = sweep.communicate(timeout=120)[1]

@@ -1,11 +1,9 @@
 """Crashes, kills and interrupts of local workers and their supervisor."""
 
 import contextlib
-import json
 import os
 import random
 import signal
-import subprocess
 import time
 from pathlib import Path
 
@@ -13,19 +11,6 @@ import psutil
 import pytest
 
 import launcher
-
-
-def start(*args):
-    return subprocess.Popen(
-        ["launcher", "sweep", *args], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
-    )
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
 
 
 def is_gone(process):
@@ -36,7 +21,7 @@ def is_gone(process):
         return True
 
 
-def test_each_kind_of_crash_ends_its_own_trial_alone(project):
+def test_each_kind_of_crash_ends_its_own_trial_alone(project, record):
     job = """
         import ctypes, os, signal, time
         def f(how):
@@ -44,23 +29,24 @@ def test_each_kind_of_crash_ends_its_own_trial_alone(project):
             if how == "segfault": ctypes.string_at(0)
             if how == "exit": os._exit(0)
             if how == "oom": os.kill(os.getpid(), signal.SIGKILL)
-            if how == "hang": time.sleep(600)
+            while how == "hang": print(file=open("minutes", "a")); time.sleep(0.01)
             return 1
     """
     project.write("job.py", job)
-    done = project.launcher(
-        "sweep", "job.py:f", "--grid", "how: [hang, segfault, exit, oom, fine]", "--timeout=3", status=1
+    grid = "--grid=how: [hang, segfault, exit, oom, fine]"
+    done = project.launcher_with_fast_clock(
+        "sweep", "job.py:f", grid, "--timeout=600", "--workers=1", status=1
     )
     runs = {run.hparams["how"]: run for run in launcher.load_runs("runs")}
     causes = {
         "segfault": "SIGSEGV",
         "exit": "exited with status 0",
         "oom": "memory",
-        "hang": "--timeout of 3 s",
+        "hang": "--timeout of 600 s",
     }
     for how, cause in causes.items():
         assert runs[how].status == "killed"
-        assert cause in json.loads((runs[how].dir / "run.json").read_text())["error"]["message"]
+        assert cause in record(runs[how])["error"]["message"]
         assert cause in done.stderr and str(runs[how].dir / "log.txt") in done.stderr
         assert "last words" in (runs[how].dir / "log.txt").read_text()
     assert 'job.py", line 4' in (runs["segfault"].dir / "log.txt").read_text()
@@ -135,9 +121,11 @@ STUBBORN = """
         (signal.SIGKILL, -9, "killed"),
     ],
 )
-def test_workers_and_their_children_end_with_the_supervisor(project, number, exit_status, status):
+def test_workers_and_their_children_end_with_the_supervisor(project, number, exit_status, status, wait_until):
     project.write("job.py", STUBBORN)
-    sweep = start("job.py:f", "--grid", "how: [holds_the_gil, sleeps, never_starts]", "--workers", "2")
+    sweep = project.start(
+        "sweep", "job.py:f", "--grid", "how: [holds_the_gil, sleeps, never_starts]", "--workers", "2"
+    )
     wait_until(lambda: len(list(Path().glob("started_*"))) == 2)
     family = psutil.Process(sweep.pid).children(recursive=True)
     assert len(family) == 4
@@ -161,21 +149,28 @@ def test_a_leaking_worker_is_replaced(project):
     assert 5 < max(leaked) <= 11
 
 
-def test_twenty_kills_at_random_moments_lose_and_repeat_nothing(project):
+def test_twenty_kills_at_random_moments_lose_and_repeat_nothing(project, wait_until):
     job = """
-        import json, os, time, numpy, launcher
+        import os, time, numpy, launcher
         def f(x, seed=0):
             with open("calls", "a") as file:
                 file.write(launcher.current_run().dir.name + "\\n")
+            number = len(open("calls").readlines())
             time.sleep(0.004)
+            while number > os.path.getsize("allowed"): time.sleep(0.002)
             return numpy.random.rand(100) * x
     """
     project.write("job.py", job)
-    space = "--grid", "x: range(50), seed: range(4)"
+    space = "--grid", "x: range(32), seed: range(4)"
     calls = Path("calls")
     calls.touch()
+    Path("allowed").touch()
     rng = random.Random(0)
     finished = {}
+
+    def allow_calls(count):
+        """Holds back the later trials, so that some are left for the last kill however fast they are."""
+        os.truncate("allowed", count)
 
     def note_finished():
         ran = calls.read_text().split()
@@ -184,9 +179,10 @@ def test_twenty_kills_at_random_moments_lose_and_repeat_nothing(project):
                 finished.setdefault(run.id, (ran.count(run.id), (run.dir / "run.json").read_bytes()))
 
     sweep = None
-    for _ in range(20):
-        sweep = sweep or start("job.py:f", *space, "--workers", "2")
+    for kill in range(1, 21):
         size = calls.stat().st_size
+        allow_calls(6 * kill)
+        sweep = sweep or project.start("sweep", "job.py:f", *space, "--workers", "2")
         wait_until(lambda: calls.stat().st_size > size)  # noqa: B023
         time.sleep(rng.uniform(0, 0.04))
         workers = psutil.Process(sweep.pid).children()
@@ -199,13 +195,14 @@ def test_twenty_kills_at_random_moments_lose_and_repeat_nothing(project):
             wait_until(lambda: all(map(is_gone, workers)))  # noqa: B023
             sweep = None
             note_finished()
+    allow_calls(1000)
     if sweep:
         sweep.communicate(timeout=120)
     project.launcher("sweep", "job.py:f", *space)
 
     ran = calls.read_text().split()
     runs = {run.id: run for run in launcher.load_runs("runs")}
-    assert finished and len(ran) > 200
+    assert finished and len(ran) > 128
     for id, before in finished.items():
         assert (ran.count(id), (runs[id].dir / "run.json").read_bytes()) == before
     assert all(b'"done"' not in path.read_bytes() for path in Path("runs").glob("*/previous/*/run.json"))

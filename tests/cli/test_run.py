@@ -1,10 +1,8 @@
 """`launcher run` and `launcher params`, as the installed command."""
 
-import json
 import os
 import signal
 import subprocess
-import time
 from pathlib import Path
 
 import h5py
@@ -26,20 +24,18 @@ def folder(done):
     return Path(done.stdout.splitlines()[-1])
 
 
-def record(path):
-    return json.loads((path / "run.json").read_text(), parse_constant=pytest.fail)
+@pytest.fixture
+def waiting(project, wait_until):
+    """A `launcher run` whose job has started, and waits for the file `go`."""
+    project.write("job.py", WAITING)
+    process = project.start("job.py:f")
+    wait_until(Path("started").exists, alive=process)
+    yield process
+    process.kill()
+    process.wait()
 
 
-def start(*args):
-    Path("started").unlink(missing_ok=True)
-    process = subprocess.Popen(["launcher", *args], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
-    while not Path("started").exists():
-        assert process.poll() is None, process.communicate()
-        time.sleep(0.01)
-    return process
-
-
-def test_the_default_job_trains_and_leaves_a_whole_folder(project):
+def test_the_default_job_trains_and_leaves_a_whole_folder(project, record):
     done = project.launcher("--hparams", "lr: 1e-3, steps: 100", env={"SECRET_TOKEN": "hunter2"})
     path = folder(done)
     names = {entry.name for entry in path.iterdir() if entry.name != ".lock"}
@@ -71,7 +67,7 @@ def test_importing_the_package_loads_nothing_heavy(project):
     assert project.python("-c", code).stdout == "set()\n"
 
 
-def test_every_flag_spelling_counts_in_the_order_typed(project):
+def test_every_flag_spelling_counts_in_the_order_typed(project, record):
     project.write("job.py", "def f(a=0, b=0, c=0, d=0, e=0, g=0): return dict(a=a, b=b, c=c, d=d, e=e, g=g)")
     for number in "123":
         project.write(f"cfg/{number}.gin", f"f.a = {number}")
@@ -120,7 +116,7 @@ def test_a_failing_import_shows_the_users_line(project):
     assert "launcher/" not in done.stderr
 
 
-def test_a_failure_shows_the_jobs_own_traceback_and_logs_all_output(project):
+def test_a_failure_shows_the_jobs_own_traceback_and_logs_all_output(project, record):
     job = """
         import gin, os
         @gin.configurable
@@ -141,7 +137,7 @@ def test_a_failure_shows_the_jobs_own_traceback_and_logs_all_output(project):
     assert all(text in log for text in ("from Python", "from C", "unfinished", "KeyError: 'lost'"))
 
 
-def test_a_job_may_define_absl_flags_named_like_ours(project):
+def test_a_job_may_define_absl_flags_named_like_ours(project, record):
     job = """
         from absl import flags, logging
         import launcher
@@ -174,19 +170,17 @@ def test_a_debugger_works_inside_the_job(project):
         (signal.SIGKILL, -9, "killed"),
     ],
 )
-def test_a_signal_leaves_a_true_status(project, number, exit_status, status):
-    project.write("job.py", WAITING)
-    process = start("job.py:f")
+def test_a_signal_leaves_a_true_status(waiting, number, exit_status, status):
     assert [run.status for run in launcher.load_runs("runs")] == ["running"]
-    process.send_signal(number)
-    process.communicate(timeout=60)
-    assert process.returncode == exit_status
+    waiting.send_signal(number)
+    waiting.communicate(timeout=60)
+    assert waiting.returncode == exit_status
     [run] = launcher.load_runs("runs")
     assert run.status == status and not (run.dir / "results.h5").exists()
 
 
 @pytest.mark.parametrize("pause", [0, 0.05])
-def test_ctrl_c_is_not_swallowed_by_a_garbage_collection(project, pause):
+def test_ctrl_c_is_not_swallowed_by_a_garbage_collection(project, pause, record):
     job = """
         import signal, sys, threading, time
         class Finalised:
@@ -207,7 +201,7 @@ def test_ctrl_c_is_not_swallowed_by_a_garbage_collection(project, pause):
     assert record(folder(ran))["status"] == "interrupted" and not Path("went_on").exists()
 
 
-def test_a_signal_during_the_save_does_not_cost_the_result(project):
+def test_a_signal_during_the_save_does_not_cost_the_result(project, record):
     job = """
         import signal
         class Signalling(dict):
@@ -220,12 +214,10 @@ def test_a_signal_during_the_save_does_not_cost_the_result(project):
     assert record(folder(project.launcher("job.py:f", status=130)))["status"] == "done"
 
 
-def test_two_processes_never_write_one_folder(project):
-    project.write("job.py", WAITING)
-    first = start("job.py:f")
+def test_two_processes_never_write_one_folder(project, waiting):
     assert "Another process is running" in project.launcher("job.py:f", status=2).stderr
     Path("go").touch()
-    first.communicate(timeout=60)
+    waiting.communicate(timeout=60)
     [run] = launcher.load_runs("runs")
     assert run.status == "done" and not (run.dir / "previous").exists()
 
@@ -246,7 +238,7 @@ def test_a_full_disk_leaves_a_true_status_and_the_results_elsewhere(project, tmp
     assert str(rescued) in done.stderr and launcher.h5_to_dict(rescued)["value"].sum() == 10**6
 
 
-def test_a_killed_training_run_ends_bit_identical_to_an_undisturbed_one(project):
+def test_a_killed_training_run_ends_bit_identical_to_an_undisturbed_one(project, record):
     job = """
         import os, signal, jax, launcher
         def train(steps=20):

@@ -1,6 +1,5 @@
 """Keys, Gin files and unused bindings, through `launcher.run` on real job files."""
 
-import json
 import math
 import random
 from pathlib import Path
@@ -57,8 +56,9 @@ def run(project):
     return lambda hparams=None, **options: launcher.run("train.py:train", hparams, **options)
 
 
-def unused(run):
-    return {item["key"]: item["reason"] for item in json.loads((run.dir / "run.json").read_text())["unused"]}
+@pytest.fixture
+def unused(record):
+    return lambda run: {item["key"]: item["reason"] for item in record(run)["unused"]}
 
 
 @pytest.mark.parametrize(
@@ -131,7 +131,7 @@ def test_later_sources_win(run, project):
     assert [done.metrics[name] for name in ("lr", "steps", "plain", "opt")] == [0.7, 3, 0.3, "4"]
 
 
-def test_bindings_that_never_arrive_are_recorded_with_the_reason(run, capsys):
+def test_bindings_that_never_arrive_are_recorded_with_the_reason(run, capsys, unused):
     done = run("evl/optimizer.beta: 0.1, %SPARE: 1, never.size: 1, warmup: 3, lr: 0.1")
     assert unused(done) == {
         "evl/optimizer.beta": "optimizer was never called in the scope 'evl'; did you mean 'eval'?",
@@ -326,7 +326,7 @@ def test_bind_hparams_serves_a_program_with_its_own_app(project):
     assert results["steps"].dtype.kind == "i"
 
 
-def test_a_job_that_finalizes_or_prints_its_config_still_gets_the_report(project):
+def test_a_job_that_finalizes_or_prints_its_config_still_gets_the_report(project, unused):
     project.write(
         "job.py", "import gin\n@gin.configurable\ndef g(a=0): ...\ndef f(): gin.finalize(); gin.config_str()"
     )

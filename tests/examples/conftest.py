@@ -2,12 +2,40 @@ import re
 import shlex
 from pathlib import Path
 
+import jax
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
 
 from launcher.cli import app
 
 DOCS = Path(__file__).parents[2] / "docs"
 BLOCK = re.compile(r"^```(bash|python)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+
+
+@pytest.fixture(scope="module")
+def quick_compilation(tmp_path_factory):
+    """Makes compiling cheap, here and in child processes, since it takes most of these short runs' time.
+
+    Each run imports its job anew, so without a persistent cache it would compile everything again.
+    """
+    settings = {
+        "jax_disable_most_optimizations": True,
+        "jax_compilation_cache_dir": str(tmp_path_factory.mktemp("compiled")),
+        "jax_persistent_cache_min_compile_time_secs": 0,
+    }
+    before = {name: jax.config.values[name] for name in settings}
+
+    def apply(values):
+        for name, value in values.items():
+            jax.config.update(name, value)
+        compilation_cache.reset_cache()
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in settings.items():
+            patch.setenv(name.upper(), str(value))
+        apply(settings)
+        yield
+        apply(before)
 
 
 @pytest.fixture
@@ -18,7 +46,8 @@ def follow(project):
     """
 
     def follow(page, index, *flags):
-        language, text = BLOCK.findall((DOCS / page).read_text())[index]
+        [file] = DOCS.rglob(page)
+        language, text = BLOCK.findall(file.read_text())[index]
         if language == "python":
             exec(compile(text, page, "exec"), {})
             return

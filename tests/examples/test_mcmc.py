@@ -1,5 +1,4 @@
 import functools
-import json
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +10,9 @@ from sklearn.datasets import load_breast_cancer
 
 import launcher
 from launcher.examples import malt, mcmc, targets
+
+# The group keeps these tests on one xdist worker, since each worker would otherwise compute `direct`.
+pytestmark = [pytest.mark.xdist_group("mcmc"), pytest.mark.usefixtures("quick_compilation")]
 
 VARIANCES = np.arange(1, 51) / 50
 
@@ -113,11 +115,13 @@ def test_a_prior_without_width_is_refused():
         targets.logistic_regression(0.0)
 
 
-def test_a_fused_grid_equals_a_direct_call_and_shows_that_damping_cures_resonance(project, follow, direct):
+def test_a_fused_grid_equals_a_direct_call_and_shows_that_damping_cures_resonance(
+    project, follow, direct, record
+):
     grid = launcher.grid(trajectory_length=[1, 2], damping=[0, 1.5])
     options = {"fuse": True, "fuse_check": False, "workers": 1, "strict": True}
     runs = launcher.sweep("mcmc", grid, output_dir="runs/mcmc", **options)
-    assert [json.loads((run.dir / "run.json").read_text())["fused"] for run in runs] == [True] * 4
+    assert [record(run)["fused"] for run in runs] == [True] * 4
     hmc, damped = (runs.where(trajectory_length=2, damping=damping)[0].results for damping in (0, 1.5))
     for name, value in direct.items():
         np.testing.assert_allclose(damped[name], value, rtol=0.02, atol=1e-3, err_msg=name)

@@ -12,6 +12,9 @@ import launcher
 from launcher.examples import box, particles, simulator
 from launcher.examples.box import NodeType
 
+# The group keeps these tests on one xdist worker, since each worker would otherwise train the shared runs.
+pytestmark = [pytest.mark.xdist_group("particles"), pytest.mark.usefixtures("quick_compilation")]
+
 SMALL = {"steps": 200, "checkpoint_every": 20, "lr": 0.02, "train_scenes": 16, "test_scenes": 4}
 
 

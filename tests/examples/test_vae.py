@@ -9,6 +9,8 @@ import scipy.special
 import launcher
 from launcher.examples import flows, networks, vae
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 
 def test_a_short_training_beats_independent_pixels_and_logs_as_it_goes(project, follow):
     hparams = "epochs: 30, cycles: 3, flow: @real_nvp, hidden_layers: [16], lr_factors: {20: 0}"

@@ -1,21 +1,16 @@
 """Fused sweeps on several workers and devices, and with crashes and interrupts."""
 
-import json
 import signal
-import subprocess
-import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import launcher
 
 JOB = """
     import ctypes, os, time
     import jax, numpy as np
-    from launcher.fuse import runner
-
-    runner._SECONDS_OF_A_LONG_TRIAL *= 100  # A busy machine must not make a trial count as long.
 
     def host(x):
         if x == 2:
@@ -23,8 +18,9 @@ JOB = """
         if x == 5:
             raise ValueError("five")
         while x == 8 and not os.path.exists("go"):
-            open("waiting", "w").close()
-            time.sleep(0.05)
+            with open("minutes", "a") as file:
+                file.write(".")
+            time.sleep(0.01)
         return np.float32(2 * x)
 
     def f(x: float):
@@ -32,17 +28,17 @@ JOB = """
 """
 
 
-def records():
-    found = (json.loads(file.read_text()) for file in Path("runs").glob("*/run.json"))
-    return {record["hparams"]["f.x"]: record for record in found}
+@pytest.fixture
+def records(record):
+    """Reads the records of JOB's runs, by their x."""
+    return lambda: {each["hparams"]["f.x"]: each for each in map(record, launcher.load_runs("runs"))}
 
 
-def test_a_crash_an_error_or_a_timeout_in_the_program_costs_only_the_guilty_trial(project):
-    project.write("job.py", JOB)
+def test_a_crash_an_error_or_a_timeout_in_the_program_costs_only_the_guilty_trial(project, records):
+    project.write_job_to_fuse("job.py", JOB)
     grid = "--grid=x: [0, 2, 5, 8, 9, 10, 11]"
-    project.launcher(
-        "sweep", "job.py:f", grid, "--fuse", "--nofuse_check", "--workers=1", "--timeout=5", status=1
-    )
+    flags = "--fuse", "--nofuse_check", "--workers=1", "--timeout=600"
+    project.launcher_with_fast_clock("sweep", "job.py:f", grid, *flags, status=1)
     found = records()
     assert {x: record["status"] for x, record in found.items() if record["status"] != "done"} == {
         2: "killed",
@@ -55,35 +51,31 @@ def test_a_crash_an_error_or_a_timeout_in_the_program_costs_only_the_guilty_tria
     assert any(record["fused"] for record in found.values())
 
 
-def test_ctrl_c_keeps_the_finished_trials_and_the_same_command_goes_on(project):
-    project.write("job.py", JOB)
-    command = ["launcher", "sweep", "job.py:f", "--grid=x: range(6, 13)", "--fuse", "--workers=1"]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as sweep:
-        try:
-            while not Path("waiting").exists() or records()[7]["status"] != "done":
-                assert sweep.poll() is None
-                time.sleep(0.02)
-        finally:
-            sweep.send_signal(signal.SIGINT)
+def test_ctrl_c_keeps_the_finished_trials_and_the_same_command_goes_on(project, records, wait_until):
+    project.write_job_to_fuse("job.py", JOB)
+    command = "sweep", "job.py:f", "--grid=x: range(6, 13)", "--fuse", "--workers=1"
+    sweep = project.start(*command)
+    try:
+        wait_until(lambda: Path("minutes").exists() and records()[7]["status"] == "done", alive=sweep)
+    finally:
+        sweep.send_signal(signal.SIGINT)
+        sweep.communicate(timeout=60)
     assert sweep.returncode == 130
     before = records()
     statuses = {x: record["status"] for x, record in before.items()}
     assert statuses == {6: "done", 7: "done", 8: "interrupted", 12: "done"}
 
     Path("go").touch()
-    project.call(*command)
+    project.launcher(*command)
     after = records()
     assert all(after[x] == before[x] for x in (6, 7, 12))
     assert {x: record["metrics"]["y"] for x, record in after.items()} == {x: 2 * x for x in range(6, 13)}
     assert after[8]["fused"]
 
 
-def test_files_that_failed_attempts_left_do_not_prevent_fusing(project):
+def test_files_that_failed_attempts_left_do_not_prevent_fusing(project, record):
     job = """
         import os, gin, jax, launcher
-        from launcher.fuse import runner
-
-        runner._SECONDS_OF_A_LONG_TRIAL *= 100
 
         @gin.configurable
         def start(scale=1.0): return jax.numpy.ones(2) * scale
@@ -94,34 +86,31 @@ def test_files_that_failed_attempts_left_do_not_prevent_fusing(project):
                 raise ValueError
             return start()
     """
-    project.write("job.py", job)
+    project.write_job_to_fuse("job.py", job)
     command = "sweep", "job.py:f", "--grid=scale: [1.0, 2.0, 3.0, 4.0]", "--workers=1"
     Path("bug").touch()
     project.launcher(*command, status=1)
     Path("bug").unlink()
     project.launcher(*command, "--fuse")
-    assert sum(json.loads(file.read_text())["fused"] for file in Path("runs").glob("*/run.json")) == 3
+    assert sum(record(run)["fused"] for run in launcher.load_runs("runs")) == 3
 
 
-def test_a_group_is_spread_over_workers_and_four_devices(project, monkeypatch):
+def test_a_group_is_spread_over_workers_and_four_devices(project, monkeypatch, record):
     job = """
         import jax
-        from launcher.fuse import runner
-        runner._SECONDS_OF_A_LONG_TRIAL *= 100  # A busy machine must not make a trial count as long.
         def f(x=1.0, seed=0):
             return {"y": jax.lax.fori_loop(0, seed + 1, lambda _, y: y * x, jax.numpy.ones(3))}
     """
-    project.write("job.py", job)
+    project.write_job_to_fuse("job.py", job)
     monkeypatch.setenv("XLA_FLAGS", "--xla_force_host_platform_device_count=4")
     space = launcher.grid(x=[0.5, 1.5, 2.5, 3.5], seed=range(3))
     runs = launcher.sweep("job.py:f", space, fuse=True, workers=2)
     for run in runs:
         np.testing.assert_allclose(run.results["y"], [run.hparams["f.x"] ** (run.hparams["seed"] + 1)] * 3)
-    found = [json.loads((run.dir / "run.json").read_text()) for run in runs]
-    fused = [record for record in found if record["fused"]]
-    assert len(found) == 12 and len(fused) >= 8
-    assert len({record["pid"] for record in fused}) == 2
-    assert all(len(record["devices"]) == 4 for record in fused)
+    fused = [record(run) for run in runs if record(run)["fused"]]
+    assert len(runs) == 12 and len(fused) >= 8
+    assert len({each["pid"] for each in fused}) == 2
+    assert all(len(each["devices"]) == 4 for each in fused)
 
 
 def test_a_job_that_dies_when_traced_or_has_nothing_to_gain_runs_the_ordinary_way(project):

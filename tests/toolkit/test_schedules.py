@@ -1,4 +1,3 @@
-import json
 import re
 
 import jax
@@ -128,8 +127,8 @@ def test_optax_takes_them_as_learning_rates(schedule, rates):
     assert (-updates).tolist() == rates
 
 
-def test_under_fuse_they_give_and_refuse_what_they_do_in_an_ordinary_run(project):
-    project.write(
+def test_under_fuse_they_give_and_refuse_what_they_do_in_an_ordinary_run(project, record):
+    project.write_job_to_fuse(
         "job.py",
         """
         import jax.numpy as jnp
@@ -166,11 +165,11 @@ def test_under_fuse_they_give_and_refuse_what_they_do_in_an_ordinary_run(project
         assert run.results["plain"].tolist() == [last, beta.at(1)]
         np.testing.assert_allclose(run.results["lr"], list(map(lr, range(4))), rtol=1e-6)
         np.testing.assert_allclose(run.results["beta"], list(map(beta, range(4))), rtol=1e-6)
-    records = [json.loads((run.dir / "run.json").read_text()) for run in runs]
-    assert sum(record["fused"] for record in records[:4]) == 3  # The fourth is the check.
-    for record, message in zip(records[4:], bad.values(), strict=True):
-        assert record["status"] == "failed"
-        assert message in str(record["error"])
+    records = [record(run) for run in runs]
+    assert sum(each["fused"] for each in records[:4]) == 3  # The fourth is the check.
+    for each, message in zip(records[4:], bad.values(), strict=True):
+        assert each["status"] == "failed"
+        assert message in str(each["error"])
 
 
 def test_gin_knows_them_once_a_file_imports_the_toolkit_and_jax_stays_unloaded(project):
