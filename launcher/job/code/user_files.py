@@ -1,4 +1,4 @@
-"""Which files are the user's own, and text that stands for code which has no file."""
+"""Tells the user's files from libraries', and describes a notebook's code, which has no file, as text."""
 
 import dataclasses
 import enum
@@ -11,9 +11,10 @@ from pathlib import Path
 from types import CodeType, ModuleType, SimpleNamespace
 from typing import Any
 
+import launcher
 from launcher.runs.code import digest
 
-PACKAGE = os.path.dirname(os.path.dirname(os.path.realpath(__file__))) + os.sep
+PACKAGE = os.path.dirname(os.path.realpath(launcher.__file__)) + os.sep
 CACHE_TYPE = type(functools.cache(print))
 _NOT_USERS = (PACKAGE, os.path.realpath(sysconfig.get_path("stdlib")) + os.sep)
 
