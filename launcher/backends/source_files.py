@@ -1,4 +1,4 @@
-"""The user's Python files as they are at launch: those that the job has imported, and those that it may."""
+"""The user's Python files as they are at launch: those that the job has imported, and those that it may later."""
 
 import os
 import sys
@@ -22,7 +22,7 @@ _NOT_CODE_MARKS = ("pyvenv.cfg", "conda-meta", HIDDEN, RECORD)
 
 @dataclass(frozen=True)
 class SourceFiles:
-    """All paths are absolute and free of symbolic links, but for the last part of a key of `links`."""
+    """All paths are absolute and resolved. In a key of `links`, only the last part is a symbolic link."""
 
     files: dict[str, bytes] = field(default_factory=dict)
     links: dict[str, str] = field(default_factory=dict)
@@ -46,7 +46,7 @@ def _top_package(name: str, file: str) -> Path | None:
 
 
 def _entries(folder: str) -> Iterator[os.DirEntry[str]]:
-    """Leaves off early in a folder of data."""
+    """The entries of `folder`. Stops early in a large folder without code."""
     has_code = False
     try:
         with os.scandir(folder) as entries:

@@ -40,11 +40,11 @@ def check_program(
             if not difference(ordinary, result, nudged):
                 return is_repeatable()
         on_step()
-        # This vouches for the trace, and not for what `vmap` makes of it.
+        # This checks the trace, and says nothing of the program that `vmap` makes of it.
         return not program.is_vectorised and not difference(ordinary, stored(program.step_by_step(member)))
 
     def is_repeatable() -> bool:
-        """Chaos would also excuse a key from the clock, which all fused trials would then share."""
+        """Whether a second trace agrees. Without this, a chaotic job with a key from the clock would pass."""
         on_step()
         with trace_again() as other:
             if other.error or other.ledger.members != trace.ledger.members:

@@ -14,7 +14,7 @@ from launcher.storage.results.write import leaves
 TOLERANCE = 1e-4
 TOLERANCE_IN_64_BITS = 1e-9
 NUDGES = (1, -2, 3, -4)
-"""In units in the last place of the swept floats. What so little changes, another order of rounding can too."""
+"""Moves of the swept floats, in units in the last place. They show how far rounding alone can move a result."""
 _TIMES_THE_NUDGES = 4
 
 Stored = dict[str, Leaf | None]
@@ -67,7 +67,7 @@ def _is_close(ordinary: Leaf, fused: Leaf, nudged: Iterable[Leaf]) -> bool:
 
 
 def python_difference(ordinary: Stored, python_part: Stored) -> str | None:
-    """What no program computed has no rounding to excuse it. Two readings of the clock are close, but not equal."""
+    """Values that Python computed must be equal exactly. A tolerance would pass two readings of the clock."""
     for path, got in python_part.items():
         wanted = ordinary.get(path)
         if not (wanted and got and _form(wanted) == _form(got) and wanted.dtype.kind in "fc"):

@@ -161,7 +161,7 @@ class _FusedRunner:
             return False
         workers = round(self._task.workers * len(members) / len(self._task.trials))
         count = max(min(workers, len(members) // _LEAST_PER_WORKER), 1)
-        # Dealt out like cards, since cost often grows along a swept axis.
+        # Interleaved, since cost often grows along a swept axis.
         shares = ([indices[member] for member in members[start::count]] for start in range(1, count))
         self._return(shares, workers=1, compile_first=True)
         members = members[::count]

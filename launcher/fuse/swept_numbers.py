@@ -108,7 +108,7 @@ class Ledger:
         return values[self.members[0]]
 
     def apply(self, function: Callable[..., Any], *operands: Any) -> tuple[dict[int, Any], frozenset[Slot]]:
-        """Calls `function` for each trial. Those stay for which it returns or raises what type the first's does."""
+        """Calls `function` for each trial. Drops trials whose result or exception type differs from the first's."""
         columns = [self.columns.get(id(operand)) for operand in operands]
         slots = frozenset(slot for column in columns if column for slot in column.slots)
         values: dict[int, Any] = {}

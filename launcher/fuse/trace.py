@@ -42,7 +42,7 @@ class NeedsExactText(Obstacle):
 
 @dataclass
 class Trace:
-    """What a try has left. Without an `error` it is the job, for the ledger's members, as a program."""
+    """The outcome of tracing the job once. Without an `error`, `jaxpr` computes the trials in `ledger.members`."""
 
     ledger: Ledger
     error: BaseException | None = None

@@ -57,7 +57,7 @@ class Attempt:
         self.has_abandoned = False
         """Whether work that the job started in the background was left running."""
         self.shared_folder = False
-        """Whether the job has been given the folder, and so may have used the launcher's names in it."""
+        """Whether the job has asked for its folder, and so may have written files with the launcher's names."""
         setup = session.setup
         job = {
             name: value
@@ -95,7 +95,7 @@ class Attempt:
         trial: Trial | None = None,
         **fields: Any,
     ) -> "Attempt":
-        """Takes the folder and records the run as running. Without a `trial`, any earlier attempt gives way."""
+        """Locks the folder and records the run as running. Without a `trial`, it replaces even a finished attempt."""
         path = session.output_dir / plan.id
         lock = try_lock(path / folder.LOCK)
         if lock is None:
@@ -118,7 +118,7 @@ class Attempt:
             attempt.note_process()
             write_record(path, attempt.record)
             write_bytes(path / folder.CONFIG, _encoded(attempt._config))
-            if attempt._reserve:  # Given back at the end, so that a full disk still has room for the record.
+            if attempt._reserve:  # Deleted at the end, so that a full disk still has room for the record.
                 attempt._reserve.write_bytes(_RESERVE)
         except BaseException:
             lock.release()
@@ -151,11 +151,16 @@ class Attempt:
         with contextlib.suppress(OSError):  # No reason to lose a result; the next run tries again.
             code.keep(self.session.output_dir)
 
-    def note_abandoned(self, names: list[str]) -> None:
-        self.has_abandoned = bool(names)
+    def note_background(self, abandoned: list[str], failures: list[BaseException]) -> None:
+        self.has_abandoned = bool(abandoned)
+        self._remarks += [
+            f"Work that the job left in the background failed with {type(error).__name__}: {error}. "
+            f"Anything that it was saving is lost. See {self.folder / folder.LOG}"
+            for error in failures
+        ]
         self._remarks += [
             f"The run did not wait for {name}, which the job left running. Anything that it was saving may be lost."
-            for name in names
+            for name in abandoned
         ]
 
     def note_usage(self, usage: Usage, *, returned: bool) -> None:
@@ -211,7 +216,7 @@ class Attempt:
 
     @property
     def breaks_strictness(self) -> bool:
-        """What a resumed job did not use, its earlier attempt may have."""
+        """Whether `--strict` fails the run. A resumed job is excused: its first attempt may have used the binding."""
         return bool(self.record["unused"]) and self.session.setup.strict and not self.resumes
 
     def remarks(self) -> list[str]:

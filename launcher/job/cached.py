@@ -10,6 +10,7 @@ import hashlib
 import inspect
 import io
 import pickle
+import random
 import sys
 import threading
 from collections import OrderedDict
@@ -118,6 +119,8 @@ class _ValuePickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if _is_tracer(value):
             raise TypeError("it holds a traced array")
+        if type(value) is getattr(sys.modules.get("jax"), "Ref", None):
+            raise TypeError("it holds a jax.Ref, which a trial could change")
         if _is_numpy_array(value) or _is_jax_array(value):
             self.arrays.append(value)
             return _stand_in, (len(self.arrays) - 1,)
@@ -179,8 +182,17 @@ def _key(name: str, function: Callable[..., Any], arguments: Any) -> bytes:
     return digest.digest()
 
 
+def _generator_states(function: Callable[..., Any]) -> dict[str, bytes]:
+    """Of the libraries' generators, and of those among the globals of the function's module."""
+    states = {f"of {library}": state for library, state in generator_states().items()}
+    for name, value in list(getattr(inspect.unwrap(function), "__globals__", {}).items()):
+        if type(value) in (np.random.Generator, np.random.RandomState, random.Random):
+            states[name] = pickle.dumps(value)
+    return states
+
+
 @contextlib.contextmanager
-def _independent_of_the_run(name: str) -> Iterator[None]:
+def _independent_of_the_run(name: str, function: Callable[..., Any]) -> Iterator[None]:
     """Refuses what the key does not cover, also if the function catches the error."""
     others, errors = set(threading.enumerate()) - {threading.current_thread()}, []
 
@@ -202,7 +214,7 @@ def _independent_of_the_run(name: str) -> Iterator[None]:
             "Pass what it needs as an argument, or use the run outside it.",
         )
 
-    states, jax = generator_states(), sys.modules.get("jax")
+    states, jax = _generator_states(function), sys.modules.get("jax")
     # Called while JAX traces, it must still make real arrays.
     with (
         watching_reads(on_read),
@@ -212,10 +224,10 @@ def _independent_of_the_run(name: str) -> Iterator[None]:
         yield
     if errors:
         raise errors[0]
-    for generator, state in generator_states().items():
+    for generator, state in _generator_states(function).items():
         if states.get(generator, state) != state:
             refuse(
-                f"seed or draw from the global generator of {generator}: later trials would skip that",
+                f"seed or draw from the global generator {generator}: later trials would skip that",
                 "Pass a seed as an argument, and draw from np.random.default_rng(seed) or jax.random.key(seed).",
             )
 
@@ -238,8 +250,13 @@ def _call(function: Callable[..., T], name: str, arguments: tuple[Any, ...], key
     entry = _entries.get(key)
     # The job may have donated an array.
     if entry is None or any(not isinstance(each, np.ndarray) and each.is_deleted() for each in entry.arrays):
-        with _independent_of_the_run(name):
+        with _independent_of_the_run(name, function):
             entry = _entry_for(name, function(*arguments, **keywords))
+        if _key(name, function, given) != key:
+            raise UsageError(
+                f"{name} is @launcher.cached, so it must not change its arguments or what it captures: later trials "
+                "would skip that. Return what it finds, and pass a seed in place of a generator."
+            )
         if entry.size > MOST_BYTES:
             warn(
                 f"{name} returned more than half of this machine's memory, so @launcher.cached does not keep it."

@@ -23,7 +23,7 @@ _listeners: list[Callable[[str], None]] = []
 
 @dataclass
 class RunContext:
-    """What stands behind `current_run()` for the length of one job."""
+    """The run that `current_run()` gives access to while one job is called."""
 
     dir: Path | None
     seed: Any
@@ -135,5 +135,5 @@ def _refuse(attribute: str) -> None:
 
 
 def importing() -> contextlib.AbstractContextManager[None]:
-    """While the launcher imports a job, the stand-ins of a program that runs alone would mislead every trial."""
+    """Refuses `current_run()` while the job is imported: a key or folder taken then would belong to no run."""
     return running(RunContext(None, 0, Journal(None), on_use=_refuse))

@@ -30,7 +30,7 @@ class Ending:
 
 
 def _wait_for(result: Any) -> None:
-    """JAX computes in the background: until it is done the job can still fail, or be interrupted."""
+    """Waits for the arrays of `result`. Until JAX has computed them, the job can still fail or be interrupted."""
     if (jax := sys.modules.get("jax")) is None:
         return
     try:
@@ -47,14 +47,25 @@ def _say(text: str) -> None:
         print(text, file=sys.stderr, flush=True)
 
 
-def _call(attempt: Attempt, terminal: TextIO | None, guard: Guard) -> tuple[Any, BaseException | None]:
-    """What the job returns, and what went wrong afterwards with the work that it left in the background."""
-    configuration = attempt.plan.configuration
+def _call(attempt: Attempt, terminal: TextIO | None, guard: Guard, on_wait: Callable[[str], None]) -> Any:
+    configuration, sources = attempt.plan.configuration, attempt.session.sources
 
     def on_use(attribute: str) -> None:
         attempt.shared_folder |= attribute in ("dir", "checkpoints")
 
-    journal, background = Journal(attempt.folder), BackgroundWork(attempt.session.sources.runs_in)
+    def say_waiting(text: str) -> None:
+        _say(text)
+        on_wait(text)
+
+    def finish_background() -> None:
+        # An interrupt ends the wait and not the save. The caller finds it in `signals.received`.
+        with contextlib.suppress(signals.Interrupted), signals.held(False):
+            background.wait(say_waiting)
+        for failure in background.failures:
+            _say(tracebacks.formatted(failure).rstrip())
+        attempt.note_background(background.abandoned, background.failures)
+
+    journal, background = Journal(attempt.folder), BackgroundWork(sources.owns, sources.runs_in)
     context = RunContext(attempt.folder, configuration.seed, journal, terminal, on_use)
     usage, returned = Usage(), False
     try:
@@ -65,39 +76,28 @@ def _call(attempt: Attempt, terminal: TextIO | None, guard: Guard) -> tuple[Any,
                     result = attempt.session.function()
                     _wait_for(result)
             except (Exception, SystemExit):
-                _finish(background)  # The next attempt can go on from a checkpoint that is still on its way.
+                finish_background()  # The next attempt can go on from a checkpoint that is still on its way.
                 raise
-            failure = _finish(background)
+            finish_background()
         returned = True
     finally:
-        attempt.note_abandoned(background.abandoned)
         with attempt.tolerating(folder.METRICS):
             attempt.record["metrics"].update(journal.close())
         with attempt.tolerating(folder.OPERATIVE_CONFIG):
             attempt.note_usage(usage, returned=returned)
             attempt.note_process()
-    return result, failure
+    return result
 
 
-def _finish(background: BackgroundWork) -> BaseException | None:
-    try:
-        with signals.held(False):
-            return background.wait(_say)
-    except KeyboardInterrupt as interrupt:
-        return interrupt
-
-
-def _call_and_save(
-    attempt: Attempt, terminal: TextIO | None, guard: Guard, on_result: Callable[[Any], None]
+def _save(
+    attempt: Attempt, call: Callable[[], Any], on_result: Callable[[Any], None]
 ) -> BaseException | None:
+    """Saves what `call` returns. Gives the exception that ends the attempt, if any."""
     try:
-        result, failure = _call(attempt, terminal, guard)
+        result = call()
         # A job may catch the interrupt and return what it has. That is kept, but it is not a finished run.
         cut_short = signals.received()
         attempt.save(result)
-        if isinstance(failure, Exception):
-            _say("The job's results are saved, but what it left running in the background has failed:")
-            raise failure
         on_result(result)
     except NeedsNewProcess as reason:
         _say(f"This trial starts again in a new process, because {reason}.")
@@ -107,7 +107,7 @@ def _call_and_save(
         return tracebacks.original(error)
     for remark in attempt.remarks():
         _say(remark)
-    return signals.Interrupted(cut_short) if cut_short else failure
+    return signals.Interrupted(cut_short) if cut_short else None
 
 
 def execute(
@@ -115,12 +115,14 @@ def execute(
     *,
     echo: bool,
     guard: Guard = contextlib.nullcontext,
+    on_wait: Callable[[str], None] = lambda text: None,
     on_failure: Callable[[BaseException], None] = lambda error: None,
     on_result: Callable[[Any], None] = lambda result: None,
 ) -> Ending:
     """Runs the job of a begun attempt, and ends the attempt. The caller holds signals back meanwhile.
 
     `guard` goes around the call of the job.
+    `on_wait` gets a message when work that the job left in the background takes long.
     `on_failure` sees the job's exception while the arrays of its frames are still alive, for a debugger.
     `on_result` sees what the job returned, once it is saved.
     """
@@ -129,7 +131,7 @@ def execute(
     try:
         with job_buffers(lambda: attempt.session.sources.modules().values()) as buffers:
             with captured(attempt.folder / folder.LOG, echo=echo) as terminal:
-                error = _call_and_save(attempt, terminal, guard, on_result)
+                error = _save(attempt, lambda: _call(attempt, terminal, guard, on_wait), on_result)
             if error is None:
                 attempt.record["held_bytes"] = buffers.spare_held()
             record = attempt.end(KeyboardInterrupt() if isinstance(error, NeedsNewProcess) else error)

@@ -7,6 +7,7 @@ its modules and configurables, and steps aside for the later ones.
 import contextlib
 import gc
 import inspect
+import logging
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -96,6 +97,10 @@ def _new_import(setup: Setup, job: Job, warn: Warn) -> Iterator[Session]:
         nonlocal first
         first = first or code.loaded()
 
+    for name in (
+        earlier.last.modules if earlier else ()
+    ):  # Or `logging.config` would disable them, as existing ones.
+        logging.root.manager.loggerDict.pop(name, None)
     code = UserCode()
     with code.installed():
         try:
@@ -120,7 +125,11 @@ def _programs_import(setup: Setup, warn: Warn, function: Callable[..., Any] | No
         try:
             yield load_session(setup, warn, code, function)
         finally:
-            code.unload()
+            # The function's globals stay, and may note that it has set up its logger.
+            named = {
+                key: pair for key, pair in code.unload().changes.get("loggers", {}).items() if key[0].parent
+            }
+            code.put_back(Unloaded({}, {"loggers": named}, []))
 
 
 @contextlib.contextmanager

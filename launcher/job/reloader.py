@@ -13,7 +13,7 @@ import time
 import traceback
 from collections.abc import Iterator
 from dataclasses import replace
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any
 
 import psutil
@@ -27,7 +27,7 @@ from launcher.job import cached
 from launcher.job.code.provenance import device_variables, is_device_variable
 from launcher.job.code.user_code import Unloaded, UserCode, library_patch
 from launcher.job.process.patching import replaced
-from launcher.job.process.state import ABSENT, Changes
+from launcher.job.process.state import ABSENT, Changes, forget_unheld_loggers
 from launcher.job.session import Session, load_session
 from launcher.runs.spec import Setup
 
@@ -83,7 +83,7 @@ def _release(unloaded: Unloaded) -> None:
                 with contextlib.suppress(Exception):
                     handler.close()
     for module in reversed(unloaded.modules.values()):
-        namespace = vars(module)
+        namespace = vars(module) if type(module) is ModuleType else {}
         while namespace:  # The last first, so that a `__del__` still finds the imports above it.
             namespace.popitem()
         namespace[_DROPPED] = True
@@ -107,6 +107,7 @@ class Reloader:
         self._imported: set[str] = set()
         self._read_by_libraries: set[str] = set()
         self._threads: set[threading.Thread] = set()
+        self._held_loggers: set[str] = set()
         self._has_unloaded = False
         self._refusal: NeedsNewProcess | None = None
         self.import_seconds = 0.0
@@ -324,7 +325,10 @@ class Reloader:
             del unloaded
             registry.clear_caches()
             cached.end_run()
+            if equinox := sys.modules.get("equinox"):  # `filter_jit` keeps every function and its constants.
+                equinox.clear_caches()
             gc.collect()
+            forget_unheld_loggers(self._held_loggers)
             gc.freeze()  # So that the next collection walks only what the next trial makes.
         if self.obstacle:
             self._session, self._has_run = None, False

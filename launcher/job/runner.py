@@ -58,8 +58,8 @@ class TrialRunner:
 
     @property
     def is_spent(self) -> bool:
-        """Whether this process must be replaced before the next trial."""
-        return self._is_spent or bool(self.job.obstacle)
+        """Whether this process must be replaced before the next trial. The job's import may be a reason too."""
+        return self._is_spent
 
     def retire(self) -> None:
         self._is_spent = True
@@ -116,7 +116,11 @@ class TrialRunner:
         if pyplot := sys.modules.get("matplotlib.pyplot"):
             pyplot.close("all")
         self.job.unload()
-        self._is_spent |= self._growth.is_excessive()
+        if not self.job.obstacle and self._growth.is_excessive():
+            self.retire()
+            self.say(
+                "A worker is replaced when its memory has grown. A library keeps something of each trial."
+            )
         self._trial_seconds += time.monotonic() - start
         least = max(_LEAST_SECONDS_OF_SLOW_IMPORTS, _LEAST_SHARE_OF_SLOW_IMPORTS * self._trial_seconds)
         if self.job.import_seconds > least:
@@ -131,7 +135,9 @@ class TrialRunner:
         if (attempt := self.begin(trial, plan)) is None:
             return False
         try:
-            outcome = execute(attempt, echo=False, guard=self.job.running, on_result=on_result)
+            outcome = execute(
+                attempt, echo=False, guard=self.job.running, on_wait=self.say, on_result=on_result
+            )
         except OSError as error:
             self.send(Finished(trial, "failed", trial.replaces, f"its record cannot be written: {error}"))
             return True

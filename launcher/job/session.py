@@ -1,4 +1,4 @@
-"""A job loaded into this process, with the configuration that its runs share."""
+"""One import of a job: its function, its base configuration, and the id that each point gets."""
 
 import functools
 import inspect
@@ -40,7 +40,7 @@ class Plan:
 @dataclass(frozen=True, eq=False)
 class Session:
     setup: Setup
-    """With the job located and the Gin files read, so that any other process starts from the same."""
+    """With the job located and the Gin files read."""
     job: Job
     function: Callable[..., Any]
     """Takes its arguments from Gin."""
@@ -126,7 +126,8 @@ def _base_configuration(setup: Setup, job: Job, selector: str, warn: Warn) -> tu
         statements += reader.file(file)
     for text in setup.gin_bindings:
         statements += reader.text(text, "--gin_param")
-    # Last, since a module that a file imports may bind too; but beneath everything that was asked for.
+    # The program's own bindings are read last, since a module that a Gin file imports may add to them. They have the
+    # lowest precedence.
     ambient = [*ambient_statements(), *reader.text(setup.ambient, "the program's own Gin calls")]
     configuration = Configuration(Resolver(names, warn), {}, tuple(reader.imports))
     configuration = configuration.with_statements([*ambient, *statements])
@@ -165,7 +166,7 @@ def load_session(
     _check_signature(job, selector)
     with registry.redefinable():
         base, reader = _base_configuration(setup, job, selector, warn)
-    sources.code()  # Now, before a long run gives time for an edit.
+    sources.code()  # Read the sources now, before the user can edit them.
     launch = setup.launch if "git" in setup.launch else {**setup.launch, "git": git_state(job.root)}
     modules = {name: file for name, module in sources.modules().items() if (file := module_file(module))}
     settled = replace(setup, job=job, gin_texts=reader.texts, modules=modules, launch=launch)

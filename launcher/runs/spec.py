@@ -88,7 +88,7 @@ class Trial:
     id: str
     point: Mapping[str, Any]
     replaces: str | None = None
-    """The ended attempt that this one is to replace. If another has ended since, someone else did the work."""
+    """The ended attempt that this one is to replace. If the folder has a later one, another sweep ran the trial."""
     resume: bool = True
     """Whether an unfinished attempt's checkpoints are taken over."""
 

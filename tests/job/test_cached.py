@@ -125,6 +125,7 @@ def test_arrays_cannot_be_changed_through_the_result_or_the_original():
 
 
 ORIGINAL = np.zeros(4)
+GENERATOR = np.random.default_rng(0)
 
 
 def test_a_donated_array_is_made_again_and_one_made_under_jit_is_real():
@@ -161,6 +162,9 @@ def in_a_pool():
         (lambda: launcher.current_run().key, r"current_run\(\).key.*as an argument"),
         (lambda: np.random.rand(), "generator of NumPy.*default_rng"),
         (lambda: random.seed(5), "generator of random"),
+        (lambda: GENERATOR.normal(), "the global generator GENERATOR"),
+        (lambda rng=np.random.default_rng(0): rng.normal(), "must not change its arguments"),  # noqa: B008
+        (lambda: jax.new_ref(jnp.ones(1)), "jax.Ref"),
         (lambda: iter(x for x in "a"), "cannot keep what .* returned.*iterators outside"),
     ],
 )

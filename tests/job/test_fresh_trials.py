@@ -103,6 +103,29 @@ PLAIN = {
             logging.set_verbosity(before := logging.get_verbosity() + 1)
             return [STEPS.value, before]
     """,
+    "logging_config": """
+        import logging.config
+        logging.config.dictConfig({"version": 1})
+        log = logging.getLogger("application.part")
+        def f(x): log.error("enabled")
+    """,
+    "object_as_module": """
+        import sys
+        class Counter:
+            count = 0
+            def f(self, x):
+                self.count += 1
+                return self.count
+        sys.modules[__name__] = Counter()
+    """,
+    "number_settings": """
+        import decimal, numpy as np
+        def f(x):
+            seen = [np.random.rand(), decimal.getcontext().prec]
+            np.random.set_bit_generator(np.random.PCG64(x))
+            decimal.getcontext().prec = 5
+            return seen
+    """,
     "loggers": """
         import logging, launcher, sys
         log = logging.getLogger("named")
@@ -330,7 +353,7 @@ def test_a_default_that_the_job_changes_is_recorded_as_it_was(project):
 
 
 @pytest.mark.parametrize("isolate", [False, True])
-def test_editing_and_deleting_files_changes_no_trial(project, isolate):
+def test_editing_and_deleting_files_changes_no_trial(project, capsys, isolate):
     job = """
         import pathlib, shutil, helper
         def f(x):
@@ -352,6 +375,7 @@ def test_editing_and_deleting_files_changes_no_trial(project, isolate):
         "job.py:f", grid={"x": range(3)}, gin_files="c.gin", workers=1, isolate=isolate
     )
     assert second.results["value"] == 1111
+    assert capsys.readouterr().err.count("late.py has changed since the sweep began") == 1
     assert 'assert x == 1, "as launched"' in (third.dir / "log.txt").read_text()
     sources = second.dir.parent / ".launcher/sources" / second._record["code"]["fingerprint"]
     assert (sources / "late.py").read_text() == "A = 10"
@@ -375,7 +399,7 @@ def test_a_module_that_the_job_writes_is_imported_as_it_is_and_named(project, ca
 
 def test_the_data_of_earlier_imports_is_freed(project):
     job = """
-        import gin, jax, numpy as np, psutil
+        import equinox, gin, jax, numpy as np, psutil
         DATA, ON_DEVICE = np.ones(2**21), jax.numpy.ones(2**22)
 
         @jax.tree_util.register_pytree_node_class
@@ -393,7 +417,7 @@ def test_the_data_of_earlier_imports_is_freed(project):
         def step(node): return ON_DEVICE[0] + jax.numpy.asarray(DATA)[0]
 
         def f(x, default=np.ones(2**21)):
-            Holder(), step(Node())
+            Holder(), step(Node()), equinox.filter_jit(lambda i: ON_DEVICE[i])(np.array(0))
             return {"mib": psutil.Process().memory_info().rss / 2**20}
     """
     project.write("job.py", job)

@@ -105,6 +105,15 @@ LASTING = {
         "123",
         "did not wait for the thread c",
     ),
+    "timer": (
+        "",
+        "import threading\ndef f(x):\n    timer = threading.Timer(600, print)\n"
+        "    timer.name, timer.daemon = 't', True\n    timer.start()\n"
+        "    return sum(thread.name == 't' for thread in threading.enumerate())",
+        [1, 1, 1],
+        "123",
+        "did not wait for the thread t",
+    ),
     "exit handler": (
         "",
         "import atexit\nMARK = 'e'\natexit.register(lambda: open('calls', 'a').write(MARK))\ndef f(x): return x",
@@ -188,12 +197,13 @@ SAVING = """
 """
 
 
-def test_a_save_in_the_background_lands_before_the_run_is_done_or_fails_it(project):
+def test_a_save_in_the_background_lands_before_the_run_is_done_or_its_failure_is_shown(project, capsys):
     project.write("job.py", SAVING)
     runs = launcher.sweep(
         "job.py:f", grid={"how": ["thread", "pool", "process"], "fails": [False, True]}, workers=1
     )
-    assert [run.status for run in runs] == ["done", "failed"] * 3
+    assert [run.status for run in runs] == ["done"] * 6
+    assert capsys.readouterr().err.count("left in the background failed with") == 3
     assert [(run.dir / "saved").read_text() for run in runs[::2]] == ["running"] * 3
     for run in runs[1::2]:
         assert "the disk is full" in (run.dir / "log.txt").read_text() and run.results["value"] == 1
@@ -219,11 +229,37 @@ def test_a_thread_that_never_ends_is_given_up_and_named(project, capsys):
         def f():
             stop = threading.main_thread().join
             threading.Thread(target=stop, name="idler").start()
+            threading.Thread(target=monitor, name="monitor").start()
+        def monitor():
+            while threading.main_thread().is_alive(): pass
     """
     project.write("job.py", job)
     [run] = launcher.sweep("job.py:f")
-    assert run.status == "done" and "did not wait for the thread idler" in capsys.readouterr().err
-    assert "Waiting for the thread idler" in (run.dir / "log.txt").read_text()
+    errors = capsys.readouterr().err
+    assert run.status == "done" and "did not wait for the thread idler" in errors
+    assert "Waiting for the thread idler" in errors and "monitor" not in errors
+
+
+def test_run_keeps_a_jobs_logger_working_from_call_to_call(project):
+    job = """
+        import logging.config
+        logging.config.dictConfig({"version": 1, "root": {"level": "INFO"}})
+        log, READY = logging.getLogger(__name__), []
+        def f(x):
+            if not READY:
+                READY.append(log.addHandler(logging.FileHandler("own.log")))
+            log.info(x)
+    """
+    project.write("job.py", job)
+    program = """
+        import launcher
+        for x in range(3): launcher.run("job.py:f", {"x": x})
+        import job
+        job.READY.clear()
+        for x in range(3, 6): launcher.run(job.f, {"x": x})
+    """
+    project.python("-c", textwrap.dedent(program))
+    assert Path("own.log").read_text().split() == list("012345")
 
 
 IN_PROCESS = """

@@ -30,7 +30,7 @@ from launcher.sweeps.options import SweepOptions
 
 _SECONDS_TO_CONNECT = 5
 _SECONDS_TO_RELEASE = 15
-_SECONDS_BETWEEN_CENSUSES = 0.5
+_SECONDS_BETWEEN_WORKER_UPDATES = 0.5
 _MOST_LOSSES = 3
 _INSTALL = "Install the same launcher, in the same Python environment, for the scheduler and every worker."
 
@@ -103,10 +103,10 @@ class DaskBackend(Backend):
         self._sent: dict[str, _Sent] = {}
         self._orphans: deque[Task] = deque()
         self._losses: Counter[str] = Counter()
-        """By trial, since one that finds a dying worker's lock is handed back, and comes again as a new task."""
+        """Lost workers, by trial and not by task: a trial that meets a dying worker's lock comes back in a new task."""
         self._events: list[Event] = []
         self._wake: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._counted = 0.0
+        self._updated = 0.0
         self._packed: Any = None
         self._connection = contextlib.ExitStack()
         self._client = self._connection.enter_context(_connected(options.scheduler))
@@ -119,7 +119,7 @@ class DaskBackend(Backend):
         )
         write_bytes(self._token, b"")
         self._client.subscribe_topic(host.topic(self._sweep), lambda event: self._wake.put(event[1]))
-        self._take_census()
+        self._update_workers()
         for problem in self._refused.values():
             raise UsageError(problem)
 
@@ -161,8 +161,8 @@ class DaskBackend(Backend):
                 news = self._wake.get_nowait()
         for address in [address for address, sent in self._sent.items() if sent.future.done()]:
             self._collect(address)
-        if time.monotonic() - self._counted > _SECONDS_BETWEEN_CENSUSES:
-            self._take_census()
+        if time.monotonic() - self._updated > _SECONDS_BETWEEN_WORKER_UPDATES:
+            self._update_workers()
         while self._orphans and len(self._sent) < self.size:
             self._send(_Sent(self._orphans.popleft()))
         events, self._events = self._events, []
@@ -178,7 +178,7 @@ class DaskBackend(Backend):
         future = self._sent[address].future
         try:
             events = None if future.cancelled() else future.result(timeout=_SECONDS_TO_CONNECT)
-        except TimeoutError:  # The result went with its worker, as the census will show.
+        except TimeoutError:  # The worker was lost with the result. `_update_workers` will notice.
             return
         except KilledWorker:
             events = None
@@ -188,7 +188,7 @@ class DaskBackend(Backend):
             raise OSError(f"the Dask worker {address} cannot run trials ({error!r}). {_INSTALL}") from None
         if events is None:
             self._lose(address)
-            self._take_census()
+            self._update_workers()
         else:
             sent = self._sent.pop(address)
             self._hear(sent, pickle.loads(events)[len(sent.heard) :])
@@ -197,7 +197,7 @@ class DaskBackend(Backend):
         sent = self._sent.pop(address)
         sent.future.cancel()
         if (trial := sent.afresh) and self._attempt_of(trial) != sent.attempt:
-            # It has had its fresh start, so the checkpoints are its own.
+            # The trial has begun afresh already, so the checkpoints are its own and it can resume.
             sent.task = replace(sent.task, trials=(replace(trial, resume=True),))
         task = sent.unsettled()
         self._losses.update(trial.id for trial in task.trials)
@@ -215,7 +215,7 @@ class DaskBackend(Backend):
             else:
                 self._events.append(Finished(trial, "killed", trial.replaces, cause))
 
-    def _take_census(self) -> None:
+    def _update_workers(self) -> None:
         try:
             if self._client.status != "running":
                 raise OSError
@@ -233,7 +233,7 @@ class DaskBackend(Backend):
             raise UsageError(self._refused[next(iter(present))])
         if not present:
             self._events.append(Notice("The Dask cluster has no workers. Waiting for one."))
-        self._counted = time.monotonic()
+        self._updated = time.monotonic()
 
     def _admit(self, addresses: list[str]) -> None:
         answers = self._client.run(

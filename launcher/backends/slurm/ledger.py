@@ -60,7 +60,7 @@ class Report:
         self._offset = 0
 
     def write(self, kind: str, **fields: Any) -> None:
-        # The break comes first as well, so that a line cut short by a kill does not spoil the next.
+        # A line break comes first as well, so that a line cut short by a kill does not spoil the next.
         with self._path.open("a", encoding="ascii") as file:
             file.write(f"\n{json.dumps({'kind': kind, **fields})}\n")
 

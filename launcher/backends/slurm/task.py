@@ -99,7 +99,7 @@ def _left(trials: Sequence[Trial], lines: list[dict[str, Any]], output_dir: Path
 
 
 def _saved(folder: Path) -> set[tuple[str, float]]:
-    """Stands for the checkpoints and other files that a job has written in its folder."""
+    """The paths and times of the checkpoints and other files that a job has written in its folder."""
     names = [name for name in list_names(folder) if name not in _WRITTEN_ANYWAY and not name.startswith(".")]
     paths = [
         path

@@ -1,4 +1,4 @@
-"""The owner's side of a worker process: feeds it, times it, and accounts for its death."""
+"""Controls one worker process from outside: sends it tasks, times its trials, and records them if it dies."""
 
 import multiprocessing.connection
 import os
@@ -193,7 +193,7 @@ class Worker:
         return self._record_lost_trials("killed", cause or describe_exit(status), output)
 
     def _record_lost_trials(self, status: str, cause: str | None, output: bytes) -> list[Event]:
-        """Settles the trials that the process took with it."""
+        """Records or returns the trials that the process had when it ended."""
         events: list[Event] = []
         for id in self._started:
             trial = self._open.pop(id)
@@ -246,7 +246,7 @@ def stop(workers: Iterable[Worker], *, hurry: bool) -> None:
     for worker, process in live:
         output = process.end()[1]
         worker._process, worker._leaving, worker.busy = None, None, False
-        worker._started = dict.fromkeys(worker._open, 0)  # Word of a start may not have been read yet.
+        worker._started = dict.fromkeys(worker._open, 0)  # Their `Started` may still be unread.
         recorders.append(
             threading.Thread(
                 target=worker._record_lost_trials, args=("interrupted", None, output), daemon=True

@@ -67,7 +67,7 @@ class Server:
         job = self.runner.job
         if job.obstacle:
             self.runner.say(f"A worker is replaced after its trial when {job.obstacle}.")
-        return Idle(self.runner.is_spent, job.is_hopeless)
+        return Idle(self.runner.is_spent or bool(job.obstacle), job.is_hopeless)
 
     def _load(self, setup: Setup) -> Loaded:
         self.runner.job.use(setup)
@@ -102,7 +102,7 @@ def main(descriptor: int, lifeline: int) -> None:
     faulthandler.enable()
     # Workers share the cache without a lock. One that meets a half-written entry compiles for itself.
     warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache entry")
-    connection = Connection(os.dup(descriptor))  # The owner takes the closing of the last copy for the exit.
+    connection = Connection(os.dup(descriptor))  # So that the socket closes only when the process exits.
     server = Server(connection)
     with signals.interruptible(), server.runner.job.installed():
         for request in _requests(connection):

@@ -23,7 +23,7 @@ from launcher.seeds import seed_generators
 
 
 class _EndOfDefinitions(BaseException):
-    """Ends the import of a script at the line where it would start to launch."""
+    """Ends the import of a script at its call of `launcher.run`, `sweep` or `main`."""
 
 
 _importing: list[Job] = []
@@ -116,6 +116,6 @@ def load(job: Job) -> tuple[Job, Callable[..., Any]]:
     home = sys.modules.get(getattr(inner, "__module__", ""))
     attribute = getattr(inner, "__qualname__", "")
     if not job.mirror and (file := module_file(home)) and lookup(home, attribute) is function:
-        # Other processes must still come in by the same door: its imports may register configurables.
+        # Only the name changes. Other processes import the module that was typed, which may register configurables.
         job = replace(job, name=job_in_file(file, attribute).name if home is not module else job.name)
     return job, function

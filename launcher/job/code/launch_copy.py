@@ -1,5 +1,6 @@
 """Lets a worker import the user's files as they were when the sweep was launched."""
 
+import contextlib
 import importlib.util
 import linecache
 import os
@@ -42,11 +43,17 @@ class LaunchCopy:
             self._real[path] = os.path.realpath(path)
         return self._real[path]
 
+    def _is_new(self, file: str) -> bool:
+        return self._taken is not None and self._taken < os.stat(file).st_mtime <= time.time()
+
     def read(self, file: str) -> bytes:
         if (real := self._real_path(file)) in self._texts:
+            with contextlib.suppress(OSError):
+                if self._is_new(file) and Path(file).read_bytes() != self._texts[real]:
+                    self._warn(f"{file} has changed since the sweep began. Its trials run it as it was then.")
             return self._texts[real]
         text = Path(file).read_bytes()
-        if self._taken is not None and self._taken < os.stat(file).st_mtime <= time.time():
+        if self._is_new(file):
             self._warn(f"{file} was written after the sweep began, and trials import it as it is now.")
         elif self._taken is not None:
             self._texts[real] = text

@@ -55,7 +55,7 @@ def project_root(file: Path) -> Path:
 
 
 def portable_place(file: str, root: str) -> str:
-    """`place`, but alike for a package under `src/` and for its installed copy."""
+    """The path of `file` in its project, the same for a package under `src/` and for its installed copy."""
     path = place(file, root)
     in_package = (
         path.startswith("src/") and (Path(root) / "src" / path.split("/")[1] / "__init__.py").exists()
@@ -163,7 +163,7 @@ def captured_values(function: Any) -> list[Any]:
 
 
 def _variant(function: Any) -> str:
-    """The part of a local function's name that stands for its code, if a lambda, and its fixed values."""
+    """A suffix for a local function's name: a hash of the constants that it captures and, for a lambda, its code."""
     parts = [describe_code(function.__code__)] if function.__name__ == "<lambda>" else []
     parts += [
         repr(value) if _is_frozen(value) else value.__qualname__
@@ -174,7 +174,7 @@ def _variant(function: Any) -> str:
 
 
 def _changeable(function: Any) -> str:
-    """Captured objects may change between calls, so they count as code: a change makes the results stale."""
+    """Text for the mutable objects that a function captures. It counts as code, so a change makes runs stale."""
     texts = (describe_data(value) for value in captured_values(function) if not _is_frozen(value))
     return "".join(f"# {text}\n" for text in texts if text)
 

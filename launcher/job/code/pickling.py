@@ -80,7 +80,7 @@ def portable(function: Callable[..., Any]) -> Job:
     for entry in entries:
         try:
             _dumps(entry.wrapped)
-        except Exception:  # It may have nothing to do with this job. If it has, binding it will say so.
+        except Exception:  # The job may not need this configurable. If it does, binding it gives an error.
             continue
         registrations.append((entry.wrapped, entry.name, _options(entry), entry.wrapped is entry.wrapper))
     # The text of a notebook's cells, for tracebacks.
@@ -101,7 +101,7 @@ def portable(function: Callable[..., Any]) -> Job:
 
 
 def unpack(shipped: bytes) -> Callable[..., Any]:
-    """The function that `portable` packed, in the launching process of this very sweep."""
+    """The function that `portable` packed. The pickle comes from this sweep's launcher, never from stored results."""
     modules, cells, payload = pickle.loads(shipped)
     linecache.cache.update(cells)
     seed_generators(0)  # As for any import of a job.

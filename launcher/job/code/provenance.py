@@ -1,4 +1,4 @@
-"""The record's account of where and with what a run was made."""
+"""The facts for a run's record: commit, host, packages, devices and JAX settings."""
 
 import enum
 import functools

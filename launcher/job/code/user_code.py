@@ -69,6 +69,8 @@ class UserCode:
         self._job: Job | None = None
         self._earlier: set[str] = set()
         """The modules from before `installed`, which stay whoever's they are."""
+        self._executed: set[str] = set()
+        """The user's modules by their import, since one may put any object in its place in `sys.modules`."""
         self._libraries: set[str] = set()
         self._extensions: set[str] = set()
         self._searched = 0, ""
@@ -141,6 +143,7 @@ class UserCode:
     def _import(self, module: ModuleType, file: str) -> contextlib.AbstractContextManager[Any]:
         name = getattr(module, "__name__", "")
         if self._renews(name) and self.is_own(name, file):
+            self._executed.add(name)
             if "__path__" in vars(module):
                 self._attach_extensions(module)
             return self._around_own(name)
@@ -186,7 +189,8 @@ class UserCode:
             new, self._found = list(sys.modules.keys() - self._libraries), {}
         for name in sorted(new):
             file = module_file(module := sys.modules.get(name))
-            if file.endswith(".py") and self.is_own(name, file) if file else _is_users_namespace(module):
+            is_own = file.endswith(".py") and self.is_own(name, file) if file else _is_users_namespace(module)
+            if is_own or (not file and name in self._executed):
                 self._found[name] = module
             else:
                 self._libraries.add(name)
@@ -274,9 +278,13 @@ def _is_users_namespace(module: Any) -> bool:
 
 def library_patch(own: Mapping[str, ModuleType]) -> str | None:
     """Names a function of the modules `own` that was put into a library. A new import would wrap it again."""
-    namespaces = {id(vars(module)) for module in own.values()}
+    namespaces = {id(getattr(module, "__dict__", None)) for module in own.values()}
     for name, module in list(sys.modules.items()):
-        if name in own or name in ("__main__", "builtins", "sys") or type(module) is not ModuleType:
+        if (
+            name in own
+            or name in ("__main__", "builtins", "sys", "warnings")
+            or type(module) is not ModuleType
+        ):
             continue
         spaces = {name: vars(module)}
         for attribute, value in list(vars(module).items()):

@@ -6,9 +6,11 @@ import multiprocessing.process
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing.process import BaseProcess
+from types import FrameType
 from typing import Any
 
 from launcher.job.process.patching import replaced
@@ -49,13 +51,18 @@ def _cpu_seconds(works: Iterable[Work]) -> float:
 class BackgroundWork:
     """What a job has started, and Python would wait for before it exits."""
 
-    def __init__(self, runs_users_code: Callable[[threading.Thread], bool]) -> None:
-        self._runs_users_code = runs_users_code
+    def __init__(
+        self, is_users: Callable[[FrameType], bool], runs_users_code: Callable[[threading.Thread], bool]
+    ) -> None:
+        self._is_users, self._runs_users_code = is_users, runs_users_code
+        self._users_daemons: weakref.WeakSet[Any] = weakref.WeakSet()
         self._others = set(threading.enumerate()) - {threading.current_thread()}
         self._started: set[Work] = set()
         self._most_started = 100
         self.abandoned: list[str] = []
         """After `wait`: the names of what is still running."""
+        self.failures: list[BaseException] = []
+        """After `wait`: what went wrong while it waited."""
 
     def _note(self, work: Work) -> None:
         if threading.current_thread() not in self._others:
@@ -71,6 +78,8 @@ class BackgroundWork:
             start(work)
             if not work.daemon and not sys._getframe(1).f_globals.get("__name__", "").startswith(_POOLS):
                 self._note(work)
+            elif work.daemon and self._is_users(sys._getframe(1)):
+                self._users_daemons.add(work)
 
         return start_and_note
 
@@ -90,9 +99,9 @@ class BackgroundWork:
                 stack.enter_context(replaced(pool, "submit", self._noting_submit(pool.submit)))
             yield
 
-    def wait(self, say: Callable[[str], None]) -> BaseException | None:
-        """Returns when all has ended or nothing happens any more, with the first failure that it saw."""
-        failures: list[BaseException] = []
+    def wait(self, say: Callable[[str], None]) -> None:
+        """Returns when all has ended, or nothing happens any more."""
+        failures, main = self.failures, threading.main_thread()
         awaited: set[Work] = set()
         show = threading.excepthook
 
@@ -102,7 +111,10 @@ class BackgroundWork:
             else:
                 show(event)
 
-        with replaced(threading, "excepthook", note_failure):
+        def is_main_alive() -> bool:  # A thread may be looping until the program ends.
+            return threading.current_thread() not in self._started
+
+        with replaced(threading, "excepthook", note_failure), replaced(main, "is_alive", is_main_alive):
             start = since = time.monotonic()
             used, said = None, False
             while running := [work for work in self._started.copy() if _is_running(work)]:
@@ -119,10 +131,12 @@ class BackgroundWork:
                     if 0 <= used - before < _LEAST_SHARE_OF_A_CORE * seconds:
                         break
         daemons = set(threading.enumerate()) - self._others - {threading.current_thread()}
-        self.abandoned = sorted({_name(work) for work in (*running, *filter(self._runs_users_code, daemons))})
+        for thread in daemons.intersection(self._users_daemons):
+            thread.join(0.05)  # A timer that was cancelled needs a moment.
+        own = (each for each in daemons if each in self._users_daemons or self._runs_users_code(each))
+        self.abandoned = sorted({_name(work) for work in (*running, *filter(_is_running, own))})
         for work in awaited.difference(running):
             if isinstance(work, Future) and not work.cancelled() and (error := work.exception()):
                 failures.append(error)
             elif isinstance(work, BaseProcess) and getattr(work, "_popen", None) and work.exitcode:
                 failures.append(ChildProcessError(f"{_name(work)} ended with status {work.exitcode}"))
-        return failures[0] if failures else None

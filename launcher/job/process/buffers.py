@@ -67,7 +67,7 @@ class JobBuffers:
         self._abandoned: BufferIdSet | None = None
 
     def spare_held(self) -> int:
-        """Spares the new arrays that modules, caches or the caller still hold, and returns their bytes."""
+        """Keeps the new arrays that modules, caches or the caller still hold from deletion, and returns their bytes."""
         _finish_effects()
         abandoned = self._find_abandoned()
         self._abandoned = _snapshot(only=abandoned)
@@ -82,7 +82,7 @@ class JobBuffers:
     def _find_abandoned(self) -> set[int]:
         """Frees new arrays that are garbage, and returns the ids of those that only tracebacks hold.
 
-        Each step is dearer than the one before, and most jobs need none of them.
+        Each step is slower than the one before, and most jobs need none of them.
         """
         if not _new_ids(self._before):
             return set()
@@ -184,7 +184,7 @@ def _delete(ids: set[int]) -> None:
     live = internals.live_arrays()
     in_use = set(_memory_of(array for array in live if id(array) not in ids))
     doomed = [(array, _memory_of([array])) for array in live if id(array) in ids]
-    # A sharded array that stays for the sake of one shard needs the others too, and so spares their aliases.
+    # If one shard of an array must stay, the whole array does, and so do the aliases of its other shards.
     while shared := [memory for _, memory in doomed if not in_use.isdisjoint(memory)]:
         doomed = [(array, memory) for array, memory in doomed if in_use.isdisjoint(memory)]
         in_use.update(*shared)

@@ -42,7 +42,7 @@ def _descriptors(stdout: int, stderr: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _through_tee(log: Path, tee: str) -> Iterator[None]:
-    """Separate processes copy the output, so that a crash's last words and a blocked job's are kept."""
+    """Copies the output with `tee` processes, which still deliver it when the job crashes or blocks."""
     _flush()
     copiers = [
         subprocess.Popen(
@@ -82,7 +82,7 @@ class _Copying:
 
 @contextlib.contextmanager
 def _uploaded_from_stdout(log: Path) -> Iterator[None]:
-    """A worker's output goes to a file of its owner's, who can still upload it if the worker is killed."""
+    """For a log on an object store. A worker's stdout is a file that its owner can upload if the worker is killed."""
     _flush()
     os.ftruncate(1, 0)
     os.lseek(1, 0, os.SEEK_SET)

@@ -9,7 +9,7 @@ from itertools import islice
 from types import FrameType, ModuleType, TracebackType
 from typing import Any
 
-# Both searches stay right when they are cut short: they only explain fewer objects.
+# A search that reaches its limit finds fewer objects, and never a wrong one.
 _MODULE_SEARCH_LIMIT = 10_000
 _TRACEBACK_SEARCH_LIMIT = 200_000
 
@@ -55,7 +55,7 @@ def held_by_modules(ids: set[int], modules: Iterable[ModuleType]) -> set[int]:
 def held_only_by_tracebacks(ids: set[int]) -> set[int]:
     """Those of `ids` that would be freed if every exception lost its traceback.
 
-    This is the collector's own argument. Among the objects that tracebacks lead to, one with more references
+    It reasons as the garbage collector does. Among the objects that tracebacks lead to, one with more references
     than the others account for has a holder elsewhere, even if that holder is C++ and cannot be inspected.
     The caller's own references count too, which is why it passes ids.
     """
