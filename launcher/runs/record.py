@@ -1,4 +1,4 @@
-"""`run.json`: what a run was, and how it went. docs/runs.md lists the fields."""
+"""`run.json`: what a run was, and how it went. docs/reference/runs.md lists the fields."""
 
 import json
 import math
