@@ -140,7 +140,7 @@ def with_h5py(folder, rows):
 
 
 def with_journal(folder, rows):
-    from launcher.storage.journal import Journal
+    from launcher.storage.run_outputs import Journal
 
     journal = Journal(folder)  # What current_run().log calls.
     for step in range(rows):

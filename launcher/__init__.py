@@ -21,11 +21,11 @@ if TYPE_CHECKING:
     from launcher.job.process.buffers import delete_device_buffers as delete_device_buffers
     from launcher.storage.checkpoints import Checkpoints as Checkpoints
     from launcher.storage.metrics.logger import H5Logger as H5Logger
-    from launcher.storage.pytrees.api import load_pytree as load_pytree
-    from launcher.storage.pytrees.api import save_pytree as save_pytree
-    from launcher.storage.results.api import h5_to_dict as h5_to_dict
-    from launcher.storage.results.api import load_h5py as load_h5py
-    from launcher.storage.results.api import save_h5py as save_h5py
+    from launcher.storage.pytrees.save_load import load_pytree as load_pytree
+    from launcher.storage.pytrees.save_load import save_pytree as save_pytree
+    from launcher.storage.results.save_load import h5_to_dict as h5_to_dict
+    from launcher.storage.results.save_load import load_h5py as load_h5py
+    from launcher.storage.results.save_load import save_h5py as save_h5py
     from launcher.sweeps.spaces.space import grid as grid
     from launcher.sweeps.spaces.space import sampled as sampled
     from launcher.sweeps.spaces.space import zipped as zipped
@@ -40,15 +40,15 @@ _HOMES = {
     "current_run": "job.current",
     "delete_device_buffers": "job.process.buffers",
     "grid": "sweeps.spaces.space",
-    "h5_to_dict": "storage.results.api",
-    "load_h5py": "storage.results.api",
-    "load_pytree": "storage.pytrees.api",
+    "h5_to_dict": "storage.results.save_load",
+    "load_h5py": "storage.results.save_load",
+    "load_pytree": "storage.pytrees.save_load",
     "load_runs": "analysis.study",
     "main": "cli.app",
     "run": "driver.run",
     "sampled": "sweeps.spaces.space",
-    "save_h5py": "storage.results.api",
-    "save_pytree": "storage.pytrees.api",
+    "save_h5py": "storage.results.save_load",
+    "save_pytree": "storage.pytrees.save_load",
     "sweep": "driver.sweep",
     "zipped": "sweeps.spaces.space",
 }

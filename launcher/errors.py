@@ -9,8 +9,12 @@ class UsageError(ValueError):
     """Bad input or configuration. The command line shows the message alone and exits with 2."""
 
 
+def say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
 def warn(message: str) -> None:
-    print(f"launcher: warning: {message}", file=sys.stderr, flush=True)
+    say(f"launcher: warning: {message}")
 
 
 def did_you_mean(given: str, known: Iterable[str]) -> str:

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, overload
 
-from launcher.analysis.load.frame import Frame
-from launcher.analysis.load.run_quality import tally
+from launcher.analysis.load.columns import Frame
 from launcher.analysis.load.scan import scan
+from launcher.analysis.load.trust import tally
 from launcher.analysis.load.values import counted, is_finite, listing
 from launcher.analysis.load.where import Condition, parse_conditions, select
 from launcher.analysis.tables.export import flat_columns

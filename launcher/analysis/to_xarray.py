@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import xarray
 
-from launcher.analysis.load.frame import Column, Frame
+from launcher.analysis.load.columns import Column, Frame
 from launcher.analysis.load.ranking import distinct_runs
 from launcher.analysis.load.scan import Report
 from launcher.analysis.load.series import Series, collect, jobs_with, last_at_each_step, locate

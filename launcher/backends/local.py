@@ -29,7 +29,7 @@ def local_workers(setup: Setup, options: SweepOptions, most: int) -> list[Worker
 
 
 class LocalBackend(Backend):
-    """Also imports the job and checks points for the planner, on any backend. `warn` gets the warnings of that."""
+    """Runs tasks on `workers`. For any backend, it imports the job and checks points, with warnings to `warn`."""
 
     def __init__(self, workers: list[Worker], warn: Callable[[str], None]) -> None:
         self._workers, self._warn = workers, warn
@@ -57,7 +57,7 @@ class LocalBackend(Backend):
         return next(worker for worker in self._workers if not worker.busy)
 
     def check(self, points: Points, groups: bool) -> list[tuple[str, str]]:
-        """The planner's `Check`. It needs room."""
+        """The planner's `Check`. One of the workers must be idle."""
         return self._idle().check(Check(points, groups), self._warn)
 
     @property

@@ -13,7 +13,7 @@ import sys
 
 from absl.flags import DEFINE_enum, DEFINE_integer, DEFINE_list, DEFINE_multi_string, FlagValues
 
-from launcher.analysis.load.frame import Frame, NoSuchColumn
+from launcher.analysis.load.columns import Frame, NoSuchColumn
 from launcher.analysis.load.scan import scan, without_collections
 from launcher.analysis.load.values import counted
 from launcher.analysis.load.where import parse_conditions, select

@@ -103,7 +103,7 @@ def main(args: list[str], values: flags.FlagValues, function: Callable[..., Any]
     draws = None if search else values.samples
     points = collect_points(None, samples=draws, **{name: values[name].value for name in _SPACES})
     if function:
-        from launcher.driver.python_values import for_workers
+        from launcher.driver.for_workers import for_workers
 
         setup = for_workers(setup, function, [])[0]
     result = run_sweep(setup, points, options, search)

@@ -35,7 +35,7 @@ def make_setup(
     keep_bits: int | None = None,
 ) -> Setup:
     if compression is not None or keep_bits is not None:
-        from launcher.storage.results.compact import check_compaction
+        from launcher.storage.results.compression import check_compaction
 
         check_compaction(compression, keep_bits)
     if not isinstance(output_dir, str | os.PathLike):

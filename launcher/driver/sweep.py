@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 from launcher.backends.local import LocalBackend, local_workers
 from launcher.driver.arguments import Hparams, Locations, make_setup
-from launcher.errors import warn
+from launcher.errors import say, warn
 from launcher.job.process import signals
 from launcher.runs.folder import earlier_record, true_record, writable_output_dir
 from launcher.runs.run import Run
 from launcher.runs.spec import Setup
 from launcher.storage.files.paths import Location, as_path, list_names
-from launcher.sweeps.announce import announce, say
+from launcher.sweeps.announce import announce
 from launcher.sweeps.backend import Backend
 from launcher.sweeps.loop import SweepLoop
 from launcher.sweeps.options import SweepOptions
@@ -99,8 +99,10 @@ def run_sweep(
             writable_output_dir(setup.output_dir)
             backend.start(setup)
             with progress:
-                SweepLoop(sampler, backend, progress, options).run(leave=lambda: options.detach)
-            if options.detach and options.rerun != "all":  # That would submit them again.
+                SweepLoop(sampler, backend, progress, options).run(
+                    leave=lambda: options.detach and not sampler.trials_to_come
+                )
+            if options.detach and options.rerun != "all":  # With --rerun all it would submit them again.
                 say("The same command without --detach waits for them.")
         return SweepResult(sampler.ids, not progress.failed, "" if options.dry_run else sampler.conclusion())
 
@@ -156,7 +158,7 @@ def sweep(
     `distributed.Client`. With `detach`, only the runs that have begun come back.
     """
     keywords = locals()
-    from launcher.driver.python_values import for_workers
+    from launcher.driver.for_workers import for_workers
     from launcher.job.code.importing import stop_if_importing
 
     stop_if_importing()

@@ -9,9 +9,9 @@ from typing import Any
 from launcher.fuse.program import Program
 from launcher.fuse.trace import Trace
 from launcher.job.attempt import Attempt
+from launcher.job.loaded_job import Plan
 from launcher.job.process import signals
 from launcher.job.runner import TrialRunner
-from launcher.job.session import Plan
 from launcher.runs.events import Finished, Returned
 from launcher.runs.folder import LOG
 from launcher.runs.spec import Trial

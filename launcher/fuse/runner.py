@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from launcher.config.configuration import Configuration
 from launcher.fuse.obstacles import Obstacle
-from launcher.fuse.slots import Slot, find_slots, least_alike
+from launcher.fuse.varying_numbers import Slot, find_slots, least_alike
+from launcher.job.loaded_job import Session
 from launcher.job.reloader import NeedsNewProcess
 from launcher.job.runner import TrialRunner
-from launcher.job.session import Session
 from launcher.runs.events import Preparing, Returned, Task
 
 if TYPE_CHECKING:
@@ -82,7 +82,8 @@ class _FusedRunner:
         try:
             may_fuse_rest = self._fuse()
         except NeedsNewProcess as reason:
-            if not (may_fuse_rest := was_warm):  # A new process would fare no better.
+            may_fuse_rest = was_warm
+            if not was_warm:  # A new process would fare no better.
                 self._say(f"--fuse: trials run the ordinary way, because {reason}.")
         except Obstacle as obstacle:
             self._say(obstacle.message())
@@ -131,7 +132,7 @@ class _FusedRunner:
 
         with self._preparing():
             # In here, since it uses private names of JAX's, which a later release may lack.
-            from launcher.fuse.trace_search import TraceSearch
+            from launcher.fuse.retrace import TraceSearch
 
             self._search = TraceSearch(new_import, len(indices), slots, self._least)
             trace = self._search.run()

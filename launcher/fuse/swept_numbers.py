@@ -18,7 +18,7 @@ import numpy as np
 from jax.dtypes import canonicalize_dtype
 
 from launcher.fuse.obstacles import Obstacle, gin_is_writing, job_is_asking, present_line
-from launcher.fuse.slots import Slot, partition
+from launcher.fuse.varying_numbers import Slot, partition
 from launcher.jax_compat.tracing import DynamicJaxprTracer
 
 SPARE = (*[0.0] * 400, *[0] * 200, *[False] * 50, *[np.float64(0)] * 50)

@@ -16,21 +16,21 @@ import jax
 from launcher.config import registry
 from launcher.config.active import Usage, activated
 from launcher.config.configuration import Configuration
-from launcher.fuse import guards
+from launcher.fuse import side_effects
 from launcher.fuse.obstacles import Obstacle, line_of, present_line
-from launcher.fuse.slots import Slot, filled
 from launcher.fuse.swept_numbers import SPARE, Ledger, SweptValues
+from launcher.fuse.varying_numbers import Slot, filled
 from launcher.jax_compat.tracing import DynamicJaxprTracer
 from launcher.job.code import tracebacks
 from launcher.job.current import RunContext, running
-from launcher.job.process import references
+from launcher.job.loaded_job import Session
+from launcher.job.process import reachability
 from launcher.job.process.output import captured
 from launcher.job.process.patching import replaced
-from launcher.job.session import Session
 from launcher.seeds import generator_states, seed_generators
-from launcher.storage.journal import Journal
 from launcher.storage.results.tree import to_tree
 from launcher.storage.results.write import leaves
+from launcher.storage.run_outputs import Journal
 
 
 class NeedsExactText(Obstacle):
@@ -96,7 +96,7 @@ def _tracers_in(value: Any) -> list[Any]:
             found[id(item)] = item
         return id(item) in found or issubclass(type(item), type | ModuleType | FunctionType | jax.Device)
 
-    for _ in references.reachable([[value]], is_end):
+    for _ in reachability.reachable([[value]], is_end):
         pass
     return list(found.values())
 
@@ -148,10 +148,10 @@ class _Try:
             trace.usage = stack.enter_context(activated(configuration))
             self._supplied = registry.TABLES["calls"]()
             stack.enter_context(running(RunContext(None, seed, Journal(None), on_use=self._on_use)))
-            stack.enter_context(guards.bounded(spare[0], ledger))
-            stack.enter_context(guards.arrays_unprintable(spare[0], ledger))
-            stack.enter_context(guards.arrays_as_usual())
-            stack.enter_context(guards.hearing_writes(self._on_write))
+            stack.enter_context(side_effects.bounded(spare[0], ledger))
+            stack.enter_context(side_effects.arrays_unprintable(spare[0], ledger))
+            stack.enter_context(side_effects.arrays_as_usual())
+            stack.enter_context(side_effects.hearing_writes(self._on_write))
             if self._fold:
                 stack.enter_context(jax.ensure_compile_time_eval())
             start = time.monotonic()

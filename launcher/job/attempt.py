@@ -12,7 +12,7 @@ from typing import Any
 from launcher.config.active import Usage, operative_text, unseeded, unused_bindings
 from launcher.config.render import config_text, hparams_of
 from launcher.job.code.provenance import process_facts
-from launcher.job.session import Plan, Session
+from launcher.job.loaded_job import Plan, Session
 from launcher.runs import folder
 from launcher.runs.code import OLDER_CODE, Code, changed_files
 from launcher.runs.record import FORMAT, Record, now, to_json, write_record
@@ -189,7 +189,7 @@ class Attempt:
 
     def save(self, result: Any) -> None:
         """Writes `results.h5`. If the folder cannot take it, it is rescued to the temporary directory."""
-        from launcher.storage.results.api import save_results
+        from launcher.storage.results.save_load import save_results
 
         attrs = {
             "id": self.plan.id,

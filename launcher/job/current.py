@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO, TypeVar
 
 from launcher.errors import UsageError
-from launcher.storage.journal import Journal
+from launcher.storage.run_outputs import Journal
 
 if TYPE_CHECKING:
     from launcher.storage.checkpoints import Checkpoints

@@ -11,14 +11,14 @@ from launcher.job.attempt import Attempt
 from launcher.job.code import tracebacks
 from launcher.job.current import RunContext, running
 from launcher.job.process import signals
-from launcher.job.process.background import BackgroundWork
 from launcher.job.process.buffers import job_buffers
 from launcher.job.process.output import captured
+from launcher.job.process.pending_work import BackgroundWork
 from launcher.job.reloader import NeedsNewProcess
 from launcher.runs import folder
 from launcher.runs.record import Record
 from launcher.seeds import seed_generators
-from launcher.storage.journal import Journal
+from launcher.storage.run_outputs import Journal
 
 Guard = Callable[[], contextlib.AbstractContextManager[Any]]
 

@@ -22,8 +22,8 @@ from launcher.job.code import importing
 from launcher.job.code.locate import locate
 from launcher.job.code.user_code import Unloaded, UserCode, library_patch, remove_modules
 from launcher.job.code.user_files import CACHE_TYPE, is_user_file
+from launcher.job.loaded_job import Session, load_session
 from launcher.job.process import state
-from launcher.job.session import Session, load_session
 from launcher.runs.spec import Job, Setup
 from launcher.seeds import generators_kept
 
@@ -97,9 +97,8 @@ def _new_import(setup: Setup, job: Job, warn: Warn) -> Iterator[Session]:
         nonlocal first
         first = first or code.loaded()
 
-    for name in (
-        earlier.last.modules if earlier else ()
-    ):  # Or `logging.config` would disable them, as existing ones.
+    # `logging.config` disables the loggers that exist already, and in a new process these would not.
+    for name in earlier.last.modules if earlier else ():
         logging.root.manager.loggerDict.pop(name, None)
     code = UserCode()
     with code.installed():

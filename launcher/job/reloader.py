@@ -26,9 +26,9 @@ from launcher.jax_compat.internals import is_distributed, is_tracing
 from launcher.job import cached
 from launcher.job.code.provenance import device_variables, is_device_variable
 from launcher.job.code.user_code import Unloaded, UserCode, library_patch
+from launcher.job.loaded_job import Session, load_session
 from launcher.job.process.patching import replaced
 from launcher.job.process.state import ABSENT, Changes, forget_unheld_loggers
-from launcher.job.session import Session, load_session
 from launcher.runs.spec import Setup
 
 _BACKEND_SETTINGS = ("platform", "_devices", "jax_cpu_", "jax_pjrt_", "jax_xla_backend", "mock_")

@@ -12,10 +12,10 @@ from launcher.errors import UsageError
 from launcher.job import cached
 from launcher.job.attempt import AlreadyEnded, Attempt, Busy
 from launcher.job.execute import execute
+from launcher.job.loaded_job import Plan
 from launcher.job.process import signals
 from launcher.job.process.buffers import live_bytes
 from launcher.job.reloader import NeedsNewProcess, Reloader
-from launcher.job.session import Plan
 from launcher.runs.events import Event, Finished, Notice, Preparing, Returned, Started, Task
 from launcher.runs.spec import Trial
 
@@ -49,20 +49,17 @@ class TrialRunner:
         self._growth = _Growth()
         self._said: set[str] = set()
         self._trial_seconds = 0.0
-        self._is_spent = self._has_traced = False
+        self._has_traced = False
+        self.is_spent = False
+        """Whether a trial has left this process unfit for another. Others only read it, and call `retire`."""
 
     def say(self, text: str) -> None:
         if text not in self._said:
             self._said.add(text)
             self.send(Notice(text))
 
-    @property
-    def is_spent(self) -> bool:
-        """Whether this process must be replaced before the next trial. The job's import may be a reason too."""
-        return self._is_spent
-
     def retire(self) -> None:
-        self._is_spent = True
+        self.is_spent = True
 
     def note_trace(self) -> None:
         """Hears that the job was traced, after which a library may hold a dead tracer."""
@@ -82,9 +79,9 @@ class TrialRunner:
         return plan
 
     def run_task(self, task: Task) -> None:
-        for index, trial in enumerate(task.trials):
-            if self.is_spent or not self.run(trial):
-                return self.send(Returned.singly(task.trials[index:]))
+        [trial] = task.trials
+        if not self.run(trial):
+            self.send(Returned((task,)))
 
     def begin(self, trial: Trial, plan: Plan, **fields: Any) -> Attempt | None:
         """Takes the trial's folder, or else reports what became of the trial."""
@@ -146,13 +143,13 @@ class TrialRunner:
         if isinstance(outcome.error, NeedsNewProcess) or (
             self._has_traced and kind == "UnexpectedTracerError"
         ):
-            self._is_spent = True
+            self.is_spent = True
             again = replace(trial, replaces=outcome.record["attempt"], resume=attempt.resumes)
             self.send(Returned.singly([again]))
         else:
             self.send(Finished.of(trial, outcome.record, tuple(attempt.remarks())))
         # After one of these the device may refuse all further work.
-        self._is_spent |= attempt.has_abandoned or kind in (
+        self.is_spent |= attempt.has_abandoned or kind in (
             "JaxRuntimeError",
             "XlaRuntimeError",
             "MemoryError",

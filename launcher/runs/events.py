@@ -9,7 +9,7 @@ from launcher.runs.spec import Trial
 
 @dataclass(frozen=True)
 class Task:
-    """Trials for one process to run in turn. Each comes back exactly once: `Finished` or `Returned`."""
+    """One trial, or a group to fuse, for one process. Each comes back exactly once: `Finished` or `Returned`."""
 
     trials: tuple[Trial, ...]
     fuse: bool = False

@@ -9,8 +9,8 @@ from launcher.runs.record import RECORD, DamagedRecord, NewerRecord, Record, now
 from launcher.storage.files.atomic import move, remove, write_bytes
 from launcher.storage.files.locks import is_locked, try_lock
 from launcher.storage.files.paths import Location, absolute, as_path, list_names
-from launcher.storage.journal import CHECKPOINTS as CHECKPOINTS
 from launcher.storage.metrics.run_log import METRICS as METRICS
+from launcher.storage.run_outputs import CHECKPOINTS as CHECKPOINTS
 
 RESULTS = "results.h5"
 CONFIG = "config.gin"

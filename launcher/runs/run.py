@@ -113,7 +113,7 @@ class Run:
     @cached_property
     def results(self) -> dict[str, Any]:
         """What the job returned, as `h5_to_dict` reads it."""
-        from launcher.storage.results.api import h5_to_dict
+        from launcher.storage.results.save_load import h5_to_dict
 
         path = self.dir / folder.RESULTS
         if self.status != "done" and not path.exists():

@@ -19,7 +19,7 @@ from launcher.errors import UsageError
 from launcher.storage.files import atomic
 from launcher.storage.files.hdf5 import BadFile, open_h5
 from launcher.storage.files.paths import Location, absolute, list_names
-from launcher.storage.files.writing_process import is_first_process
+from launcher.storage.files.primary_process import is_first_process
 from launcher.storage.metrics import run_log
 from launcher.storage.pytrees import encoding
 from launcher.storage.pytrees.nodes import build

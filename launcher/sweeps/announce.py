@@ -1,15 +1,11 @@
 """What a sweep says before it starts."""
 
-import sys
 from collections import Counter
 from pathlib import Path
 
+from launcher.errors import say
 from launcher.sweeps.planner import SweepPlan
 from launcher.sweeps.progress import describe_point
-
-
-def say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
 
 
 def announce(plan: SweepPlan, output_dir: Path, *, dry_run: bool) -> None:

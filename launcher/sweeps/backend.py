@@ -1,5 +1,6 @@
 """What the sweep loop asks of a backend."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -8,7 +9,7 @@ from launcher.runs.spec import Setup, Trial
 
 
 class Backend(Protocol):
-    """A place where tasks run. A backend inherits from this, and so needs only the methods that it has a use for."""
+    """A place where tasks run. A backend inherits from this, and must define the abstract members."""
 
     def adopt(self, trials: Sequence[Trial]) -> dict[str, str]:
         """By id, `queued` or `done`, for those of `trials` that an earlier command has handed to the backend.
@@ -22,15 +23,19 @@ class Backend(Protocol):
         return None
 
     @property
+    @abstractmethod
     def size(self) -> int:
         """How many tasks are worth having open at once. A search asks for no more."""
 
     @property
+    @abstractmethod
     def room(self) -> int:
         """How many more tasks can be submitted now."""
 
+    @abstractmethod
     def submit(self, task: Task) -> None: ...
 
+    @abstractmethod
     def poll(self, timeout: float) -> list[Event]:
         """What has happened, waiting at most `timeout` seconds for something to."""
 
@@ -38,5 +43,6 @@ class Backend(Protocol):
         """Called when the sweep is stopped early, to stop the trials that would outlive `close`."""
         return None
 
+    @abstractmethod
     def close(self) -> None:
         """Lets go of what the backend holds. Trials that end with it are recorded as interrupted."""

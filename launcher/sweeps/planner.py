@@ -15,8 +15,7 @@ from launcher.sweeps.options import SweepOptions, parse_shard
 
 Points = Sequence[Mapping[str, Any]]
 Check = Callable[[Points, bool], list[tuple[str, str]]]
-"""Has a worker check points, since that needs the job imported. Gives each one's id and, if asked, its group:
-a label that is equal for the trials that can be fused."""
+"""Has a worker check points, since that needs the job imported. Gives each one's id and, if asked, its group."""
 
 
 @dataclass
@@ -36,12 +35,13 @@ class Planner:
         assert isinstance(setup.job, Job)
         self.job, self.output_dir, self.options = setup.job, as_path(setup.output_dir), options
         self._check, self._backend = check, backend
-        self._groups: dict[str, str] = {}
+        self.groups: dict[str, str] = {}
+        """By id: a label that is equal for the trials that can be fused."""
 
     def identify(self, points: Points) -> list[str]:
         """The ids of `points`. A point that the job cannot take raises `UsageError`."""
         checked = self._check(points, self.options.fuse)
-        self._groups.update(checked)
+        self.groups.update(checked)
         return [id for id, _ in checked]
 
     def plan(self, points: Points, ids: Sequence[str]) -> SweepPlan:
@@ -84,7 +84,7 @@ class Planner:
             return [Task((trial,)) for trial in (_seed_by_seed(trials) if workers > 1 else trials)]
         groups: dict[str, list[Trial]] = {}
         for trial in trials:
-            groups.setdefault(self._groups.get(trial.id, trial.id), []).append(trial)
+            groups.setdefault(self.groups.get(trial.id, trial.id), []).append(trial)
         return [
             Task(
                 tuple(group),

@@ -4,7 +4,7 @@ import contextlib
 import datetime
 import sys
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +20,12 @@ def describe_point(point: Mapping[str, Any]) -> str:
 
 
 class Progress(contextlib.AbstractContextManager["Progress"]):
-    def __init__(self, total: int, output_dir: Path, said: Iterable[str] = ()) -> None:
+    def __init__(self, total: int, output_dir: Path, said: set[str] | None = None) -> None:
         self.total = total
         self.done = self.failed = 0
         self.running: set[str] = set()
         self._output_dir = output_dir
-        self._said = set(said)
+        self._said = set() if said is None else said
         self._start: float | None = None
         self._last_line = time.monotonic()
         self._bar: Any = None

@@ -7,12 +7,12 @@ from typing import Any
 
 from launcher.analysis.load.scan import scan
 from launcher.config.values import Typed, blurred
-from launcher.errors import UsageError, did_you_mean, warn
+from launcher.errors import UsageError, did_you_mean, say, warn
 from launcher.runs.events import Task
 from launcher.runs.folder import earlier_record
 from launcher.runs.spec import Trial
 from launcher.storage.files.paths import list_names
-from launcher.sweeps.announce import announce, say
+from launcher.sweeps.announce import announce
 from launcher.sweeps.options import SweepOptions
 from launcher.sweeps.planner import Planner, Points
 from launcher.sweeps.sampler import Sampler
@@ -28,6 +28,8 @@ def check_search(search: Search, points: Points, options: SweepOptions) -> Point
             "--search chooses each trial after the last, and --detach queues them all at once. Leave --detach out, "
             "or use --random."
         )
+    if options.trials_per_task is not None:
+        raise UsageError("--search queues each trial when it is chosen, so leave --trials_per_task out.")
     if options.shard is not None:
         raise UsageError(
             "--search cannot be split with --shard, since its trials are not known ahead. Use --workers."
@@ -181,7 +183,8 @@ class SearchSampler(Sampler):
         return trials
 
     def ask(self, workers: int) -> list[Task]:
-        trials, self._resumed = self._resumed or self._propose(), []
+        trials = self._resumed or self._propose()
+        self._resumed = []
         return self._planner.tasks(trials, 1)
 
     def tell(self, id: str) -> None:

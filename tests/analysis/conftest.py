@@ -11,8 +11,8 @@ from launcher.runs.code import Code
 from launcher.runs.record import write_record
 from launcher.runs.spec import run_id
 from launcher.storage.files.atomic import write_bytes
-from launcher.storage.journal import Journal
-from launcher.storage.results.api import save_results
+from launcher.storage.results.save_load import save_results
+from launcher.storage.run_outputs import Journal
 
 
 @dataclass

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from launcher import load_runs
-from launcher.analysis.load.frame import Frame
+from launcher.analysis.load.columns import Frame
 from launcher.analysis.plots.axes import setting_scale, wants_log
 from launcher.analysis.plots.chart import chart
 from launcher.analysis.plots.draw import figure

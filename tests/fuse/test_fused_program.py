@@ -9,8 +9,8 @@ import pytest
 from launcher.driver.arguments import make_setup
 from launcher.fuse.compare import difference, stored
 from launcher.fuse.program import Program
-from launcher.fuse.slots import Slot, find_slots, least_alike
-from launcher.fuse.trace_search import TraceSearch
+from launcher.fuse.retrace import TraceSearch
+from launcher.fuse.varying_numbers import Slot, find_slots, least_alike
 from launcher.job.in_process import open_session
 
 XS = [1.0, 4.0, -1.0, 9.0, 16.0, 25.0]

@@ -224,8 +224,8 @@ def test_an_orbax_save_lands_in_a_single_run(project):
 def test_a_thread_that_never_ends_is_given_up_and_named(project, capsys):
     job = """
         import os, threading
-        from launcher.job.process import background
-        background.MOST_IDLE_SECONDS = 1
+        from launcher.job.process import pending_work
+        pending_work.MOST_IDLE_SECONDS = 1
         def f():
             stop = threading.main_thread().join
             threading.Thread(target=stop, name="idler").start()

@@ -6,8 +6,8 @@ import pytest
 
 from launcher import h5_to_dict, save_h5py
 from launcher.errors import UsageError
-from launcher.storage.results.api import save_results
-from launcher.storage.results.compact import round_mantissa
+from launcher.storage.results.compression import round_mantissa
+from launcher.storage.results.save_load import save_results
 
 
 @pytest.mark.parametrize("keep_bits", range(12))

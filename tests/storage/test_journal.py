@@ -14,9 +14,9 @@ import pytest
 from launcher import Checkpoints, H5Logger, delete_device_buffers, h5_to_dict
 from launcher.errors import UsageError
 from launcher.storage.files.paths import as_path
-from launcher.storage.journal import Journal
 from launcher.storage.metrics import recorder
 from launcher.storage.metrics.run_log import read_history
+from launcher.storage.run_outputs import Journal
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "run_v1"
 
@@ -52,7 +52,7 @@ def test_metrics_keep_their_own_steps_and_close_gives_the_last_scalars(tmp_path)
 def test_an_unused_journal_costs_no_import_file_or_thread(project):
     code = """if True:
         import pathlib, sys, threading
-        from launcher.storage.journal import Journal
+        from launcher.storage.run_outputs import Journal
         from launcher.storage.metrics.run_log import read_history
         journal = Journal(pathlib.Path("run"))
         assert threading.active_count() == 1 and journal.close() == {}

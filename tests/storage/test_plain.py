@@ -21,7 +21,7 @@ from hypothesis.extra import numpy as arrays
 from launcher import h5_to_dict, load_h5py, save_h5py
 from launcher.errors import UsageError
 from launcher.storage.files.paths import list_names
-from launcher.storage.results.api import save_results
+from launcher.storage.results.save_load import save_results
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "plain_v1.h5"
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)

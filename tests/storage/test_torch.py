@@ -3,8 +3,8 @@ import pytest
 
 from launcher import H5Logger, h5_to_dict, save_h5py
 from launcher.errors import UsageError
-from launcher.storage.journal import Journal
 from launcher.storage.metrics.run_log import read_history
+from launcher.storage.run_outputs import Journal
 
 torch = pytest.importorskip("torch")
 

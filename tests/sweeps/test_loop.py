@@ -79,6 +79,9 @@ class InMemory(Backend):
         event = Finished(trial, status, "first")
         return [Started(trial.id), replace(event, **{mark: True}) if mark else event]
 
+    def close(self):
+        self.open.clear()
+
     def cancel(self):
         self.cancelled = True
 

@@ -164,6 +164,7 @@ def test_a_mistyped_metric_stops_the_search_early_and_loses_nothing(project, cap
         ({"search": ["lr: uniform(0, 1)"] * 2}, "given twice"),
         ({"search": "lr: 0.1"}, "--search: lr: expected uniform"),
         ({"search": "lrr: uniform(0, 1)"}, "no parameter 'lrr'"),
+        ({"backend": "slurm", "trials_per_task": 2}, "leave --trials_per_task out"),
         ({"shard": "0/2"}, "cannot be split"),
         ({"backend": "slurm", "detach": True}, "queues them all at once"),
     ],

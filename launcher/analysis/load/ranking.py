@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from launcher.analysis.load.frame import Column, Frame
+from launcher.analysis.load.columns import Column, Frame
 from launcher.analysis.load.values import ABSENT, factorize, is_finite
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from launcher.runs.folder import RESULTS
 from launcher.runs.run import Run
 from launcher.storage.files.hdf5 import BadFile
-from launcher.storage.results.api import load_h5py
+from launcher.storage.results.save_load import load_h5py
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from launcher.analysis.load.frame import Frame
+from launcher.analysis.load.columns import Frame
 from launcher.analysis.load.result_leaves import read_leaf, result_leaves
 from launcher.analysis.load.scan import Report
 from launcher.analysis.load.values import listing

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from launcher.analysis.load.frame import Column, Frame
+from launcher.analysis.load.columns import Column, Frame
 from launcher.analysis.load.values import ABSENT, SETTING_DIGITS, identity, is_number, listing, setting_text
 from launcher.config.values import Macro, Reference, Text, Typed, blurred, leaves, marked, unmarked
 from launcher.errors import UsageError, did_you_mean

@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib import ticker
 from matplotlib.axes import Axes
 
-from launcher.analysis.load.frame import Column
+from launcher.analysis.load.columns import Column
 from launcher.analysis.load.values import is_finite, is_number, printable, setting_text
 
 MAX_TICKS = 9

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from launcher.analysis.load.frame import Column, Frame, NoSuchColumn
+from launcher.analysis.load.columns import Column, Frame, NoSuchColumn
 from launcher.analysis.load.ranking import distinct_runs, groups
 from launcher.analysis.load.scan import Report
 from launcher.analysis.load.series import SeriesInfo, available_series, jobs_with, locate

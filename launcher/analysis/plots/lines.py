@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from launcher.analysis.load.frame import Column, Frame
+from launcher.analysis.load.columns import Column, Frame
 from launcher.analysis.load.ranking import Group, groups, spread
 from launcher.analysis.load.scan import Report
 from launcher.analysis.load.series import Series, SeriesInfo, collect, last_at_each_step

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from launcher.analysis.load.frame import Frame
+from launcher.analysis.load.columns import Frame
 from launcher.analysis.load.result_leaves import read_leaf, result_leaves, type_text
-from launcher.analysis.load.run_quality import error_text
 from launcher.analysis.load.series import Series, last_at_each_step
+from launcher.analysis.load.trust import error_text
 from launcher.analysis.load.values import ABSENT, as_text, distinct_texts, identity, printable
 from launcher.analysis.reports.recover_sources import recorded_source
 from launcher.runs.run import Run

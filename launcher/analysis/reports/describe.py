@@ -5,10 +5,10 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+from launcher.analysis.load.columns import Frame
 from launcher.analysis.load.defaults import inherited_from
-from launcher.analysis.load.frame import Frame
 from launcher.analysis.load.result_leaves import read_leaf, result_leaves, type_text
-from launcher.analysis.load.run_quality import error_text
+from launcher.analysis.load.trust import error_text
 from launcher.analysis.load.values import as_text, listing, printable
 from launcher.analysis.reports.compare import sections_text
 from launcher.analysis.reports.recover_sources import recovery

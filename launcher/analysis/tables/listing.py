@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from launcher.analysis.load.frame import Column, Frame
+from launcher.analysis.load.columns import Column, Frame
 from launcher.analysis.load.ranking import Group, distinct_runs, groups, ranked, sort_keys, spread
-from launcher.analysis.load.run_quality import tally
+from launcher.analysis.load.trust import tally
 from launcher.analysis.load.values import ABSENT, counted
 from launcher.errors import UsageError
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TextIO
 
-from launcher.analysis.load.frame import Frame
+from launcher.analysis.load.columns import Frame
 from launcher.analysis.load.ranking import Spread
 from launcher.analysis.load.values import (
     ABSENT,

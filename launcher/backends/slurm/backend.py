@@ -14,14 +14,13 @@ from launcher.backends.slurm.ledger import Report, as_event, ledger_folder, read
 from launcher.backends.slurm.options import Options, parse_options
 from launcher.backends.slurm.task import run_task
 from launcher.backends.source_bundle import pack, sendable
-from launcher.errors import UsageError
+from launcher.errors import UsageError, say
 from launcher.runs.events import Event, Finished, Notice, Requeued, Task
 from launcher.runs.folder import earlier_record, record_lost, writable_output_dir
 from launcher.runs.spec import Setup, Trial
 from launcher.storage.files.atomic import remove, write_bytes
 from launcher.storage.files.locks import Lock, try_lock
 from launcher.storage.files.paths import as_path, list_names
-from launcher.sweeps.announce import say
 from launcher.sweeps.backend import Backend
 from launcher.sweeps.options import SweepOptions
 
@@ -68,13 +67,15 @@ class SlurmBackend(Backend):
         self._lock: Lock | None = None
         self._adopted: dict[str, _SlurmTask] = {}
         self._unqueued: list[list[Trial]] = []
+        self._groups: dict[str, str] = {}
+        """By trial: a label that those of one fused task share."""
         self._followed: list[_SlurmTask] = []
         self._names: list[str] = []
         """The arrays that this command has submitted."""
         self._start = self._polled = time.monotonic()
 
     def _take_lock(self) -> None:
-        """Held until the submission. Two commands that both found a trial absent would both submit it."""
+        """Held until the next `poll` has queued the tasks. Two commands that both found a trial absent would both submit it."""
         writable_output_dir(self._output_dir)
         if (lock := try_lock(self._ledger / ".lock")) is None:
             say("Waiting for another sweep to finish submitting.")
@@ -86,7 +87,12 @@ class SlurmBackend(Backend):
     def adopt(self, trials: Sequence[Trial]) -> dict[str, str]:
         if self._lock is None and not self._options.dry_run:
             self._take_lock()
-        states = dict.fromkeys(self._find_queued({trial.id for trial in trials}), "queued")
+        try:
+            states = dict.fromkeys(self._find_queued({trial.id for trial in trials}), "queued")
+        except OSError:
+            if not self._names:
+                raise
+            states = {}  # A search that is under way goes on. A trial that is submitted twice still runs once.
         # A task may have ended between the planning and the look at the queue.
         present = set(list_names(self._output_dir)).difference(states)
         for trial in trials:
@@ -123,11 +129,13 @@ class SlurmBackend(Backend):
         return wanted.intersection(self._adopted)
 
     def start(self, setup: Setup) -> None:
-        self._packed = pack(setup, self._options)
+        packed, self._array_limit = pack(setup, self._options), commands.array_limit()
+        self._sources = self._ledger / f"sources-{hashlib.sha256(packed).hexdigest()[:16]}.pickle"
+        write_bytes(self._sources, packed)
 
     @property
     def size(self) -> int:
-        return self._options.workers or _TASKS_OF_A_SEARCH if self._is_adaptive else 1
+        return (self._options.workers or _TASKS_OF_A_SEARCH) if self._is_adaptive else 1
 
     @property
     def room(self) -> int:
@@ -141,62 +149,75 @@ class SlurmBackend(Backend):
         if new := [trial for trial in task.trials if trial.id not in self._adopted]:
             self._unqueued.append(new)
         for trial in task.trials:
+            self._groups[trial.id] = task.trials[0].id
             if adopted := self._adopted.pop(trial.id, None):
                 if not adopted.trials:
                     self._followed.append(adopted)
                 adopted.trials[trial.id] = trial
 
-    def _queue(self, batches: list[list[Trial]]) -> None:
-        options, limit = self._options, commands.array_limit()
+    def _queue_array(self, batches: list[list[Trial]], sbatch: Options) -> str:
+        folder = self._ledger / f"{sbatch.get('job_name', 'launcher')}-{uuid.uuid4().hex[:12]}"
+        write_manifest(folder, batches)
+        function = functools.partial(run_task, folder, self._sources, replace(self._options, slurm=None))
+        arguments = [
+            (index, sendable(batch), *(self._groups[trial.id] for trial in batch))
+            for index, batch in enumerate(batches)
+        ]
+        self._names.append(folder.name)  # Before Slurm hears of it, so that it can always be cancelled.
+        try:
+            job = commands.submit_array(folder, function, arguments, sbatch, self._options.workers)
+        except UsageError:
+            remove(folder)
+            self._names.pop()
+            raise
+        for index, batch in enumerate(batches):
+            id, own = f"{job}_{index}" if len(batches) > 1 else job, {trial.id: trial for trial in batch}
+            self._followed.append(_SlurmTask(folder, index, id, own, Report(folder, index)))
+        say(
+            f"Submitted Slurm job {job}: {len(batches)} task{'s' * (len(batches) > 1)}, with logs in {folder}"
+        )
+        return job
+
+    def _queue(self) -> list[Event]:
+        options, sbatch, limit = self._options, self._sbatch, self._array_limit
         if size := options.trials_per_task:
-            trials = [trial for batch in batches for trial in batch]
-            batches = [trials[start : start + size] for start in range(0, len(trials), size)]
-        sources = self._ledger / f"sources-{hashlib.sha256(self._packed).hexdigest()[:16]}.pickle"
-        if not self._names:
-            write_bytes(sources, self._packed)
-        sbatch = self._sbatch
-        for start in range(0, len(batches), limit):
-            part = batches[start : start + limit]
-            folder = self._ledger / f"{sbatch.get('job_name', 'launcher')}-{uuid.uuid4().hex[:12]}"
-            write_manifest(folder, part)
-            function = functools.partial(run_task, folder, sources, replace(options, slurm=None))
-            self._names.append(folder.name)  # Before Slurm hears of it, so that it can always be cancelled.
+            trials = [trial for batch in self._unqueued for trial in batch]
+            self._unqueued = [trials[start : start + size] for start in range(0, len(trials), size)]
+        total = len(self._unqueued)
+        while self._unqueued:
             try:
-                job = commands.submit_array(
-                    folder, function, list(enumerate(map(sendable, part))), sbatch, options.workers
-                )
+                job = self._queue_array(self._unqueued[:limit], sbatch)
             except UsageError as error:
-                if not start:
-                    remove(folder)
-                    self._names.pop()
+                if (
+                    self._is_adaptive and self._followed
+                ):  # A limit on queued jobs lifts when one of them ends.
+                    return [Notice(f"{error}\nTrying again.")]
+                if total == len(self._unqueued):
                     raise
                 raise OSError(
-                    f"{error}\n{start} of {len(batches)} tasks are queued, and a larger --trials_per_task "
-                    f"makes fewer. {options.how_to_go_on}"
+                    f"{error}\n{total - len(self._unqueued)} of {total} tasks are queued, and a larger "
+                    f"--trials_per_task makes fewer. {options.how_to_go_on}"
                 ) from None
+            del self._unqueued[:limit]
             if options.workers:  # Slurm's cap is per array, so they take turns.
                 sbatch = _after(job, self._sbatch)
-            for index, batch in enumerate(part):
-                id, own = f"{job}_{index}" if len(part) > 1 else job, {trial.id: trial for trial in batch}
-                self._followed.append(_SlurmTask(folder, index, id, own, Report(folder, index)))
-            say(f"Submitted Slurm job {job}: {len(part)} task{'s' * (len(part) > 1)}, with logs in {folder}")
+        return []
 
     def poll(self, timeout: float) -> list[Event]:
-        batches, self._unqueued = self._unqueued, []
-        if batches:
-            self._queue(batches)
-        self.close()
         # The controller serves everyone, so a long sweep asks seldom.
         now, (shortest, longest) = time.monotonic(), _SECONDS_BETWEEN_POLLS
-        if self._options.detach or now - self._polled < min(max((now - self._start) / 30, shortest), longest):
+        is_due = now - self._polled >= min(max((now - self._start) / 30, shortest), longest)
+        events = self._queue() if is_due or self._lock else []
+        self._release_lock()
+        if self._options.detach or not is_due:
             time.sleep(timeout)
-            return []
+            return events
         self._polled = now
         try:
             queue = commands.queued({task.folder.name for task in self._followed})
         except OSError as error:
-            return [Notice(f"{error}. Still trying.")]
-        events = [
+            return [*events, Notice(f"{error}. Still trying.")]
+        events += [
             event
             for task in self._followed
             for event in self._news(task, queue.get((task.folder.name, task.index)))
@@ -234,7 +255,10 @@ class SlurmBackend(Backend):
         return Finished(trial, "not run", cause=cause)
 
     def cancel(self) -> None:
-        for name in reversed(self._names):  # A later array may be waiting for an earlier one to end.
+        live = {*self._names[-1:], *(task.folder.name for task in self._followed)}
+        for name in filter(
+            live.__contains__, reversed(self._names)
+        ):  # A later array may be waiting for an earlier one to end.
             try:
                 commands.cancel(name)
             except OSError as error:
@@ -242,8 +266,11 @@ class SlurmBackend(Backend):
         if self._names:
             say("Cancelled what this command submitted.")
 
-    def close(self) -> None:
-        """What is queued stays so."""
+    def _release_lock(self) -> None:
         if self._lock:
             self._lock.release()
         self._lock = None
+
+    def close(self) -> None:
+        """Leaves the tasks in the queue."""
+        self._release_lock()

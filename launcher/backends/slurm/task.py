@@ -116,9 +116,10 @@ def _requeue(folder: Path, index: int) -> None:
         commands.requeue(task.id)
 
 
-def run_task(folder: Path, sources: Path, options: SweepOptions, batch: tuple[int, Sequence[Trial]]) -> None:
+def run_task(folder: Path, sources: Path, options: SweepOptions, batch: tuple[Any, ...]) -> None:
+    """`batch` is the task's index, its trials, and each trial's group. The first release sent no groups."""
     signals = _Signals()
-    index, trials = batch
+    index, trials, *groups = batch
     report = Report(folder, index)
     try:
         read_manifest(folder)
@@ -130,8 +131,7 @@ def run_task(folder: Path, sources: Path, options: SweepOptions, batch: tuple[in
             reporter = _Reporter(len(left), output_dir, report, signals)
             with contextlib.closing(LocalBackend([worker], reporter.say_once)) as backend:
                 planner = Planner(worker.setup, options, backend.check, backend)
-                if options.fuse:  # To learn the groups.
-                    planner.identify([trial.point for trial in left])
+                planner.groups.update(zip((trial.id for trial in trials), groups, strict=False))
                 loop = SweepLoop(
                     FixedSampler(planner, left), backend, reporter, replace(options, fail_fast=False)
                 )

@@ -16,7 +16,7 @@ from launcher.backends.worker.messages import Check, Checked, Idle, JobFiles, Lo
 from launcher.config.values import untyped
 from launcher.errors import UsageError
 from launcher.fuse.runner import run_fused
-from launcher.fuse.slots import group_of
+from launcher.fuse.varying_numbers import group_of
 from launcher.job.code import tracebacks
 from launcher.job.process import signals
 from launcher.job.reloader import NeedsNewProcess

@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from launcher.jax_compat import internals
-from launcher.job.process import references
+from launcher.job.process import reachability
 from launcher.storage.metrics.run_log import fetch_logged_arrays
 
 
@@ -88,11 +88,11 @@ class JobBuffers:
             return set()
         gc.collect(1)
         new = _new_ids(self._before)
-        if not new or references.held_by_modules(new, self._user_modules()) == new:
+        if not new or reachability.held_by_modules(new, self._user_modules()) == new:
             return set()
         gc.collect()
         new = _new_ids(self._before)
-        return references.held_only_by_tracebacks(new) if new else set()
+        return reachability.held_only_by_tracebacks(new) if new else set()
 
     def _delete_abandoned(self) -> None:
         _delete(self._find_abandoned() if self._abandoned is None else set(self._abandoned._arrays))
@@ -143,7 +143,7 @@ def _arrays_in(value: Any) -> list[Any]:
     return (
         [value]
         if type(value) is kind
-        else [part for part in references.reachable([value]) if type(part) is kind]
+        else [part for part in reachability.reachable([value]) if type(part) is kind]
     )
 
 

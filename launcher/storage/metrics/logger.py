@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from launcher.storage.files.paths import Location, absolute
-from launcher.storage.files.writing_process import is_first_process
+from launcher.storage.files.primary_process import is_first_process
 from launcher.storage.metrics.columns import Columns
 from launcher.storage.metrics.growing_file import Change, GrowingFile, keep_as_old
 from launcher.storage.metrics.rows import flatten, to_host

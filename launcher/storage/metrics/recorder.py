@@ -15,7 +15,7 @@ import numpy as np
 
 from launcher.errors import UsageError
 from launcher.storage.files.hdf5 import BadFile
-from launcher.storage.files.writing_process import is_first_process
+from launcher.storage.files.primary_process import is_first_process
 from launcher.storage.metrics import history
 from launcher.storage.metrics.columns import Columns
 from launcher.storage.metrics.growing_file import Change, GrowingFile, keep_as_old

@@ -22,7 +22,7 @@ import numpy as np
 from h5py import h5a, h5d, h5f, h5g, h5p, h5s, h5t
 
 from launcher.storage.files.atomic import atomic_write, write_bytes
-from launcher.storage.results.compact import can_round, round_mantissa
+from launcher.storage.results.compression import can_round, round_mantissa
 from launcher.storage.results.leaves import TEXT, Leaf, is_clean
 from launcher.storage.results.tree import Tree, describe
 

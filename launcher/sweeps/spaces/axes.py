@@ -16,7 +16,7 @@ from typing import Any
 from launcher.config.text.parse import Call
 from launcher.config.values import Typed
 from launcher.errors import UsageError
-from launcher.sweeps.spaces.calls import BadEntry, function_name, list_items, numbers, whole
+from launcher.sweeps.spaces.parse import BadEntry, function_name, list_items, numbers, whole
 
 MAX_POINTS = 1_000_000
 

@@ -14,7 +14,7 @@ from typing import Any
 from launcher.config.text.parse import Call
 from launcher.config.values import Typed
 from launcher.sweeps.spaces.axes import MAX_POINTS, as_axis, geometric, linear
-from launcher.sweeps.spaces.calls import BadEntry, function_name, list_items, numbers, read_entries, whole
+from launcher.sweeps.spaces.parse import BadEntry, function_name, list_items, numbers, read_entries, whole
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from launcher.config.convert.converters import plain_data
 from launcher.config.text.parse import as_typed
 from launcher.errors import UsageError
 from launcher.sweeps.spaces.axes import MAX_POINTS, Axis, as_axis, too_many
-from launcher.sweeps.spaces.calls import read_entries
 from launcher.sweeps.spaces.distributions import draw, parse_distributions
+from launcher.sweeps.spaces.parse import read_entries
 from launcher.sweeps.spaces.points_file import read_points
 
 Point = dict[str, Any]

@@ -13,7 +13,7 @@ from launcher.errors import UsageError
 from launcher.storage.files.hdf5 import BadFile, open_h5, raising_bad_file
 from launcher.storage.files.paths import Location, as_path
 from launcher.storage.pytrees import encoding
-from launcher.storage.results.compact import check_compaction
+from launcher.storage.results.compression import check_compaction
 from launcher.storage.results.leaves import ENCODES, Leaf
 from launcher.storage.results.read import read_group
 from launcher.storage.results.tree import Tree, to_tree

@@ -9,10 +9,10 @@ import jax
 
 from launcher.config.configuration import Configuration
 from launcher.fuse.obstacles import Obstacle, failing_line, is_jax
-from launcher.fuse.slots import Slot
 from launcher.fuse.swept_numbers import Ledger, needs_plain
 from launcher.fuse.trace import NeedsExactText, Trace, definition_line, trace_job
-from launcher.job.session import Session
+from launcher.fuse.varying_numbers import Slot
+from launcher.job.loaded_job import Session
 
 _NEEDS_A_VALUE = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
 _MOST_GUESSES = 4

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 from launcher.analysis.load.defaults import Defaults
-from launcher.analysis.load.run_quality import Quality, error_text, quality_of
+from launcher.analysis.load.trust import Quality, error_text, quality_of
 from launcher.analysis.load.values import ABSENT, distinct_texts, factorize, listing
 from launcher.errors import UsageError, did_you_mean
 from launcher.runs.code import changed_files
