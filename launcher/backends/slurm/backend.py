@@ -75,7 +75,7 @@ class SlurmBackend(Backend):
         self._start = self._polled = time.monotonic()
 
     def _take_lock(self) -> None:
-        """Held until the next `poll` has queued the tasks. Two commands that both found a trial absent would both submit it."""
+        """Held until `poll` has queued the tasks, or two commands could both submit a trial."""
         writable_output_dir(self._output_dir)
         if (lock := try_lock(self._ledger / ".lock")) is None:
             say("Waiting for another sweep to finish submitting.")
@@ -256,9 +256,8 @@ class SlurmBackend(Backend):
 
     def cancel(self) -> None:
         live = {*self._names[-1:], *(task.folder.name for task in self._followed)}
-        for name in filter(
-            live.__contains__, reversed(self._names)
-        ):  # A later array may be waiting for an earlier one to end.
+        # The last first, since it may be waiting for an earlier array to end.
+        for name in [name for name in reversed(self._names) if name in live]:
             try:
                 commands.cancel(name)
             except OSError as error:
