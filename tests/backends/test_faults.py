@@ -161,7 +161,7 @@ def test_twenty_kills_at_random_moments_lose_and_repeat_nothing(project, wait_un
             return numpy.random.rand(100) * x
     """
     project.write("job.py", job)
-    space = "--grid", "x: range(32), seed: range(4)"
+    space = "--grid", "x: range(50), seed: range(4)"
     calls = Path("calls")
     calls.touch()
     Path("allowed").touch()
@@ -181,7 +181,7 @@ def test_twenty_kills_at_random_moments_lose_and_repeat_nothing(project, wait_un
     sweep = None
     for kill in range(1, 21):
         size = calls.stat().st_size
-        allow_calls(6 * kill)
+        allow_calls(9 * kill)
         sweep = sweep or project.start("sweep", "job.py:f", *space, "--workers", "2")
         wait_until(lambda: calls.stat().st_size > size)  # noqa: B023
         time.sleep(rng.uniform(0, 0.04))
@@ -202,7 +202,7 @@ def test_twenty_kills_at_random_moments_lose_and_repeat_nothing(project, wait_un
 
     ran = calls.read_text().split()
     runs = {run.id: run for run in launcher.load_runs("runs")}
-    assert finished and len(ran) > 128
+    assert finished and len(ran) > 200
     for id, before in finished.items():
         assert (ran.count(id), (runs[id].dir / "run.json").read_bytes()) == before
     assert all(b'"done"' not in path.read_bytes() for path in Path("runs").glob("*/previous/*/run.json"))

@@ -244,7 +244,9 @@ def test_options_that_slurm_refuses_are_a_usage_error(project):
 
 
 def test_a_fused_group_is_one_task(project):
-    project.write("job.py", "import jax.numpy as jnp\ndef f(x=1.0):\n    return {'y': jnp.float32(2) * x}")
+    project.write_job_to_fuse(
+        "job.py", "import jax.numpy as jnp\ndef f(x=1.0):\n    return {'y': jnp.float32(2) * x}"
+    )
     errors = finish(launch("--grid", "x: linspace(0, 7, 8)", "--fuse"), 0)
     runs = launcher.load_runs("runs")
     assert ": 1 task," in errors and [run.metrics["y"] for run in runs] == [2 * x for x in range(8)]
