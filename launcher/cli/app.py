@@ -56,7 +56,8 @@ def _flags_of(command: ModuleType) -> flags.FlagValues:
     flags.DEFINE_string(
         "output_dir", "runs", "The folder of the runs: a path, s3:// or gs://.", flag_values=values
     )
-    command.define(values)
+    if hasattr(command, "define"):
+        command.define(values)
     return values
 
 

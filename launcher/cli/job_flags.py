@@ -7,22 +7,18 @@ from absl import flags
 
 from launcher.errors import UsageError
 
+_BINDINGS = {
+    "hparams": "Bindings such as 'lr: 1e-3, steps: 100'. A later flag overrides an earlier one key by key.",
+    "gin_file": "A Gin file, or the name of a shipped one. Repeatable. Also --gin_files, --gin_configs.",
+    "gin_param": "A binding in Gin's syntax. Repeatable. Also --gin_bindings, --gin.NAME=VALUE.",
+    "gin_search_paths": "Comma-separated folders in which Gin files and includes are looked for.",
+}
 _ALIASES = {"gin_file": ("gin_files", "gin_configs"), "gin_param": ("gin_bindings",)}
 
 
 def define_bindings(values: flags.FlagValues) -> None:
-    def repeatable(name: str, text: str) -> None:
+    for name, text in _BINDINGS.items():
         flags.DEFINE_multi_string(name, [], text, flag_values=values)
-
-    repeatable(
-        "hparams",
-        "Bindings such as 'lr: 1e-3, steps: 100'. A later flag overrides an earlier one key by key.",
-    )
-    repeatable(
-        "gin_file", "A Gin file, or the name of a shipped one. Repeatable. Also --gin_files, --gin_configs."
-    )
-    repeatable("gin_param", "A binding in Gin's syntax. Repeatable. Also --gin_bindings, --gin.NAME=VALUE.")
-    repeatable("gin_search_paths", "Comma-separated folders in which Gin files and includes are looked for.")
     for name, aliases in _ALIASES.items():
         for alias in aliases:
             values[alias] = values[name]  # Aliases share one flag, so values keep the order typed.
@@ -50,13 +46,12 @@ def job_argument(args: list[str], function: Callable[..., Any] | None) -> Callab
 
 def keywords(values: flags.FlagValues) -> dict[str, Any]:
     """These flags as the arguments of `launcher.run` and `launcher.sweep`."""
+    folders = [path.strip() for text in values.gin_search_paths for path in text.split(",") if path]
     return {
         "hparams": values.hparams,
         "gin_files": values.gin_file,
         "gin_bindings": values.gin_param,
-        "gin_search_paths": [
-            path.strip() for text in values.gin_search_paths for path in text.split(",") if path
-        ],
+        "gin_search_paths": folders,
         "output_dir": values.output_dir,
         **{name: values[name].value for name in ("strict", "compression", "keep_bits") if name in values},
     }

@@ -15,10 +15,6 @@ from launcher.analysis.tables.render import write
 from launcher.errors import UsageError, warn
 
 
-def define(flags: FlagValues) -> None:
-    """There is no flag but --output_dir."""
-
-
 def main(args: list[str], flags: FlagValues) -> int:
     if len(args) != 1:
         raise UsageError("expected one run: launcher rerun RUN. List the runs with: launcher ls")

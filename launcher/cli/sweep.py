@@ -5,14 +5,15 @@
 JOB is as for `launcher run`. Several space flags multiply. The exit status is 1 if a trial failed.
 """
 
-import dataclasses
 import sys
 from collections.abc import Callable
+from dataclasses import fields
 from typing import Any
 
 from absl import flags
 
 from launcher.cli import job_flags
+from launcher.sweeps.options import SweepOptions
 
 _SPACES = {
     "grid": "Every combination of 'lr: [1e-3, 1e-2], seed: range(4)'. Also linspace(a, b, n), geomspace(a, b, n).",
@@ -20,83 +21,55 @@ _SPACES = {
     "random": "Draws, with --samples: 'lr: loguniform(1e-4, 1e-1)'. Also uniform(a, b), randint(a, b), choice(x, y).",
     "points": "A file of trials: a YAML list or JSON Lines of mappings. - is stdin.",
 }
+_OTHER_FLAGS = {
+    "samples": "How many points --random draws, or --search tries. Raising it keeps the earlier ones.",
+    "search": "As --random, but each draw learns from the results so far.",
+    "minimize": "The metric that --search is to make small.",
+    "maximize": "The metric that --search is to make large.",
+    "workers": "Worker processes. By default one per GPU, or else one per core. On a cluster, the most to use at once.",
+    "isolate": "Give each trial a process of its own.",
+    "fuse": "Compile the job once for trials that differ only in numbers or the seed, and run them through that "
+    "program. Trials that cannot be fused run the ordinary way.",
+    "fuse_check": "With --fuse, skip the check in which one trial of each group also runs the ordinary way, and the "
+    "two results must agree.",
+    "backend": "Where trials run: local, dask or slurm.",
+    "scheduler": "The address of the Dask scheduler.",
+    "slurm": "Options of sbatch: 'partition: gpu, time: 60, gpus: 1'.",
+    "trials_per_task": "How many trials share a Slurm task. By default one, or one fused group.",
+    "detach": "Submit to Slurm and return.",
+    "shard": "I/N: run only this part of the trials.",
+    "dry_run": "Check the sweep, and list what would run and what is done.",
+    "rerun": "Also redo finished trials: 'stale' (the code has changed) or 'all'.",
+    "timeout": "Kill a trial after this many seconds.",
+    "retries": "Try a trial that fails or is killed this many more times.",
+    "fail_fast": "Stop the sweep at the first failure.",
+}
+_KINDS: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys([*_SPACES, "search", "slurm"], flags.DEFINE_multi_string),
+    **dict.fromkeys(["samples", "workers", "trials_per_task", "retries"], flags.DEFINE_integer),
+    **dict.fromkeys(["isolate", "fuse", "fuse_check", "detach", "dry_run", "fail_fast"], flags.DEFINE_bool),
+    "timeout": flags.DEFINE_float,
+}
 _MOST_SUMMARISED = 2000
 
 
 def define(values: flags.FlagValues) -> None:
-    def flag(kind: Callable[..., Any], name: str, default: Any, text: str) -> None:
-        kind(name, default, text, flag_values=values)
-
     job_flags.define_bindings(values)
-    for name, text in _SPACES.items():
-        flag(flags.DEFINE_multi_string, name, [], text)
-    flag(
-        flags.DEFINE_integer,
-        "samples",
-        None,
-        "How many points --random draws, or --search tries. Raising it keeps the earlier ones.",
-    )
-    flag(
-        flags.DEFINE_multi_string, "search", [], "As --random, but each draw learns from the results so far."
-    )
-    flag(flags.DEFINE_string, "minimize", None, "The metric that --search is to make small.")
-    flag(flags.DEFINE_string, "maximize", None, "The metric that --search is to make large.")
-    flag(
-        flags.DEFINE_integer,
-        "workers",
-        None,
-        "Worker processes. By default one per GPU, or else one per core. On a cluster, the most to use at once.",
-    )
-    flag(flags.DEFINE_bool, "isolate", False, "Give each trial a process of its own.")
-    flag(
-        flags.DEFINE_bool,
-        "fuse",
-        False,
-        "Compile the job once for trials that differ only in numbers or the seed, and run them through that "
-        "program. Trials that cannot be fused run the ordinary way.",
-    )
-    flag(
-        flags.DEFINE_bool,
-        "fuse_check",
-        True,
-        "With --fuse, skip the check in which one trial of each group also runs the ordinary way, and the two "
-        "results must agree.",
-    )
-    flag(flags.DEFINE_string, "backend", "local", "Where trials run: local, dask or slurm.")
-    flag(flags.DEFINE_string, "scheduler", None, "The address of the Dask scheduler.")
-    flag(flags.DEFINE_multi_string, "slurm", [], "Options of sbatch: 'partition: gpu, time: 60, gpus: 1'.")
-    flag(
-        flags.DEFINE_integer,
-        "trials_per_task",
-        None,
-        "How many trials share a Slurm task. By default one, or one fused group.",
-    )
-    flag(flags.DEFINE_bool, "detach", False, "Submit to Slurm and return.")
-    flag(flags.DEFINE_string, "shard", None, "I/N: run only this part of the trials.")
-    flag(flags.DEFINE_bool, "dry_run", False, "Check the sweep, and list what would run and what is done.")
-    flag(
-        flags.DEFINE_string,
-        "rerun",
-        None,
-        "Also redo finished trials: 'stale' (the code has changed) or 'all'.",
-    )
-    flag(flags.DEFINE_float, "timeout", None, "Kill a trial after this many seconds.")
-    flag(flags.DEFINE_integer, "retries", 0, "Try a trial that fails or is killed this many more times.")
-    flag(flags.DEFINE_bool, "fail_fast", False, "Stop the sweep at the first failure.")
+    for name, text in {**_SPACES, **_OTHER_FLAGS}.items():
+        kind = _KINDS.get(name, flags.DEFINE_string)
+        default = [] if kind is flags.DEFINE_multi_string else getattr(SweepOptions, name, None)
+        kind(name, default, text, flag_values=values)
     job_flags.define_results(values)
 
 
 def main(args: list[str], values: flags.FlagValues, function: Callable[..., Any] | None) -> int:
     from launcher.driver.arguments import make_setup
     from launcher.driver.sweep import collect, run_sweep
-    from launcher.sweeps.options import SweepOptions
     from launcher.sweeps.spaces.search import parse_search
     from launcher.sweeps.spaces.space import collect_points
 
     job = job_flags.job_argument(args, function)
-    options = SweepOptions(
-        **{field.name: getattr(values, field.name) for field in dataclasses.fields(SweepOptions)}
-    )
+    options = SweepOptions(**{field.name: getattr(values, field.name) for field in fields(SweepOptions)})
     setup = make_setup(job if isinstance(job, str) else "", **job_flags.keywords(values))
     aim = {name: values[name].value for name in ("minimize", "maximize", "samples", "random")}
     search = parse_search(values.search, **aim)
