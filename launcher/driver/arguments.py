@@ -55,3 +55,8 @@ def make_setup(
         keep_bits=keep_bits,
         launch={"command": list(sys.argv), "cwd": os.getcwd()},
     )
+
+
+def setup_from(job: Job | str, arguments: Mapping[str, Any]) -> Setup:
+    """Calls `make_setup` with its keywords, picked from all the `arguments` of `run` or `sweep`."""
+    return make_setup(job, **{name: arguments[name] for name in make_setup.__kwdefaults__ or ()})

@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from launcher.analysis.load.result_leaves import result_leaves
 from launcher.analysis.load.values import listing, printable
@@ -41,17 +42,12 @@ def rerun(original: Run, warn: Warn) -> tuple[bool, str]:
         # The job comes from a copy of the project, so its imports from the working directory must too.
         sys.path.append(str(job.root / Path(cwd).relative_to(root)))
     storage = record.get("storage") or {}
+    compaction: dict[str, Any] = {name: storage.get(name) for name in ("compression", "keep_bits")}
     scratch = Path(tempfile.mkdtemp(prefix="launcher-rerun-"))
     keep = False
     try:
         with contextlib.chdir(cwd):
-            setup = make_setup(
-                job,
-                gin_files=[original.dir / CONFIG],
-                output_dir=scratch,
-                compression=storage.get("compression"),
-                keep_bits=storage.get("keep_bits"),
-            )
+            setup = make_setup(job, gin_files=[original.dir / CONFIG], output_dir=scratch, **compaction)
             again, error = run_once(setup, warn)
         if isinstance(error, KeyboardInterrupt):
             raise error
@@ -90,11 +86,8 @@ class _Copy:
 def _copies(place: str, recorded: Path) -> Iterator[_Copy]:
     """Candidates for the job's file, from the working directory upwards. Stops at the recorded file."""
     here = Path.cwd()
-    candidates = [
-        _Copy(folder / inner / place, folder, True)
-        for folder in (here, *here.parents)
-        for inner in ("", "src")
-    ]
+    folders = [here, *here.parents]
+    candidates = [_Copy(folder / inner / place, folder, True) for folder in folders for inner in ("", "src")]
     if place == f"{recorded.parent.name}/{recorded.name}" and here.name != recorded.parent.name:
         candidates.insert(2, _Copy(here / recorded.name, here, False))
     for copy in candidates:

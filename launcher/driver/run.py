@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from launcher.config.hparams import Warn
-from launcher.driver.arguments import Hparams, Locations, make_setup
+from launcher.driver.arguments import Hparams, Locations, setup_from
 from launcher.errors import UsageError
 from launcher.job.attempt import Attempt, Busy
 from launcher.job.code.importing import stop_if_importing
@@ -36,21 +36,21 @@ def run_once(
         writable_output_dir(setup.output_dir)
         if may_have_run:
             clear_caches()
-        outcome = None
+        record = None
         try:
             with signals.held():
                 attempt = Attempt.begin(session, plan)
-                outcome = execute(attempt, echo=True, on_failure=on_failure)
+                record, error = execute(attempt, echo=True, on_failure=on_failure)
         except Busy:
             raise UsageError(
                 f"Another process is running this very configuration in {session.output_dir / plan.id}. "
                 "Wait for it, or choose another --output_dir or seed."
             ) from None
         except signals.Interrupted as interrupt:
-            if outcome is None:
+            if record is None:
                 raise
-            return Run(attempt.folder, outcome.record), interrupt
-        return Run(attempt.folder, outcome.record), outcome.error
+            error = interrupt
+        return Run(attempt.folder, record), error
 
 
 def run(
@@ -72,17 +72,7 @@ def run(
     run's folder and then raised.
     """
     stop_if_importing()
-    setup = make_setup(
-        job if isinstance(job, str) else job_of(job)[0],
-        hparams=hparams,
-        gin_files=gin_files,
-        gin_bindings=gin_bindings,
-        gin_search_paths=gin_search_paths,
-        output_dir=output_dir,
-        strict=strict,
-        compression=compression,
-        keep_bits=keep_bits,
-    )
+    setup = setup_from(job if isinstance(job, str) else job_of(job)[0], locals())
     result, error = run_once(setup, warnings.warn, None if isinstance(job, str) else job, may_have_run=True)
     if error is not None:
         raise error

@@ -9,7 +9,7 @@ from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
 
 from launcher.backends.local import LocalBackend, local_workers
-from launcher.driver.arguments import Hparams, Locations, make_setup
+from launcher.driver.arguments import Hparams, Locations, setup_from
 from launcher.errors import say, warn
 from launcher.job.process import signals
 from launcher.runs.folder import earlier_record, true_record, writable_output_dir
@@ -66,9 +66,7 @@ def _close(backend: Backend) -> None:
         backend.close()
 
 
-def run_sweep(
-    setup: Setup, points: Points, options: SweepOptions, search: Search | None = None
-) -> SweepResult:
+def run_sweep(setup: Setup, points: Points, options: SweepOptions, search: Search | None) -> SweepResult:
     """Runs what is left of the sweep. With a `search`, each of its settings is tried at all of `points`."""
     to_check, most, said = points, len(points), set()
     if search:
@@ -99,9 +97,8 @@ def run_sweep(
             writable_output_dir(setup.output_dir)
             backend.start(setup)
             with progress:
-                SweepLoop(sampler, backend, progress, options).run(
-                    leave=lambda: options.detach and not sampler.trials_to_come
-                )
+                loop = SweepLoop(sampler, backend, progress, options)
+                loop.run(leave=lambda: options.detach and not sampler.trials_to_come)
             if options.detach and options.rerun != "all":  # With --rerun all it would submit them again.
                 say("The same command without --detach waits for them.")
         return SweepResult(sampler.ids, not progress.failed, "" if options.dry_run else sampler.conclusion())
@@ -163,17 +160,7 @@ def sweep(
 
     stop_if_importing()
     options = SweepOptions(**{field.name: keywords[field.name] for field in fields(SweepOptions)})
-    setup = make_setup(
-        "",
-        hparams=hparams,
-        gin_files=gin_files,
-        gin_bindings=gin_bindings,
-        gin_search_paths=gin_search_paths,
-        output_dir=output_dir,
-        strict=strict,
-        compression=compression,
-        keep_bits=keep_bits,
-    )
+    setup = setup_from("", keywords)
     searched = parse_search(search, minimize=minimize, maximize=maximize, samples=samples, random=random)
     draws = None if searched else samples
     listed = collect_points(space, grid=grid, zip=zip, random=random, samples=draws, points=points)

@@ -3,7 +3,6 @@
 import contextlib
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, TextIO
 
 from launcher.config.active import Usage, activated
@@ -21,12 +20,6 @@ from launcher.seeds import seed_generators
 from launcher.storage.run_outputs import Journal
 
 Guard = Callable[[], contextlib.AbstractContextManager[Any]]
-
-
-@dataclass(frozen=True)
-class Ending:
-    record: Record
-    error: BaseException | None
 
 
 def _wait_for(result: Any) -> None:
@@ -118,9 +111,10 @@ def execute(
     on_wait: Callable[[str], None] = lambda text: None,
     on_failure: Callable[[BaseException], None] = lambda error: None,
     on_result: Callable[[Any], None] = lambda result: None,
-) -> Ending:
-    """Runs the job of a begun attempt, and ends the attempt. The caller holds signals back meanwhile.
+) -> tuple[Record, BaseException | None]:
+    """Runs the job of a begun attempt, and ends the attempt. Returns its record and the job's exception, if any.
 
+    The caller holds signals back meanwhile.
     `guard` goes around the call of the job.
     `on_wait` gets a message when work that the job left in the background takes long.
     `on_failure` sees the job's exception while the arrays of its frames are still alive, for a debugger.
@@ -144,4 +138,4 @@ def execute(
         if record is None and attempt.record["status"] != "running":
             raise  # It is the record itself that cannot be written.
         record = record or attempt.end(error)
-    return Ending(record, error)
+    return record, error

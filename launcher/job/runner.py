@@ -22,6 +22,8 @@ from launcher.runs.spec import Trial
 _GROWTH_ALLOWED = 400 * 2**20
 _LEAST_SECONDS_OF_SLOW_IMPORTS = 0.25
 _LEAST_SHARE_OF_SLOW_IMPORTS = 0.25
+_DEVICE_ERRORS = ("JaxRuntimeError", "XlaRuntimeError", "MemoryError")
+"""After one of these the device may refuse all further work."""
 
 
 class _Growth:
@@ -35,9 +37,8 @@ class _Growth:
         """Between trials. What `cached` keeps has a bound of its own."""
         now = self._process.memory_info().rss - cached.kept_bytes(), live_bytes() - cached.kept_bytes()
         first = self._first = self._first or now
-        return any(
-            size - start > max(_GROWTH_ALLOWED, start // 2) for size, start in zip(now, first, strict=True)
-        )
+        sizes = zip(now, first, strict=True)
+        return any(size - start > max(_GROWTH_ALLOWED, start // 2) for size, start in sizes)
 
 
 class TrialRunner:
@@ -107,9 +108,10 @@ class TrialRunner:
         except NeedsNewProcess:
             return False
         with signals.held():
-            if not self._execute(trial, plan, on_result):
+            if (attempt := self.begin(trial, plan)) is None:
                 return True
-        del plan  # It holds values of the job's types.
+            self._execute(trial, attempt, on_result)
+        del plan, attempt  # They hold values of the job's types.
         if pyplot := sys.modules.get("matplotlib.pyplot"):
             pyplot.close("all")
         self.job.unload()
@@ -127,31 +129,20 @@ class TrialRunner:
             )
         return True
 
-    def _execute(self, trial: Trial, plan: Plan, on_result: Callable[[Any], None]) -> bool:
-        """Reports the trial, and returns whether it was begun."""
-        if (attempt := self.begin(trial, plan)) is None:
-            return False
+    def _execute(self, trial: Trial, attempt: Attempt, on_result: Callable[[Any], None]) -> None:
         try:
-            outcome = execute(
+            record, error = execute(
                 attempt, echo=False, guard=self.job.running, on_wait=self.say, on_result=on_result
             )
-        except OSError as error:
-            self.send(Finished(trial, "failed", trial.replaces, f"its record cannot be written: {error}"))
-            return True
-        kind = type(outcome.error).__name__
+        except OSError as failure:
+            self.send(Finished(trial, "failed", trial.replaces, f"its record cannot be written: {failure}"))
+            return
+        kind = type(error).__name__
         # If some library has kept a tracer of ours, that is no fault of this trial either.
-        if isinstance(outcome.error, NeedsNewProcess) or (
-            self._has_traced and kind == "UnexpectedTracerError"
-        ):
+        if isinstance(error, NeedsNewProcess) or (self._has_traced and kind == "UnexpectedTracerError"):
             self.is_spent = True
-            again = replace(trial, replaces=outcome.record["attempt"], resume=attempt.resumes)
+            again = replace(trial, replaces=record["attempt"], resume=attempt.resumes)
             self.send(Returned.singly([again]))
         else:
-            self.send(Finished.of(trial, outcome.record, tuple(attempt.remarks())))
-        # After one of these the device may refuse all further work.
-        self.is_spent |= attempt.has_abandoned or kind in (
-            "JaxRuntimeError",
-            "XlaRuntimeError",
-            "MemoryError",
-        )
-        return True
+            self.send(Finished.of(trial, record, tuple(attempt.remarks())))
+        self.is_spent |= attempt.has_abandoned or kind in _DEVICE_ERRORS
