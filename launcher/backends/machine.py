@@ -74,9 +74,8 @@ def shares(workers: int | None, most: int) -> list[MachineShare]:
         if gpus:
             environment["CUDA_VISIBLE_DEVICES"] = gpus[index % len(gpus)]
         own = cores[index * len(cores) // count : (index + 1) * len(cores) // count]
-        return MachineShare(
-            environment, tuple(own) if can_pin and not gpus and 1 < count <= len(cores) else ()
-        )
+        is_pinned = can_pin and not gpus and 1 < count <= len(cores)
+        return MachineShare(environment, tuple(own) if is_pinned else ())
 
     return [share(index) for index in range(count)]
 

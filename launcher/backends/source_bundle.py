@@ -18,6 +18,7 @@ from launcher.backends import compilation_cache
 from launcher.backends.machine import MachineShare
 from launcher.backends.source_files import SourceFiles, read_sources
 from launcher.backends.worker.handle import Worker
+from launcher.config.values import map_leaves
 from launcher.errors import UsageError, warn
 from launcher.job.code import old_pickles
 from launcher.job.code.provenance import NUMERIC_SETTINGS
@@ -41,8 +42,6 @@ class Bundle:
 
 def _plain(hparams: Mapping[str, Any]) -> Mapping[str, Any]:
     """Enum members go by name, as in config.gin. The process that owns a worker cannot import the user's classes."""
-    from launcher.config.values import map_leaves
-
     return map_leaves(lambda leaf: leaf.name if isinstance(leaf, enum.Enum) else leaf, dict(hparams))
 
 
@@ -121,17 +120,13 @@ def unpacked(packed: bytes, scratch: str | None = None) -> Iterator[Worker]:
             os.makedirs(cwd := mirror + cwd, exist_ok=True)
         copied = {*sources.before, *sources.after, setup.job.import_root}
         own = [entry for entry in sys.path if os.path.realpath(entry) not in copied or _is_ours(entry)]
-        path = [
-            *(mirror + entry for entry in sources.before),
-            *own,
-            *(mirror + entry for entry in sources.after),
-        ]
+        before, after = ([mirror + entry for entry in part] for part in (sources.before, sources.after))
         yield Worker(
             replace(setup, job=_relocated(setup.job, mirror)),
             MachineShare({**compilation_cache.environment(), **bundle.environment}),
             timeout=bundle.timeout,
             isolate=bundle.isolate,
-            path=path,
+            path=[*before, *own, *after],
             cwd=cwd,
         )
     finally:

@@ -21,11 +21,8 @@ class Obstacle(BaseException):
         self.what, self.remedy, self.line = what, remedy, line
 
     def message(self) -> str:
-        return "\n".join(
-            filter(
-                None, [f"--fuse: trials run the ordinary way, because {self.what}.", self.line, self.remedy]
-            )
-        )
+        lines = f"--fuse: trials run the ordinary way, because {self.what}.", self.line, self.remedy
+        return "\n".join(filter(None, lines))
 
 
 def is_users(file: str) -> bool:

@@ -29,12 +29,8 @@ def _consumers(trace: Trace) -> list[tuple[SweptValues, set[str]]]:
         if not isinstance(variable, Literal):
             names.setdefault(variable, set()).add("return")
     arguments = jaxpr.invars[-len(SPARE) :]
-    columns = trace.ledger.columns.values()
-    return [
-        (column, names[arguments[column.argument]])
-        for column in columns
-        if arguments[column.argument] in names
-    ]
+    variables = [(column, arguments[column.argument]) for column in trace.ledger.columns.values()]
+    return [(column, names[variable]) for column, variable in variables if variable in names]
 
 
 def out_of_range(trace: Trace) -> set[int]:
@@ -88,9 +84,8 @@ class Program:
         output = sum(aval.size * aval.dtype.itemsize for aval in self._trace.jaxpr.out_avals)
         most = max(min(MOST_PER_CHUNK, _MOST_OUTPUT_BYTES // max(output, 1)) // len(self._devices), 1)
         share = math.ceil(trials / len(self._devices))
-        return math.ceil(
-            share / math.ceil(share / most)
-        )  # Even chunks, so that little of the last is padding.
+        # Even chunks, so that little of the last is padding.
+        return math.ceil(share / math.ceil(share / most))
 
     def _one(self, constants: list[Any], numbers: list[Any]) -> list[Any]:
         arguments = list(SPARE)

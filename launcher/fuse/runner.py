@@ -173,9 +173,8 @@ class _FusedRunner:
                 program.compile()
         if self._task.check:
             candidates = least_alike(slots, members, to=trace.ledger.members[0])
-            with (
-                self._runner.job.set_aside()
-            ):  # The program may call the functions of the import that was traced.
+            # The program may call the functions of the import that was traced.
+            with self._runner.job.set_aside():
                 reference = self._reference(trace, candidates, indices)
             if reference is None:
                 return False

@@ -23,6 +23,7 @@ from launcher.storage.files.paths import is_remote
 
 _RESERVE = bytes(64 * 1024)
 _LONGEST_MESSAGE = 2000
+_ENDED = ("done", "failed", "killed")
 
 
 class Busy(Exception):
@@ -38,6 +39,11 @@ class AlreadyEnded(Exception):
 
 def _encoded(text: str) -> bytes:
     return text.encode(errors="backslashreplace")
+
+
+def _described(error: BaseException) -> dict[str, str]:
+    message = f"the job called sys.exit({error.code!r})" if isinstance(error, SystemExit) else str(error)
+    return {"type": type(error).__name__, "message": message[:_LONGEST_MESSAGE]}
 
 
 class Attempt:
@@ -59,17 +65,13 @@ class Attempt:
         self.shared_folder = False
         """Whether the job has asked for its folder, and so may have written files with the launcher's names."""
         setup = session.setup
-        job = {
-            name: value
-            for name, value in vars(session.job.under("")).items()
-            if name not in ("session", "shipped", "mirror")
-        }
+        job = vars(session.job.under(""))
         self.record: Record = {
             "format": FORMAT,
             "id": plan.id,
             "status": "running",
             "attempt": uuid.uuid4().hex,
-            "job": job,
+            "job": {name: job[name] for name in job if name not in ("session", "shipped", "mirror")},
             "seed": plan.configuration.seed,
             "hparams": hparams_of(plan.configuration),
             "metrics": {},
@@ -88,13 +90,7 @@ class Attempt:
         }
 
     @classmethod
-    def begin(
-        cls,
-        session: Session,
-        plan: Plan,
-        trial: Trial | None = None,
-        **fields: Any,
-    ) -> "Attempt":
+    def begin(cls, session: Session, plan: Plan, trial: Trial | None = None, **fields: Any) -> "Attempt":
         """Locks the folder and records the run as running. Without a `trial`, it replaces even a finished attempt."""
         path = session.output_dir / plan.id
         lock = try_lock(path / folder.LOCK)
@@ -102,16 +98,13 @@ class Attempt:
             raise Busy
         try:
             earlier = folder.earlier_record(path)
-            ended = (
-                earlier and earlier["status"] in ("done", "failed", "killed") and not folder.is_void(earlier)
-            )
+            ended = earlier and earlier["status"] in _ENDED and not folder.is_void(earlier)
             if trial and earlier and ended and earlier.get("attempt") != trial.replaces:
                 raise AlreadyEnded(earlier)
             resume = trial is None or trial.resume
-            resumes = resume and folder.is_resumable(earlier) and folder.has_progress(path)
             attempt = cls(session, plan, lock)
             attempt.record.update(fields)
-            attempt.resumes = resumes
+            attempt.resumes = resume and folder.is_resumable(earlier) and folder.has_progress(path)
             folder.set_aside(path, resume=resume)
             if earlier and (path / folder.CHECKPOINTS).exists():
                 attempt._note_resumption(earlier)
@@ -174,18 +167,14 @@ class Attempt:
 
     def _keep_jobs_file(self, name: str) -> None:
         """Moves a file that the job wrote under one of the launcher's names out of the way."""
-        path = self.folder / name
-        if (
-            self.shared_folder
-            and path.exists()
-            and (name != folder.CONFIG or path.read_bytes() != _encoded(self._config))
-        ):
+        path, config = self.folder / name, _encoded(self._config)
+        if self.shared_folder and path.exists() and (name != folder.CONFIG or path.read_bytes() != config):
             move(path, self.folder / f"job_{name}")
             self._remarks.append(
                 f"The job's own {name} is kept as job_{name}, since the launcher writes that file."
             )
             if name == folder.CONFIG:
-                write_bytes(path, _encoded(self._config))
+                write_bytes(path, config)
 
     def save(self, result: Any) -> None:
         """Writes `results.h5`. If the folder cannot take it, it is rescued to the temporary directory."""
@@ -210,9 +199,8 @@ class Attempt:
                 raise error from None
             raise OSError(f"{error}. The results were saved as {rescued} instead.") from None
         self.record["metrics"].update(saved.metrics)
-        self.record.update(
-            non_finite=list(saved.non_finite), unsaved={**self.record["unsaved"], **saved.skipped}
-        )
+        self.record["unsaved"].update(saved.skipped)
+        self.record["non_finite"] = list(saved.non_finite)
 
     @property
     def breaks_strictness(self) -> bool:
@@ -245,15 +233,7 @@ class Attempt:
             if isinstance(error, KeyboardInterrupt):
                 record.update(status="interrupted", returned=False)
             elif error is not None:
-                message = (
-                    f"the job called sys.exit({error.code!r})"
-                    if isinstance(error, SystemExit)
-                    else str(error)
-                )
-                record.update(
-                    status="failed",
-                    error={"type": type(error).__name__, "message": message[:_LONGEST_MESSAGE]},
-                )
+                record.update(status="failed", error=_described(error))
             elif self.breaks_strictness:
                 message = f"--strict, and never used: {', '.join(item['key'] for item in record['unused'])}"
                 record.update(

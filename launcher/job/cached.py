@@ -216,11 +216,8 @@ def _independent_of_the_run(name: str, function: Callable[..., Any]) -> Iterator
 
     states, jax = _generator_states(function), sys.modules.get("jax")
     # Called while JAX traces, it must still make real arrays.
-    with (
-        watching_reads(on_read),
-        watching_use(on_use),
-        jax.core.eval_context() if jax else contextlib.nullcontext(),
-    ):
+    untraced = jax.core.eval_context() if jax else contextlib.nullcontext()
+    with watching_reads(on_read), watching_use(on_use), untraced:
         yield
     if errors:
         raise errors[0]

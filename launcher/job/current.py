@@ -82,10 +82,8 @@ def _with_bar(items: Iterable[T], total: int | None, terminal: TextIO) -> Iterat
     from rich.console import Console
     from rich.progress import Progress
 
-    bar = Progress(
-        console=Console(file=terminal), transient=True, redirect_stdout=False, redirect_stderr=False
-    )
-    with bar:
+    console = Console(file=terminal)
+    with Progress(console=console, transient=True, redirect_stdout=False, redirect_stderr=False) as bar:
         yield from bar.track(items, total, description="")
 
 

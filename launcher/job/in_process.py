@@ -39,9 +39,8 @@ class _Imported:
 
     def is_current(self, file: str | None) -> bool:
         try:
-            return file == self.file and all(
-                Path(name).read_bytes() == text for name, text in self.texts.items()
-            )
+            unchanged = (Path(name).read_bytes() == text for name, text in self.texts.items())
+            return file == self.file and all(unchanged)
         except OSError:
             return False
 
@@ -125,9 +124,8 @@ def _programs_import(setup: Setup, warn: Warn, function: Callable[..., Any] | No
             yield load_session(setup, warn, code, function)
         finally:
             # The function's globals stay, and may note that it has set up its logger.
-            named = {
-                key: pair for key, pair in code.unload().changes.get("loggers", {}).items() if key[0].parent
-            }
+            loggers = code.unload().changes.get("loggers", {})
+            named = {key: pair for key, pair in loggers.items() if key[0].parent}
             code.put_back(Unloaded({}, {"loggers": named}, []))
 
 

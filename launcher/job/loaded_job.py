@@ -13,7 +13,7 @@ from typing import Any
 from launcher.config import registry
 from launcher.config.active import ambient_contexts, ambient_statements, watching_reads
 from launcher.config.configuration import Configuration
-from launcher.config.gin_files import GinReader, Statement
+from launcher.config.gin_files import GinReader
 from launcher.config.hparams import Resolver, Warn
 from launcher.config.literals import Unstorable
 from launcher.config.names import Names
@@ -96,11 +96,8 @@ def _function_of(job: Job, given: Callable[..., Any] | None) -> tuple[Job, Calla
 
 def _check_signature(job: Job, selector: str) -> None:
     body = inspect.unwrap(registry.configurable(selector).wrapped)
-    if (
-        inspect.isgeneratorfunction(body)
-        or inspect.iscoroutinefunction(body)
-        or inspect.isasyncgenfunction(body)
-    ):
+    lazy_kinds = inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction
+    if any(is_kind(body) for is_kind in lazy_kinds):
         raise UsageError(
             f"{job.name} yields or is async, so calling it runs nothing. Make it return its results."
         )
@@ -119,9 +116,7 @@ def _base_configuration(setup: Setup, job: Job, selector: str, warn: Warn) -> tu
     names.dynamic = ambient_contexts()
     job_folder = [os.path.dirname(job.file)] if job.file else []
     reader = GinReader(names, [*setup.gin_search_paths, *job_folder], setup.gin_texts)
-    statements: list[Statement] = []
-    if job.name in BUILT_IN:
-        statements += reader.shipped(f"{job.name}.gin")
+    statements = list(reader.shipped(f"{job.name}.gin")) if job.name in BUILT_IN else []
     for file in setup.gin_files:
         statements += reader.file(file)
     for text in setup.gin_bindings:

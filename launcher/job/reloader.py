@@ -128,11 +128,8 @@ class Reloader:
 
         sys.meta_path.insert(0, self._code.launch_copy)
         self._threads = set(threading.enumerate())
-        with (
-            self._code.installed(),
-            cached.shared_by_imports(),
-            replaced(atexit, "register", note_exit_handler),
-        ):
+        noting_exit_handlers = replaced(atexit, "register", note_exit_handler)
+        with self._code.installed(), cached.shared_by_imports(), noting_exit_handlers:
             yield
 
     def _retire(self, reason: str) -> None:

@@ -88,10 +88,8 @@ _DECODER = json.JSONDecoder(object_hook=_from_json)
 
 
 def write_record(folder: Path, record: Record) -> None:
-    text = json.dumps(
-        {field: to_json(value, tuples=field == "hparams") for field, value in record.items()}, allow_nan=False
-    )
-    write_bytes(folder / RECORD, f"{text}\n".encode())
+    fields = {field: to_json(value, tuples=field == "hparams") for field, value in record.items()}
+    write_bytes(folder / RECORD, f"{json.dumps(fields, allow_nan=False)}\n".encode())
 
 
 def read_record(folder: Path) -> Record | None:

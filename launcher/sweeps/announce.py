@@ -12,9 +12,8 @@ def announce(plan: SweepPlan, output_dir: Path, *, dry_run: bool) -> None:
     to_run = {trial.id for trial in plan.trials if plan.states[trial.id] != "queued"}
     if dry_run:
         for id, point in plan.points.items():
-            print(
-                f"{id}  {'run ' if id in to_run else 'skip'}  {plan.states[id]:11}  {describe_point(point)}"
-            )
+            action = "run" if id in to_run else "skip"
+            print(f"{id}  {action:4}  {plan.states[id]:11}  {describe_point(point)}")
     states = (plan.states[id] for id in to_run)
     again = Counter("done before" if state == "done" else state for state in states if state != "new")
     detail = f" ({', '.join(f'{count} {state}' for state, count in sorted(again.items()))})" if again else ""

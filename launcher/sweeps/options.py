@@ -109,9 +109,8 @@ class SweepOptions:
 
 def parse_shard(shard: str | tuple[int, int] | None) -> tuple[int, int]:
     """Shard N of N is shard 0, so that counting from 0 and counting from 1 both cover the sweep."""
-    match = re.fullmatch(
-        r"(\d+)/(\d+)", "/".join(map(str, shard)) if isinstance(shard, tuple) else shard or "0/1"
-    )
+    text = "/".join(map(str, shard)) if isinstance(shard, tuple) else shard or "0/1"
+    match = re.fullmatch(r"(\d+)/(\d+)", text)
     if not match or not 0 <= int(match[1]) <= int(match[2]) or int(match[2]) < 1:
         raise UsageError(f"--shard {shard}: write I/N with I from 0 to N-1, or from 1 to N, such as 2/4.")
     return int(match[1]) % int(match[2]), int(match[2])

@@ -57,9 +57,8 @@ class _Scores:
             record = earlier_record(self._output_dir / id)
             if record is None or record["status"] != "done":
                 continue
-            numbers = {
-                name: value for name, value in record["metrics"].items() if isinstance(value, int | float)
-            }
+            metrics = record["metrics"]
+            numbers = {name: value for name, value in metrics.items() if isinstance(value, int | float)}
             self._metrics.update(numbers)
             if self._search.metric not in numbers:
                 self._lacking.add(setting)
@@ -91,9 +90,8 @@ class _Scores:
         text = ", ".join(
             f"{key}: {value.text if isinstance(value, Typed) else repr(value)}" for key, value in point
         )
-        return (
-            f"Best of {len(self.ids)} settings: {metric} = {self.means[best]:.6g} ({source}) at\n    {text}"
-        )
+        count, mean = len(self.ids), self.means[best]
+        return f"Best of {count} settings: {metric} = {mean:.6g} ({source}) at\n    {text}"
 
 
 class SearchSampler(Sampler):
@@ -131,9 +129,8 @@ class SearchSampler(Sampler):
         present = {run.id for run in runs}
         points: list[Mapping[str, Any]] = []
         ids: list[str] = []
-        for setting in dict.fromkeys(
-            each for run in runs for each in self._search.readings(blurred(run._record["hparams"]))
-        ):
+        settings = (each for run in runs for each in self._search.readings(blurred(run._record["hparams"])))
+        for setting in dict.fromkeys(settings):
             own = self._points_of(setting)
             own_ids = self._planner.identify(own)
             if present.intersection(own_ids) and self._add_setting(setting, own_ids):

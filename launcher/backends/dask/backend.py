@@ -83,13 +83,11 @@ class _Sent:
         return trials[0] if len(trials) == 1 and not trials[0].resume else None
 
     def unsettled(self) -> Task:
-        settled = {event.trial.id for event in self.heard if isinstance(event, Finished)}
-        settled.update(
-            trial.id for event in self.heard if isinstance(event, Returned) for trial in event.trials
-        )
-        return replace(
-            self.task, trials=tuple(trial for trial in self.task.trials if trial.id not in settled)
-        )
+        finished = [event.trial for event in self.heard if isinstance(event, Finished)]
+        returned = [trial for event in self.heard if isinstance(event, Returned) for trial in event.trials]
+        settled = {trial.id for trial in finished + returned}
+        rest = tuple(trial for trial in self.task.trials if trial.id not in settled)
+        return replace(self.task, trials=rest)
 
 
 class DaskBackend(Backend):
@@ -114,9 +112,8 @@ class DaskBackend(Backend):
     def start(self, setup: Setup) -> None:
         """Checks that the workers can do the sweep, before any of them has begun it."""
         # A task and not scattered data, so that the scheduler can make it again when its worker is lost.
-        self._packed = self._client.submit(
-            bytes, pack(setup, self._options), key=f"launcher-sources-{self._sweep}"
-        )
+        key = f"launcher-sources-{self._sweep}"
+        self._packed = self._client.submit(bytes, pack(setup, self._options), key=key)
         write_bytes(self._token, b"")
         self._client.subscribe_topic(host.topic(self._sweep), lambda event: self._wake.put(event[1]))
         self._update_workers()
@@ -225,9 +222,8 @@ class DaskBackend(Backend):
         self._usable = [address for address in self._usable if address in present]
         for address in [address for address in self._sent if address not in present]:
             self._lose(address)
-        if new := [
-            address for address in present if address not in self._usable and address not in self._refused
-        ]:
+        known = {*self._usable, *self._refused}
+        if new := [address for address in present if address not in known]:
             self._admit(new)
         if present and all(address in self._refused for address in present):
             raise UsageError(self._refused[next(iter(present))])

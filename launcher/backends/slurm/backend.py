@@ -57,11 +57,8 @@ class SlurmBackend(Backend):
     """
 
     def __init__(self, output_dir: str, options: SweepOptions, *, is_adaptive: bool) -> None:
-        self._output_dir, self._ledger, self._options = (
-            as_path(output_dir),
-            ledger_folder(output_dir),
-            options,
-        )
+        self._output_dir, self._options = as_path(output_dir), options
+        self._ledger = ledger_folder(output_dir)
         self._sbatch, self._is_adaptive = parse_options(options.slurm), is_adaptive
         commands.check_available(self._ledger)
         self._lock: Lock | None = None
@@ -139,11 +136,9 @@ class SlurmBackend(Backend):
 
     @property
     def room(self) -> int:
-        return (
-            max(self.size - len(self._followed) - len(self._unqueued), 0)
-            if self._is_adaptive
-            else sys.maxsize
-        )
+        if not self._is_adaptive:
+            return sys.maxsize
+        return max(self.size - len(self._followed) - len(self._unqueued), 0)
 
     def submit(self, task: Task) -> None:
         if new := [trial for trial in task.trials if trial.id not in self._adopted]:
@@ -173,9 +168,8 @@ class SlurmBackend(Backend):
         for index, batch in enumerate(batches):
             id, own = f"{job}_{index}" if len(batches) > 1 else job, {trial.id: trial for trial in batch}
             self._followed.append(_SlurmTask(folder, index, id, own, Report(folder, index)))
-        say(
-            f"Submitted Slurm job {job}: {len(batches)} task{'s' * (len(batches) > 1)}, with logs in {folder}"
-        )
+        count = len(batches)
+        say(f"Submitted Slurm job {job}: {count} task{'s' * (count > 1)}, with logs in {folder}")
         return job
 
     def _queue(self) -> list[Event]:
@@ -188,9 +182,8 @@ class SlurmBackend(Backend):
             try:
                 job = self._queue_array(self._unqueued[:limit], sbatch)
             except UsageError as error:
-                if (
-                    self._is_adaptive and self._followed
-                ):  # A limit on queued jobs lifts when one of them ends.
+                # A limit on queued jobs lifts when one of them ends.
+                if self._is_adaptive and self._followed:
                     return [Notice(f"{error}\nTrying again.")]
                 if total == len(self._unqueued):
                     raise
@@ -217,11 +210,8 @@ class SlurmBackend(Backend):
             queue = commands.queued({task.folder.name for task in self._followed})
         except OSError as error:
             return [*events, Notice(f"{error}. Still trying.")]
-        events += [
-            event
-            for task in self._followed
-            for event in self._news(task, queue.get((task.folder.name, task.index)))
-        ]
+        for task in self._followed:
+            events += self._news(task, queue.get((task.folder.name, task.index)))
         self._followed = [task for task in self._followed if task.trials]
         return [replace(event, final=True) if isinstance(event, Finished) else event for event in events]
 

@@ -50,9 +50,8 @@ def check_available(ledger: Path) -> None:
 
 def _call(*command: str) -> str:
     # A user's SQUEUE_STATES or SCANCEL_PARTITION would hide jobs.
-    environment = {
-        name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SCANCEL_"))
-    }
+    filters = ("SQUEUE_", "SCANCEL_")
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(filters)}
     try:
         done = subprocess.run(
             command,
@@ -83,9 +82,8 @@ def queued(names: Iterable[str]) -> dict[tuple[str, int], Queued]:
     for start in range(0, len(wanted), _MOST_NAMES):
         some = ",".join(wanted[start : start + _MOST_NAMES])
         listing = _call("squeue", "--all", "--array", "--noheader", "--format=%j|%K|%i|%T", f"--name={some}")
-        for name, index, id, state in (
-            line.split("|") for line in listing.splitlines() if line.count("|") == 3
-        ):
+        rows = (line.split("|") for line in listing.splitlines() if line.count("|") == 3)
+        for name, index, id, state in rows:
             found[name, int(index) if index.isdecimal() else 0] = Queued(id, state)
     return found
 
@@ -125,6 +123,8 @@ def submit_array(
     submitit = require("submitit", "slurm")
     limit = seconds(str(options.get("time", 0)))
     given = {**options, "job_name": folder.name, "requeue": True}
+    # Some releases of srun do not take this over from sbatch.
+    cpus = [f"--cpus-per-task={given['cpus_per_task']}"] if "cpus_per_task" in given else []
     # Without -P the working directory comes first on the path, and a user's queue.py hides Python's.
     executor = submitit.SlurmExecutor(folder, python=f"{shlex.quote(sys.executable)} -P")
     executor.update_parameters(
@@ -135,11 +135,7 @@ def submit_array(
         array_parallelism=at_once or len(arguments),
         stderr_to_stdout=True,
         additional_parameters=given,
-        # Some releases of srun do not take this over from sbatch.
-        srun_args=[
-            "--ntasks=1",
-            *(f"--cpus-per-task={given[key]}" for key in given if key == "cpus_per_task"),
-        ],
+        srun_args=["--ntasks=1", *cpus],
     )
     ours = ["array", "output", "error", "signal", "no_requeue", "wait"]
     try:

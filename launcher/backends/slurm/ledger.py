@@ -6,6 +6,7 @@
 submitit's script, logs and pickles lie beside them. Results are never read from here.
 """
 
+import contextlib
 import hashlib
 import json
 from collections.abc import Sequence
@@ -65,10 +66,8 @@ class Report:
             file.write(f"\n{json.dumps({'kind': kind, **fields})}\n")
 
     def finished(self, event: Finished) -> None:
-        fields = {
-            name: getattr(event, name) for name in ("status", "attempt", "cause", "remarks", "elsewhere")
-        }
-        self.write("finished", id=event.trial.id, **fields)
+        names = ("status", "attempt", "cause", "remarks", "elsewhere")
+        self.write("finished", id=event.trial.id, **{name: getattr(event, name) for name in names})
 
     def read(self) -> list[dict[str, Any]]:
         """The whole lines that have come since the last call."""
@@ -82,10 +81,8 @@ class Report:
         self._offset += len(data)
         lines = []
         for text in filter(None, data.splitlines()):
-            try:
+            with contextlib.suppress(ValueError):
                 lines.append(json.loads(text))
-            except ValueError:
-                continue
         return lines
 
 
@@ -97,7 +94,5 @@ def as_event(line: dict[str, Any], trials: dict[str, Trial]) -> Event | None:
         return None
     if line["kind"] == "started":
         return Started(line["id"])
-    remarks = tuple(line["remarks"])
-    return Finished(
-        trials[line["id"]], line["status"], line["attempt"], line["cause"], remarks, line["elsewhere"]
-    )
+    trial, remarks = trials[line["id"]], tuple(line["remarks"])
+    return Finished(trial, line["status"], line["attempt"], line["cause"], remarks, line["elsewhere"])

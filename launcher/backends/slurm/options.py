@@ -34,10 +34,8 @@ def seconds(time: str) -> int | None:
         )
     days, *parts = (part and int(part) for part in match.groups())
     units = (3600, 60, 1) if days is not None or parts[2] is not None else (60, 1, 0)
-    return (
-        int(days or 0) * 86400 + sum(int(part or 0) * unit for part, unit in zip(parts, units, strict=True))
-        or None
-    )
+    clock = sum(int(part or 0) * unit for part, unit in zip(parts, units, strict=True))
+    return int(days or 0) * 86400 + clock or None
 
 
 def _text(key: str, given: Any) -> str | bool:

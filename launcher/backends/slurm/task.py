@@ -14,8 +14,8 @@ from launcher.backends.slurm import commands
 from launcher.backends.slurm.ledger import Report, read_manifest
 from launcher.backends.source_bundle import unpacked
 from launcher.errors import UsageError
-from launcher.runs import folder as run_folder
 from launcher.runs.events import Finished
+from launcher.runs.folder import CONFIG, LOG, METRICS, OPERATIVE_CONFIG, PREVIOUS, earlier_record
 from launcher.runs.record import RECORD
 from launcher.runs.spec import Trial
 from launcher.storage.files.paths import as_path, is_remote, list_names
@@ -28,14 +28,7 @@ from launcher.sweeps.sampler import FixedSampler
 _MOST_IDLE_STARTS = 3
 """How often in a row a task may reach its time limit without saving anything."""
 _SECONDS_FOR_A_SIGNAL = 0.5
-_WRITTEN_ANYWAY = (
-    RECORD,
-    run_folder.CONFIG,
-    run_folder.OPERATIVE_CONFIG,
-    run_folder.LOG,
-    run_folder.METRICS,
-    run_folder.PREVIOUS,
-)
+_WRITTEN_ANYWAY = (RECORD, CONFIG, OPERATIVE_CONFIG, LOG, METRICS, PREVIOUS)
 
 
 class _Signals:
@@ -84,14 +77,13 @@ class _Reporter(Progress):
 
 def _left(trials: Sequence[Trial], lines: list[dict[str, Any]], output_dir: Path) -> list[Trial]:
     """The trials that earlier starts of this task did not end. One that they began goes on from its checkpoint."""
-    begun, ended = (
-        {line["id"] for line in lines if line["kind"] == kind} for kind in ("started", "finished")
-    )
+    begun = {line["id"] for line in lines if line["kind"] == "started"}
+    ended = {line["id"] for line in lines if line["kind"] == "finished"}
     left = []
     for trial in trials:
         if trial.id in ended:
             continue
-        record = run_folder.earlier_record(output_dir / trial.id) if trial.id in begun else None
+        record = earlier_record(output_dir / trial.id) if trial.id in begun else None
         if record and record["status"] != "done":
             trial = replace(trial, replaces=record.get("attempt"), resume=True)
         left.append(trial)
@@ -101,11 +93,8 @@ def _left(trials: Sequence[Trial], lines: list[dict[str, Any]], output_dir: Path
 def _saved(folder: Path) -> set[tuple[str, float]]:
     """The paths and times of the checkpoints and other files that a job has written in its folder."""
     names = [name for name in list_names(folder) if name not in _WRITTEN_ANYWAY and not name.startswith(".")]
-    paths = [
-        path
-        for name in names
-        for path in (folder / name, *(folder / name / n for n in list_names(folder / name)))
-    ]
+    tops = [folder / name for name in names]
+    paths = [*tops, *(top / name for top in tops for name in list_names(top))]
     return {(str(path), 0 if is_remote(path) else os.lstat(path).st_mtime) for path in paths}
 
 
@@ -132,9 +121,8 @@ def run_task(folder: Path, sources: Path, options: SweepOptions, batch: tuple[An
             with contextlib.closing(LocalBackend([worker], reporter.say_once)) as backend:
                 planner = Planner(worker.setup, options, backend.check, backend)
                 planner.groups.update(zip((trial.id for trial in trials), groups, strict=False))
-                loop = SweepLoop(
-                    FixedSampler(planner, left), backend, reporter, replace(options, fail_fast=False)
-                )
+                sampler = FixedSampler(planner, left)
+                loop = SweepLoop(sampler, backend, reporter, replace(options, fail_fast=False))
                 loop.run(leave=signals.received)
     except (UsageError, OSError) as error:
         report.write("notice", text=f"A Slurm task cannot run its trials: {error}")
@@ -144,9 +132,8 @@ def run_task(folder: Path, sources: Path, options: SweepOptions, batch: tuple[An
     if not left:
         return
     if signal.SIGTERM not in signals.received():
-        advanced = bool(reporter.reported) or any(
-            _saved(output_dir / id) - before[id] for id in reporter.begun
-        )
+        new_files = (_saved(output_dir / id) - before[id] for id in reporter.begun)
+        advanced = bool(reporter.reported) or any(new_files)
         report.write("time_limit", advanced=advanced)
         progress = [*(line["advanced"] for line in lines if line["kind"] == "time_limit"), advanced]
         if len(progress) >= _MOST_IDLE_STARTS and not any(progress[-_MOST_IDLE_STARTS:]):

@@ -124,11 +124,9 @@ class Worker:
             if not self._has_worked or not self.working:
                 raise UsageError(message.message)
             # Something that the import needs has gone in mid-sweep. That must not cost the other workers their trials.
-            failed = [
-                Finished(trial, "failed", trial.replaces, message.message) for trial in self._open.values()
-            ]
+            trials = self._open.values()
             self._open, self._unsent, self._leaving = {}, None, 0
-            return list(failed)
+            return [Finished(trial, "failed", trial.replaces, message.message) for trial in trials]
         if isinstance(message, Loaded):
             self._loads -= 1
             self._send_task()
@@ -186,10 +184,8 @@ class Worker:
             return []
         self._deaths_before_a_trial += not self._started and self._preparing is None
         if self._deaths_before_a_trial >= _MOST_DEATHS_BEFORE_A_TRIAL:
-            last = output[-4000:].decode(errors="replace")
-            raise UsageError(
-                f"The worker keeps dying before any trial: {describe_exit(status)}.\n{last}".rstrip()
-            )
+            death, last = describe_exit(status), output[-4000:].decode(errors="replace")
+            raise UsageError(f"The worker keeps dying before any trial: {death}.\n{last}".rstrip())
         return self._record_lost_trials("killed", cause or describe_exit(status), output)
 
     def _record_lost_trials(self, status: str, cause: str | None, output: bytes) -> list[Event]:
@@ -224,9 +220,8 @@ class Worker:
 
 def wait(workers: Iterable[Worker], timeout: float) -> None:
     """Returns when one of `workers` has something to say, or after `timeout` seconds."""
-    multiprocessing.connection.wait(
-        [worker._process.connection for worker in workers if worker._process], timeout
-    )
+    connections = [worker._process.connection for worker in workers if worker._process]
+    multiprocessing.connection.wait(connections, timeout)
 
 
 def stop(workers: Iterable[Worker], *, hurry: bool) -> None:
@@ -247,11 +242,8 @@ def stop(workers: Iterable[Worker], *, hurry: bool) -> None:
         output = process.end()[1]
         worker._process, worker._leaving, worker.busy = None, None, False
         worker._started = dict.fromkeys(worker._open, 0)  # Their `Started` may still be unread.
-        recorders.append(
-            threading.Thread(
-                target=worker._record_lost_trials, args=("interrupted", None, output), daemon=True
-            )
-        )
+        ending = "interrupted", None, output
+        recorders.append(threading.Thread(target=worker._record_lost_trials, args=ending, daemon=True))
         recorders[-1].start()
     # A store that does not answer must not hold up Ctrl-C. A record that is left reads as `killed`.
     deadline = time.monotonic() + _SECONDS_TO_RECORD

@@ -28,11 +28,9 @@ _JAX_DEFAULTS = {
 
 def _numbers(function: Any) -> dict[str, Any]:
     inner = inspect.unwrap(function)
-    named = (
-        {name: inner.__globals__.get(name) for name in code_names(inner.__code__)}
-        if inspect.isfunction(inner)
-        else {}
-    )
+    if not inspect.isfunction(inner):
+        return {}
+    named = {name: inner.__globals__.get(name) for name in code_names(inner.__code__)}
     return {name: repr(value) for name, value in named.items() if type(value) in (bool, int, float)}
 
 

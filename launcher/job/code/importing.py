@@ -12,6 +12,8 @@ from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
+from absl import flags
+
 from launcher.config import registry
 from launcher.errors import UsageError, did_you_mean
 from launcher.extras import require
@@ -37,8 +39,6 @@ def stop_if_importing() -> None:
 
 def prepare_absl() -> None:
     """Lets a job read the defaults of its own flags, and see its absl log lines, as under `app.run`."""
-    from absl import flags
-
     if not flags.FLAGS.is_parsed():
         flags.FLAGS.mark_as_parsed()
     logging.getLogger("absl").setLevel(logging.getLogger("absl").level or logging.INFO)
@@ -105,11 +105,8 @@ def load(job: Job) -> tuple[Job, Callable[..., Any]]:
 
     function = lookup(module, job.attribute)
     if not callable(function):
-        own = [
-            name
-            for name, value in vars(module).items()
-            if getattr(value, "__module__", "") == module.__name__
-        ]
+        members = vars(module).items()
+        own = [name for name, value in members if getattr(value, "__module__", "") == module.__name__]
         hint = did_you_mean(job.attribute, own) or f" It defines: {', '.join(own) or 'nothing'}."
         raise UsageError(f"{job.file} has no function '{job.attribute}'.{hint}")
     inner = inspect.unwrap(function)

@@ -76,9 +76,8 @@ class LaunchCopy:
             is_source = present.origin.endswith(".py") and is_user_file(present.origin)
             if not is_source or self._real_path(present.origin) in self._texts:
                 return present
-        stems = [
-            os.path.abspath(os.path.join(folder, last)) for folder in (sys.path if path is None else path)
-        ]
+        search_path = sys.path if path is None else path
+        stems = [os.path.abspath(os.path.join(folder, last)) for folder in search_path]
         for stem in stems:
             for file in (os.path.join(stem, "__init__.py"), f"{stem}.py"):
                 if self._real_path(file) in self._texts:

@@ -57,9 +57,7 @@ def project_root(file: Path) -> Path:
 def portable_place(file: str, root: str) -> str:
     """The path of `file` in its project, the same for a package under `src/` and for its installed copy."""
     path = place(file, root)
-    in_package = (
-        path.startswith("src/") and (Path(root) / "src" / path.split("/")[1] / "__init__.py").exists()
-    )
+    in_package = path.startswith("src/") and Path(root, "src", path.split("/")[1], "__init__.py").exists()
     return path.removeprefix("src/") if in_package else path
 
 
@@ -80,9 +78,8 @@ def job_in_file(file: str, attribute: str, module: str | None = None) -> Job:
     if module and module != name:  # A namespace package, which only the name that was typed reveals.
         depth = module.count(".") + (path.name == "__init__.py")
         name, import_root = module, path.parents[min(depth, len(path.parents) - 1)]
-    return Job(
-        f"{portable_place(str(path), root)}:{attribute}", name, attribute, root, str(path), str(import_root)
-    )
+    file = str(path)
+    return Job(f"{portable_place(file, root)}:{attribute}", name, attribute, root, file, str(import_root))
 
 
 def _functions_in(file: str) -> list[str]:
@@ -102,9 +99,8 @@ def _find_module(name: str) -> ModuleSpec | None:
             folders = spec and spec.submodule_search_locations
             spec = PathFinder.find_spec(part, list(folders)) if folders else None
             if spec and not spec.has_location:  # A namespace's folders would be looked up again by its name.
-                spec.submodule_search_locations = list(
-                    filter(os.path.isdir, (os.path.join(each, part) for each in folders or ()))
-                )
+                inner = (os.path.join(each, part) for each in folders or ())
+                spec.submodule_search_locations = list(filter(os.path.isdir, inner))
         return spec or importlib.util.find_spec(name)
 
 
@@ -200,9 +196,8 @@ def job_of(function: Callable[..., Any]) -> tuple[Job, bool]:
     file = module_file(module) or getattr(inner, "__globals__", {}).get("__file__")
     if file and os.path.isfile(file):
         spec = getattr(module, "__spec__", None)
-        return replace(
-            job_in_file(file, attribute, spec.name if spec else None), session=captured or None
-        ), importable
+        job = job_in_file(file, attribute, spec.name if spec else None)
+        return replace(job, session=captured or None), importable
     job = Job(f"__main__:{attribute}", "__main__", attribute, os.path.realpath(os.getcwd()))
     return replace(job, session=session_text(function) + captured), False
 
@@ -216,9 +211,6 @@ def imports_safely(job: Job, function: Callable[..., Any]) -> bool:
         return True
     statements = ast.parse(Path(job.file or "").read_bytes()).body
     guarded = any(isinstance(node, ast.If) and "__main__" in ast.unparse(node.test) for node in statements)
-    is_command = (
-        re.match(r"(launcher\.)?main\(", ast.unparse(statements[-1])) and "launcher.cli.app" in sys.modules
-    )
-    return bool(guarded or is_command) and any(
-        isinstance(node, ast.FunctionDef) and node.name == job.attribute for node in statements
-    )
+    ends_in_main = re.match(r"(launcher\.)?main\(", ast.unparse(statements[-1]))
+    defines_job = any(isinstance(node, ast.FunctionDef) and node.name == job.attribute for node in statements)
+    return defines_job and (guarded or bool(ends_in_main and "launcher.cli.app" in sys.modules))

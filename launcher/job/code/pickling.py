@@ -44,10 +44,8 @@ def _decorated(target: Any, name: str, options: dict[str, Any]) -> Any:
 
 
 def _is_importable(value: Any) -> bool:
-    module = getattr(value, "__module__", "__main__")
-    return (
-        module != "__main__" and lookup(sys.modules.get(module), getattr(value, "__qualname__", "")) is value
-    )
+    module, name = getattr(value, "__module__", "__main__"), getattr(value, "__qualname__", "")
+    return module != "__main__" and lookup(sys.modules.get(module), name) is value
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -85,11 +83,8 @@ def portable(function: Callable[..., Any]) -> Job:
         registrations.append((entry.wrapped, entry.name, _options(entry), entry.wrapped is entry.wrapper))
     # The text of a notebook's cells, for tracebacks.
     cells = {name: entry for name, entry in linecache.cache.items() if len(entry) == 4 and entry[1] is None}
-    own = [
-        name
-        for name in modules
-        if name != "__main__" and is_user_file(module_file(sys.modules.get(name)) or "<frozen")
-    ]
+    imported = (name for name in modules if name != "__main__")
+    own = [name for name in imported if is_user_file(module_file(sys.modules.get(name)) or "<frozen")]
     try:
         payload = _dumps((function, registrations, registry.constants()))
     except Exception as error:

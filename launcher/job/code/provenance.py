@@ -32,11 +32,10 @@ def git_state(root: str) -> dict[str, Any] | None:
     if not os.path.exists(os.path.join(root, ".git")):
         return None
     try:
-        lines = subprocess.run(
-            command, cwd=root, capture_output=True, timeout=20, check=True
-        ).stdout.splitlines()
+        status = subprocess.run(command, cwd=root, capture_output=True, timeout=20, check=True)
     except (OSError, subprocess.SubprocessError):
         return None
+    lines = status.stdout.splitlines()
     commit = lines[0].split()[-1].decode()
     dirty = any(not line.startswith(b"#") for line in lines)
     return {"commit": None if commit == "(initial)" else commit, "dirty": dirty}
@@ -90,6 +89,7 @@ def process_facts() -> dict[str, Any]:
     """Facts of this process as it is now. JAX is neither imported nor started for their sake."""
     jax: Any = sys.modules.get("jax")
     settings = jax.config.values if jax else {}
+    numeric = {name: settings[name] for name in NUMERIC_SETTINGS if name in settings}
     devices = jax.devices() if internals.has_started() else []
     return {
         "host": platform.node(),
@@ -97,10 +97,6 @@ def process_facts() -> dict[str, Any]:
         "python": platform.python_version(),
         "packages": _packages(len(sys.modules)),
         "devices": [f"{device.platform}:{device.id} {device.device_kind}" for device in devices],
-        "jax": {
-            name: value.value if isinstance(value := settings[name], enum.Enum) else value
-            for name in NUMERIC_SETTINGS
-            if name in settings
-        },
+        "jax": {name: item.value if isinstance(item, enum.Enum) else item for name, item in numeric.items()},
         "environment": device_variables(),
     }

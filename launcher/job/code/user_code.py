@@ -5,7 +5,6 @@ between trials is the one that it started with, plus whatever the libraries chan
 """
 
 import contextlib
-import importlib.machinery
 import itertools
 import os
 import sys
@@ -13,7 +12,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from importlib.machinery import SourceFileLoader
+from importlib.machinery import NamespaceLoader, SourceFileLoader
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
@@ -269,7 +268,7 @@ def _end_of_modules() -> tuple[int, str]:
 def _is_users_namespace(module: Any) -> bool:
     """Whether `module` is a package without `__init__.py`, among the user's files."""
     namespace = vars(module) if type(module) is ModuleType else {}
-    if not isinstance(namespace.get("__loader__"), importlib.machinery.NamespaceLoader):
+    if not isinstance(namespace.get("__loader__"), NamespaceLoader):
         return False
     with contextlib.suppress(KeyError):  # Its parent is gone.
         return all(is_user_file(os.path.join(folder, "module.py")) for folder in namespace["__path__"])
@@ -279,12 +278,9 @@ def _is_users_namespace(module: Any) -> bool:
 def library_patch(own: Mapping[str, ModuleType]) -> str | None:
     """Names a function of the modules `own` that was put into a library. A new import would wrap it again."""
     namespaces = {id(getattr(module, "__dict__", None)) for module in own.values()}
+    exempt = {*own, "__main__", "builtins", "sys", "warnings"}
     for name, module in list(sys.modules.items()):
-        if (
-            name in own
-            or name in ("__main__", "builtins", "sys", "warnings")
-            or type(module) is not ModuleType
-        ):
+        if name in exempt or type(module) is not ModuleType:
             continue
         spaces = {name: vars(module)}
         for attribute, value in list(vars(module).items()):

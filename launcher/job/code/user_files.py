@@ -50,22 +50,19 @@ def place(file: str, root: str) -> str:
 
 
 def code_names(code: CodeType) -> list[str]:
-    inner = (
-        name for constant in code.co_consts if isinstance(constant, CodeType) for name in code_names(constant)
-    )
-    return [*code.co_names, *inner]
+    nested = (constant for constant in code.co_consts if isinstance(constant, CodeType))
+    return [*code.co_names, *(name for inner in nested for name in code_names(inner))]
+
+
+def _describe_constant(item: Any) -> Any:
+    if isinstance(item, CodeType):
+        return describe_code(item)
+    return sorted(map(repr, item)) if type(item) is frozenset else item
 
 
 def describe_code(code: CodeType) -> str:
     """Stands for the text of a function whose source is gone."""
-    constants = [
-        describe_code(item)
-        if isinstance(item, CodeType)
-        else sorted(map(repr, item))
-        if type(item) is frozenset
-        else item
-        for item in code.co_consts
-    ]
+    constants = [_describe_constant(item) for item in code.co_consts]
     return f"# {code.co_name} {code.co_code.hex()} {code.co_names} {constants!r}"
 
 

@@ -123,9 +123,8 @@ def live_bytes() -> int:
 
 def _snapshot(only: set[int] | None = None) -> BufferIdSet:
     arrays = BufferIdSet()
-    arrays._arrays.update(
-        (id(array), array) for array in internals.live_arrays() if only is None or id(array) in only
-    )
+    live = internals.live_arrays()
+    arrays._arrays.update((id(array), array) for array in live if only is None or id(array) in only)
     return arrays
 
 
@@ -140,11 +139,8 @@ def _arrays_in(value: Any) -> list[Any]:
     """
     if (kind := internals.array_type()) is None:
         return []
-    return (
-        [value]
-        if type(value) is kind
-        else [part for part in reachability.reachable([value]) if type(part) is kind]
-    )
+    parts = [value] if type(value) is kind else reachability.reachable([value])
+    return [part for part in parts if type(part) is kind]
 
 
 def _finish_effects() -> None:

@@ -4,10 +4,10 @@ import contextlib
 import ctypes
 import os
 import shutil
-import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, Popen, TimeoutExpired
 from typing import Any, TextIO
 
 from launcher.storage.files.atomic import atomic_write, write_bytes
@@ -45,13 +45,7 @@ def _through_tee(log: Path, tee: str) -> Iterator[None]:
     """Copies the output with `tee` processes, which still deliver it when the job crashes or blocks."""
     _flush()
     copiers = [
-        subprocess.Popen(
-            [tee, "-a", log],
-            stdin=subprocess.PIPE,
-            stdout=number,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
+        Popen([tee, "-a", log], stdin=PIPE, stdout=number, stderr=DEVNULL, start_new_session=True)
         for number in (1, 2)
     ]
     pipes = [copier.stdin for copier in copiers if copier.stdin]
@@ -63,7 +57,7 @@ def _through_tee(log: Path, tee: str) -> Iterator[None]:
             pipe.close()
         for copier in copiers:
             # A process that the job left running may keep the pipe open.
-            with contextlib.suppress(subprocess.TimeoutExpired):
+            with contextlib.suppress(TimeoutExpired):
                 copier.wait(1)
 
 

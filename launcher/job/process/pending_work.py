@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import contextlib
-import multiprocessing.process
 import sys
 import threading
 import time
@@ -12,6 +11,8 @@ from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing.process import BaseProcess
 from types import FrameType
 from typing import Any
+
+import psutil
 
 from launcher.job.process.patching import replaced
 
@@ -38,8 +39,6 @@ def _name(work: Work) -> str:
 
 def _cpu_seconds(works: Iterable[Work]) -> float:
     """Of this process and, if any of `works` may be in one, of its children."""
-    import psutil
-
     seconds = time.process_time()
     if not all(isinstance(work, threading.Thread) for work in works):
         for child in psutil.Process().children(recursive=True):
@@ -93,7 +92,7 @@ class BackgroundWork:
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for kind in (threading.Thread, multiprocessing.process.BaseProcess):
+            for kind in (threading.Thread, BaseProcess):
                 stack.enter_context(replaced(kind, "start", self._noting_start(kind.start)))
             for pool in (ThreadPoolExecutor, ProcessPoolExecutor):
                 stack.enter_context(replaced(pool, "submit", self._noting_submit(pool.submit)))

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from absl import flags
+from numpy.random import mtrand
 
 from launcher.config import registry
 from launcher.jax_compat import internals
@@ -157,9 +158,8 @@ def _write_binding(key: registry.Key, value: Any) -> None:
 
 def _read_plot_style() -> dict[str, Any]:
     style = _attribute("matplotlib", "rcParams") or {}
-    return {
-        name: value for name, value in dict.items(style) if name != "backend"
-    }  # That is chosen on first use.
+    # The backend is chosen on first use.
+    return {name: value for name, value in dict.items(style) if name != "backend"}
 
 
 def _umask() -> int:
@@ -181,11 +181,7 @@ _SETTINGS: dict[str, tuple[str, Callable[[], Any], Callable[[Any], Any]]] = {
     ),
     "the print options": ("numpy", np.get_printoptions, lambda options: np.set_printoptions(**options)),
     "NumPy's error handling": ("numpy", np.geterr, lambda handling: np.seterr(**handling)),
-    "NumPy's bit generator": (
-        "numpy",
-        np.random.mtrand.get_bit_generator,
-        np.random.mtrand.set_bit_generator,
-    ),
+    "NumPy's bit generator": ("numpy", mtrand.get_bit_generator, mtrand.set_bit_generator),
     "the decimal precision": (
         "decimal",
         lambda: decimal.getcontext().prec,
@@ -206,9 +202,8 @@ def _read_settings() -> dict[str, Any]:
     values = {}
     for name, (module, get, _) in _SETTINGS.items():
         if module in sys.modules:
-            with contextlib.suppress(
-                AttributeError, KeyError, OSError
-            ):  # Half imported, or a deleted folder.
+            # The module may be half imported, or the folder deleted.
+            with contextlib.suppress(AttributeError, KeyError, OSError):
                 values[name] = get()
     return values
 
