@@ -36,6 +36,8 @@ class _Imported:
     """What the first import added to the program."""
     last: Unloaded
     """The latest import as its run left it, for a job that cannot be imported twice."""
+    is_repeatable: bool
+    """Whether a second import has worked. That spares the slow search for patches."""
 
     def is_current(self, file: str | None) -> bool:
         try:
@@ -58,8 +60,8 @@ def clear_caches() -> None:
             item.cache_clear()
 
 
-def _import_again(setup: Setup, warn: Warn, code: UserCode, last: Unloaded) -> Session:
-    if not (reason := library_patch(last.modules)):
+def _import_again(setup: Setup, warn: Warn, code: UserCode, earlier: _Imported) -> Session:
+    if not (reason := None if earlier.is_repeatable else library_patch(earlier.last.modules)):
         try:
             return load_session(setup, warn, code)
         except UsageError as error:
@@ -68,7 +70,7 @@ def _import_again(setup: Setup, warn: Warn, code: UserCode, last: Unloaded) -> S
             reason = str(error)
             code.unload()
     warn(f"The job cannot be imported again, so it keeps the globals of its last run: {reason}")
-    code.put_back(last)
+    code.put_back(earlier.last)
     return load_session(setup, warn, code)
 
 
@@ -103,7 +105,7 @@ def _new_import(setup: Setup, job: Job, warn: Warn) -> Iterator[Session]:
     with code.installed():
         try:
             if earlier:
-                yield _import_again(setup, warn, code, earlier.last)
+                yield _import_again(setup, warn, code, earlier)
             else:
                 yield load_session(setup, warn, code, on_import=note_first)
         finally:
@@ -112,7 +114,10 @@ def _new_import(setup: Setup, job: Job, warn: Warn) -> Iterator[Session]:
                 code.put_back(first)
                 texts = {**earlier.texts, **texts} if earlier else texts
                 last = last if last.modules or not earlier else earlier.last
-                _imported.append(_Imported(job.file, texts, earlier.first if earlier else first, last))
+                is_repeatable = earlier is not None and last.modules != earlier.last.modules
+                _imported.append(
+                    _Imported(job.file, texts, earlier.first if earlier else first, last, is_repeatable)
+                )
 
 
 @contextlib.contextmanager
