@@ -18,6 +18,8 @@ STATUSES = ("running", "done", "failed", "interrupted", "killed")
 Record = dict[str, Any]
 
 _JSON_SCALARS = {str, int, bool, type(None)}
+_NEVER_TAGGED = {"command", "devices", "environment", "job", "packages", "storage"}
+"""Fields of plain text and numbers. To look through them would slow every short trial."""
 _TAGS: dict[str, tuple[type, Callable[[Any], Any]]] = {
     "$float": (str, float),
     "$text": (str, Text),
@@ -88,7 +90,10 @@ _DECODER = json.JSONDecoder(object_hook=_from_json)
 
 
 def write_record(folder: Path, record: Record) -> None:
-    fields = {field: to_json(value, tuples=field == "hparams") for field, value in record.items()}
+    fields = {
+        field: value if field in _NEVER_TAGGED else to_json(value, tuples=field == "hparams")
+        for field, value in record.items()
+    }
     write_bytes(folder / RECORD, f"{json.dumps(fields, allow_nan=False)}\n".encode())
 
 

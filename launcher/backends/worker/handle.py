@@ -116,7 +116,7 @@ class Worker:
     def _send_task(self) -> None:
         # Not while the job is being imported, so that a failed import is refused only once.
         if self._process and self._unsent and not self._loads:
-            self._process.send(self._unsent)
+            self._process.send(self._unsent, is_idle=True)
             self._unsent = None
 
     def _handle(self, message: Any) -> list[Event]:

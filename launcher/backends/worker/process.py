@@ -28,6 +28,7 @@ from launcher.backends.worker.server import main
 main(*descriptors)
 """
 _MOST_OUTPUT = 2**24
+_FITS_ANY_BUFFER = 2000
 
 
 def describe_exit(status: int) -> str:
@@ -79,10 +80,14 @@ class Process:
         sending = Connection(os.dup(self.connection.fileno()))
         threading.Thread(target=_deliver, args=(self._requests, sending), daemon=True).start()
 
-    def send(self, request: object) -> None:
-        """Never waits, since the worker may itself be waiting to send."""
+    def send(self, request: object, *, is_idle: bool = False) -> None:
+        """Never waits, since the worker may itself be waiting to send. `is_idle` says that it has read all so far."""
         _RequestPickler(data := io.BytesIO()).dump(request)
-        self._requests.put(data.getvalue())
+        if is_idle and data.tell() <= _FITS_ANY_BUFFER:  # Spares a short trial the wait for the thread.
+            with contextlib.suppress(OSError):
+                self.connection.send_bytes(data.getvalue())
+        else:
+            self._requests.put(data.getvalue())
 
     def end(self, grace: float = 0) -> tuple[int, bytes]:
         """Kills the process and its children, and returns its exit status and the output that no log has."""
