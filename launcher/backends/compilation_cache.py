@@ -2,13 +2,17 @@
 
 import contextlib
 import os
+import sys
 import time
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 
 MOST_BYTES = 2**30
 _OWN_SETTINGS = ("JAX_COMPILATION_CACHE_DIR", "JAX_ENABLE_COMPILATION_CACHE")
+_DEFAULTS = {"JAX_COMPILATION_CACHE_DIR": None, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": 1}
 
 
 def directory() -> Path | None:
@@ -33,6 +37,32 @@ def environment() -> dict[str, str]:
     # By default JAX keeps only what took a second to compile, but a small job's time is many short compilations.
     defaults = {"JAX_COMPILATION_CACHE_DIR": str(path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
     return {name: value for name, value in defaults.items() if name not in os.environ}
+
+
+def _set(variables: Mapping[str, Any]) -> None:
+    """JAX has read its variables already, and has decided whether to use a cache."""
+    from jax.experimental.compilation_cache.compilation_cache import reset_cache
+
+    for name, value in variables.items():
+        sys.modules["jax"].config.update(name.lower(), float(value) if name.endswith("SECS") else value)
+    reset_cache()
+
+
+@contextlib.contextmanager
+def in_this_process() -> Iterator[None]:
+    """Turns it on for a while, unless the program has a cache of its own."""
+    jax = sys.modules.get("jax")
+    variables = {} if jax and jax.config.values["jax_compilation_cache_dir"] else environment()
+    before = {name: jax.config.values[name.lower()] if jax else _DEFAULTS[name] for name in variables}
+    _set(variables) if jax else os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        if "jax" in sys.modules:
+            _set(before)
+        prune()
 
 
 def prune(most_bytes: int = MOST_BYTES) -> None:

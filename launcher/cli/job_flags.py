@@ -53,5 +53,9 @@ def keywords(values: flags.FlagValues) -> dict[str, Any]:
         "gin_bindings": values.gin_param,
         "gin_search_paths": folders,
         "output_dir": values.output_dir,
-        **{name: values[name].value for name in ("strict", "compression", "keep_bits") if name in values},
+        **{
+            name: values[name].value
+            for name in ("strict", "compression", "keep_bits", "fuse")
+            if name in values
+        },
     }

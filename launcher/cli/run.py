@@ -21,6 +21,9 @@ _MOST_METRICS = 12
 def define(values: flags.FlagValues) -> None:
     job_flags.define_bindings(values)
     job_flags.define_results(values)
+    flags.DEFINE_bool(
+        "fuse", False, "Reuse the programs that earlier runs compiled with other numbers.", flag_values=values
+    )
     flags.DEFINE_bool("pdb_post_mortem", False, "Open the debugger where the job fails.", flag_values=values)
 
 

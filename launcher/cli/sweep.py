@@ -28,10 +28,8 @@ _OTHER_FLAGS = {
     "maximize": "The metric that --search is to make large.",
     "workers": "Worker processes. By default one per GPU, or else one per core. On a cluster, the most to use at once.",
     "isolate": "Give each trial a process of its own.",
-    "fuse": "Compile the job once for trials that differ only in numbers or the seed, and run them through that "
-    "program. Trials that cannot be fused run the ordinary way.",
-    "fuse_check": "With --fuse, skip the check in which one trial of each group also runs the ordinary way, and the "
-    "two results must agree.",
+    "fuse": "Compile once for all trials that differ only in numbers or the seed. The last digits may change.",
+    "fuse_check": "With --fuse, run a whole job as one program without first comparing it with real trials.",
     "backend": "Where trials run: local, dask or slurm.",
     "scheduler": "The address of the Dask scheduler.",
     "slurm": "Options of sbatch: 'partition: gpu, time: 60, gpus: 1'.",

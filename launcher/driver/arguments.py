@@ -33,6 +33,7 @@ def make_setup(
     strict: bool = False,
     compression: str | None = None,
     keep_bits: int | None = None,
+    fuse: bool = False,
 ) -> Setup:
     if compression is not None or keep_bits is not None:
         from launcher.storage.results.compression import check_compaction
@@ -40,8 +41,9 @@ def make_setup(
         check_compaction(compression, keep_bits)
     if not isinstance(output_dir, str | os.PathLike):
         raise UsageError(f"output_dir={output_dir!r:.80}: give a folder's path, such as 'runs'.")
-    if strict not in (True, False):
-        raise UsageError(f"strict={strict!r:.80}: give True or False.")
+    for name, switch in {"strict": strict, "fuse": fuse}.items():
+        if switch not in (True, False):
+            raise UsageError(f"{name}={switch!r:.80}: give True or False.")
     layers: Sequence[Any] = hparams if isinstance(hparams, list | tuple) else [hparams]
     return Setup(
         job=job,
@@ -53,6 +55,7 @@ def make_setup(
         strict=strict,
         compression=compression,
         keep_bits=keep_bits,
+        fuse=fuse,
         launch={"command": list(sys.argv), "cwd": os.getcwd()},
     )
 

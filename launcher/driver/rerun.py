@@ -25,11 +25,14 @@ from launcher.config.hparams import Warn
 from launcher.driver.arguments import make_setup
 from launcher.driver.run import run_once
 from launcher.errors import UsageError
+from launcher.fuse.obstacles import Obstacle
+from launcher.job.attempt import Attempt
 from launcher.job.code.locate import BUILT_IN, job_in_file, locate
 from launcher.runs.code import digest
 from launcher.runs.folder import CONFIG
+from launcher.runs.record import Record
 from launcher.runs.run import Run
-from launcher.runs.spec import Job
+from launcher.runs.spec import Job, Setup
 
 
 def rerun(original: Run, warn: Warn) -> tuple[bool, str]:
@@ -48,7 +51,7 @@ def rerun(original: Run, warn: Warn) -> tuple[bool, str]:
     try:
         with contextlib.chdir(cwd):
             setup = make_setup(job, gin_files=[original.dir / CONFIG], output_dir=scratch, **compaction)
-            again, error = run_once(setup, warn)
+            again, error = _run_as_recorded(setup, record.get("fusion") or {}, warn)
         if isinstance(error, KeyboardInterrupt):
             raise error
         keep = True
@@ -58,6 +61,21 @@ def rerun(original: Run, warn: Warn) -> tuple[bool, str]:
     finally:
         if not keep:
             shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _run_as_recorded(setup: Setup, fusion: Record, warn: Warn) -> tuple[Run, BaseException | None]:
+    def replay(attempt: Attempt) -> Record:
+        from launcher.fuse.replay import replay
+
+        return replay(attempt, fusion)
+
+    setup = replace(setup, fuse=bool(fusion))
+    if fusion.get("way") == "whole job":
+        try:
+            return run_once(setup, warn, replay=replay)
+        except Obstacle as obstacle:
+            warn(f"The whole job can no longer be one program: {obstacle}.")
+    return run_once(setup, warn)
 
 
 def _check_comparable(run: Run) -> None:
@@ -143,6 +161,10 @@ def _find_job(run: Run) -> tuple[Job, bool]:
     )
 
 
+def _way(run: Run) -> tuple[bool, Any]:
+    return bool(run._record.get("fused")), run._record.get("fusion")
+
+
 def _compare(original: Run, again: Run) -> tuple[bool, str]:
     results = compare_results(original, again)
     outcomes, inputs = compare_outcomes(original, again), compare_inputs(original, again)
@@ -160,8 +182,10 @@ def _compare(original: Run, again: Run) -> tuple[bool, str]:
     notes = []
     if unsaved := original._record.get("unsaved"):
         notes.append(f"Not compared, since they were not saved: {listing(unsaved)}.")
-    if results.differences and original._record.get("fused"):
-        notes.append("The recorded run was fused and the rerun is not. Fusing can change how numbers round.")
+    if results.differences and _way(original) != _way(again):
+        notes.append(
+            "The rerun could not be fused as the recorded run was. Fusing can change how numbers round."
+        )
     elif results.differences and not outcomes and not inputs:
         notes.append(f"{SAME_INPUTS} Look for unseeded randomness, timings, or data that has changed.")
     if again._record["job"]["name"] not in BUILT_IN:

@@ -1,12 +1,16 @@
 """One run, in this process."""
 
+import contextlib
+import functools
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from launcher.backends import compilation_cache
 from launcher.config.hparams import Warn
 from launcher.driver.arguments import Hparams, Locations, setup_from
 from launcher.errors import UsageError
+from launcher.jax_compat import sharing
 from launcher.job.attempt import Attempt, Busy
 from launcher.job.code.importing import stop_if_importing
 from launcher.job.code.locate import job_of
@@ -14,9 +18,19 @@ from launcher.job.execute import execute
 from launcher.job.in_process import clear_caches, open_session
 from launcher.job.process import signals
 from launcher.runs.folder import writable_output_dir
+from launcher.runs.record import Record
 from launcher.runs.run import Run
 from launcher.runs.spec import Setup
 from launcher.storage.files.paths import Location
+
+
+@contextlib.contextmanager
+def _fused(setup: Setup, warn: Warn) -> Iterator[None]:
+    if not setup.fuse:
+        yield
+        return
+    with compilation_cache.in_this_process(), sharing.for_one_run(functools.cache(warn)):
+        yield
 
 
 def run_once(
@@ -26,12 +40,14 @@ def run_once(
     on_failure: Callable[[BaseException], None] = lambda error: None,
     *,
     may_have_run: bool = False,
+    replay: Callable[[Attempt], Record] | None = None,
 ) -> tuple[Run, BaseException | None]:
     """Runs the job, and returns its run and the exception that ended it, if one did.
 
     `may_have_run` says that the program may have called the job's code before.
+    `replay` takes the place of the call of the job, and ends the attempt.
     """
-    with signals.interruptible(), open_session(setup, warn, function) as session:
+    with signals.interruptible(), _fused(setup, warn), open_session(setup, warn, function) as session:
         plan = session.plan()
         writable_output_dir(setup.output_dir)
         if may_have_run:
@@ -40,7 +56,10 @@ def run_once(
         try:
             with signals.held():
                 attempt = Attempt.begin(session, plan)
-                record, error = execute(attempt, echo=True, on_failure=on_failure)
+                if replay:
+                    record, error = replay(attempt), None
+                else:
+                    record, error = execute(attempt, echo=True, on_failure=on_failure)
         except Busy:
             raise UsageError(
                 f"Another process is running this very configuration in {session.output_dir / plan.id}. "
@@ -64,6 +83,7 @@ def run(
     strict: bool = False,
     compression: str | None = None,
     keep_bits: int | None = None,
+    fuse: bool = False,
 ) -> Run:
     """Runs `job` once, in this process, and returns its `Run`.
 

@@ -14,6 +14,7 @@ from launcher.job.process import signals
 from launcher.job.runner import TrialRunner
 from launcher.runs.events import Finished, Returned
 from launcher.runs.folder import LOG
+from launcher.runs.record import Record
 from launcher.runs.spec import Trial
 from launcher.storage.files.atomic import write_bytes
 from launcher.storage.files.paths import is_remote
@@ -40,18 +41,17 @@ def _write_log(attempt: Attempt, text: str) -> None:
         (attempt.folder / LOG).write_bytes(data)
 
 
-def _finish(trace: Trace, member: Member, attempt: Attempt, result: Any) -> Finished:
-    trial, error = member.trial, None
+def finish(attempt: Attempt, trace: Trace, program: Program, result: Any) -> Record:
+    """Saves the result of a trial that `program` has computed, and ends its attempt."""
+    error = None
+    attempt.record.update(fused=True, fusion=program.description)
     try:
         attempt.note_usage(trace.usage, returned=True)
         attempt.save(result)
-        _write_log(attempt, trace.log_of(member.index) + "".join(f"{line}\n" for line in attempt.remarks()))
+        _write_log(attempt, "".join(f"{line}\n" for line in attempt.remarks()))
     except Exception as failure:
         error = failure
-    try:
-        return Finished.of(trial, attempt.end(error), tuple(attempt.remarks()))
-    except OSError as failure:
-        return Finished(trial, "failed", trial.replaces, f"its record cannot be written: {failure}")
+    return attempt.end(error)
 
 
 def run_batches(
@@ -64,7 +64,7 @@ def run_batches(
         chunk: _Chunk = []
         while waiting and len(chunk) < program.size and not signals.received():
             member = waiting.popleft()
-            if attempt := runner.begin(member.trial, member.plan, fused=True):
+            if attempt := runner.begin(member.trial, member.plan, in_batch=True):
                 chunk.append((member, attempt))
         return chunk
 
@@ -74,7 +74,12 @@ def run_batches(
     writes: deque[Future[None]] = deque()
 
     def write(member: Member, attempt: Attempt, result: Any) -> None:
-        runner.send(_finish(trace, member, attempt, result))
+        trial = member.trial
+        try:
+            event = Finished.of(trial, finish(attempt, trace, program, result), tuple(attempt.remarks()))
+        except OSError as failure:
+            event = Finished(trial, "failed", trial.replaces, f"its record cannot be written: {failure}")
+        runner.send(event)
 
     with signals.held(), ThreadPoolExecutor(_WRITERS) as writers:
         computed: list[tuple[tuple[Member, Attempt], Any]] = []

@@ -6,43 +6,14 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Literal
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from launcher.fuse.swept_numbers import SPARE, SweptValues
+from launcher.fuse.compare import tolerance_on
 from launcher.fuse.trace import Trace
 
 MOST_PER_CHUNK = 64
 """Each trial of a chunk holds a lock, and so a file descriptor."""
 _MOST_OUTPUT_BYTES = 2**28
-
-
-def _consumers(trace: Trace) -> list[tuple[SweptValues, set[str]]]:
-    """The numbers that the program takes, each with the primitives that it is given to."""
-    jaxpr = trace.jaxpr.jaxpr
-    names: dict[Any, set[str]] = {}
-    for equation in jaxpr.eqns:
-        for variable in equation.invars:
-            if not isinstance(variable, Literal):
-                names.setdefault(variable, set()).add(equation.primitive.name)
-    for variable in jaxpr.outvars:
-        if not isinstance(variable, Literal):
-            names.setdefault(variable, set()).add("return")
-    arguments = jaxpr.invars[-len(SPARE) :]
-    variables = [(column, arguments[column.argument]) for column in trace.ledger.columns.values()]
-    return [(column, names[variable]) for column, variable in variables if variable in names]
-
-
-def out_of_range(trace: Trace) -> set[int]:
-    """The trials with an int that the program's type cannot hold. A seed may wrap: it does in JAX too."""
-    limits = np.iinfo(jax.dtypes.canonicalize_dtype(int))
-    return {
-        index
-        for column, primitives in _consumers(trace)
-        for index, value in column.values.items()
-        if type(value) is int
-        and not limits.min <= value <= (2 * limits.max + 1 if primitives == {"random_seed"} else limits.max)
-    }
 
 
 def _is_key(aval: Any) -> bool:
@@ -60,17 +31,22 @@ class Program:
 
     def __init__(self, trace: Trace, trials: int, per_device: int | None = None) -> None:
         self._trace = trace
-        self._columns = [column for column, _ in _consumers(trace)]
-        self._dtypes = [trace.jaxpr.in_avals[column.argument - len(SPARE)].dtype for column in self._columns]
-        self._devices = jax.local_devices()[: min(trials, MOST_PER_CHUNK) if self._columns else 1]
+        self._dtypes = [aval.dtype for aval in trace.jaxpr.in_avals]
+        self._devices = jax.local_devices()[: min(trials, MOST_PER_CHUNK)]
         self._per_device = per_device or self._suitable_per_device(trials)
         self._compiled: Any = None
         self._constants: list[Any] = []
         self._key_types: dict[int, Any] = {}
 
-    def like(self, trace: Trace) -> "Program":
-        """Another trace's program, in chunks of the same shape."""
-        return Program(trace, len(self._devices), self._per_device)
+    @property
+    def description(self) -> dict[str, Any]:
+        """For a run's record: what it takes to build this program again."""
+        inputs = [[slot.name, slot.position] for slot in self._trace.slots]
+        return {"way": "whole job", "inputs": inputs, "chunk": [len(self._devices), self._per_device]}
+
+    @property
+    def tolerance(self) -> float:
+        return tolerance_on(self._devices[0].platform, jax.config.values["jax_default_matmul_precision"])
 
     @property
     def size(self) -> int:
@@ -79,7 +55,7 @@ class Program:
 
     def _suitable_per_device(self, trials: int) -> int:
         # On a CPU one trial already fills the arithmetic units, and `vmap` only pushes it out of the cache.
-        if self._devices[0].platform == "cpu" or not self._columns:
+        if self._devices[0].platform == "cpu":
             return 1
         output = sum(aval.size * aval.dtype.itemsize for aval in self._trace.jaxpr.out_avals)
         most = max(min(MOST_PER_CHUNK, _MOST_OUTPUT_BYTES // max(output, 1)) // len(self._devices), 1)
@@ -88,10 +64,7 @@ class Program:
         return math.ceil(share / math.ceil(share / most))
 
     def _one(self, constants: list[Any], numbers: list[Any]) -> list[Any]:
-        arguments = list(SPARE)
-        for column, number in zip(self._columns, numbers, strict=True):
-            arguments[column.argument] = number
-        outputs = jax.core.eval_jaxpr(self._trace.jaxpr.jaxpr, constants, *arguments)
+        outputs = jax.core.eval_jaxpr(self._trace.jaxpr.jaxpr, constants, *numbers)
         for place, aval in enumerate(self._trace.jaxpr.out_avals):
             if _is_key(aval):
                 self._key_types[place] = jax.random.key_impl(outputs[place])
@@ -130,24 +103,13 @@ class Program:
                 else:
                     raise
 
-    def _numbers(self, indices: Sequence[int], nudge: float) -> list[np.ndarray]:
+    def _chunk(self, indices: Sequence[int]) -> list[Any]:
         # A short chunk is filled up with its last trial, since another shape would be another compilation.
         padded = [*indices, *[indices[-1]] * (self.size - len(indices))]
-        numbers = []
-        for column, dtype in zip(self._columns, self._dtypes, strict=True):
-            with np.errstate(over="ignore"):
-                values = [column.values[index] for index in padded]
-                number = (
-                    np.array([value % 2**64 for value in values], np.uint64) if dtype.kind == "i" else values
-                )
-                number = np.asarray(number).astype(dtype)
-                numbers.append(
-                    number * dtype.type(1 + nudge * np.finfo(dtype).eps) if dtype.kind == "f" else number
-                )
-        return numbers
-
-    def _chunk(self, indices: Sequence[int], nudge: float) -> list[Any]:
-        outputs = jax.device_get(self._compiled(self._constants, self._numbers(indices, nudge)))
+        with np.errstate(over="ignore"):
+            columns = zip(self._trace.slots, self._dtypes, strict=True)
+            numbers = [np.array([slot.values[index] for index in padded], dtype) for slot, dtype in columns]
+        outputs = list(map(np.asarray, self._compiled(self._constants, numbers)))
         return [
             self._result(index, [each[row, ...] for each in outputs]) for row, index in enumerate(indices)
         ]
@@ -157,27 +119,13 @@ class Program:
             outputs[place] = jax.random.wrap_key_data(outputs[place], impl=impl)
         return self._trace.result_of(index, outputs)
 
-    @property
-    def is_vectorised(self) -> bool:
-        return self._per_device > 1
-
-    def step_by_step(self, index: int) -> Any:
-        """One trial's result with each operation compiled by itself, which rounds much as an ordinary run does."""
-        numbers = [jax.numpy.asarray(number[0]) for number in self._numbers([index], 0)]
-        outputs = self._one(list(self._trace.jaxpr.consts), numbers)
-        return self._result(index, jax.device_get(outputs))
-
-    @property
-    def takes_floats(self) -> bool:
-        return any(dtype.kind == "f" for dtype in self._dtypes)
-
-    def run(self, indices: Sequence[int], nudge: float = 0) -> list[Any]:
-        """What the job returns in these trials. `nudge` moves each float by that many units in its last place."""
+    def run(self, indices: Sequence[int]) -> list[Any]:
+        """What the job returns in these trials."""
         results: list[Any] = []
         while len(results) < len(indices):
             self.compile()
             try:
-                results += self._chunk(indices[len(results) : len(results) + self.size], nudge)
+                results += self._chunk(indices[len(results) : len(results) + self.size])
             except Exception as error:
                 if self._per_device == 1 or not _is_out_of_memory(error):
                     raise

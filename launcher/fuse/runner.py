@@ -1,17 +1,19 @@
-"""Runs a fused task inside a worker: traces the job, checks the program, and returns the trials that cannot use it."""
+"""Runs a group of trials inside a worker, as one program if the whole job can be one.
+
+The other trials are returned, to run one by one. In a worker of a fused sweep those share their compiled programs.
+"""
 
 import contextlib
-import functools
-import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from launcher.config.configuration import Configuration
 from launcher.fuse.obstacles import Obstacle
-from launcher.fuse.varying_numbers import Slot, find_slots, least_alike
-from launcher.job.loaded_job import Session
+from launcher.fuse.varying_numbers import ends_of, find_slots, partition
+from launcher.jax_compat import sharing
+from launcher.jax_compat.internals import is_imported
+from launcher.job.process import compile_clock
 from launcher.job.reloader import NeedsNewProcess
 from launcher.job.runner import TrialRunner
 from launcher.runs.events import Preparing, Returned, Task
@@ -21,171 +23,135 @@ if TYPE_CHECKING:
     from launcher.fuse.program import Program
     from launcher.fuse.trace import Trace
 
-_LEAST_PER_WORKER = 4
-_MOST_CHECK_TRIALS = 3
-_SECONDS_OF_A_LONG_TRIAL = 0.5
-_PREPARING = Preparing("--fuse: trials run the ordinary way, because while fusing them")
+_LEAST_FUSED = 2
+_SECONDS_OF_A_LONG_CHECK = 1.0
+_PREPARING = Preparing("--fuse: trials run one by one, because while the whole job was being compiled")
+_WHOLE = "--fuse: the whole job runs as one compiled program."
+_SHARED = "--fuse: each trial runs the job's Python, and they share its compiled programs"
 
 
-@functools.cache
-def _compile_times() -> list[float]:
-    """The lengths of JAX's traces and compilations, from the first call on."""
-    import jax.monitoring
-
-    times: list[float] = []
-
-    def note(event: str, duration_secs: float, **details: Any) -> None:
-        if event.startswith("/jax/core/compile/"):
-            times.append(duration_secs)
-
-    jax.monitoring.register_event_duration_secs_listener(note)
-    return times
-
-
-def run_fused(runner: TrialRunner, task: Task) -> None:
+def run_task(runner: TrialRunner, task: Task) -> None:
+    """For any task of a sweep. Only a fused one has groups, or shares programs."""
+    if not task.fuse:
+        runner.run_task(task)
+        if sharing.is_on():
+            runner.say(f"{_SHARED} ({task.obstacle})." if task.obstacle else f"{_SHARED}.")
+        elif sharing.is_wanted() and not is_imported():
+            runner.say("--fuse has no effect on a job that does not use JAX.")
+        return
     try:
         runner.job.fresh()
-        fused = _FusedRunner(runner, task)
+        group = _Group(runner, task)
     except NeedsNewProcess:
         return runner.send(Returned((task,)))
-    fused.run()
+    group.run()
     runner.job.unload()
 
 
-class _FusedRunner:
+class _Group:
     """Trials go by their index in the task. Each leaves `_open` once: it is run, or returned."""
 
     def __init__(self, runner: TrialRunner, task: Task) -> None:
-        self._runner, self._task, self._say = runner, task, runner.say
+        self._runner, self._task = runner, task
         self._plans = [runner.plan(trial) for trial in task.trials]
+        self._slots = find_slots([plan.configuration for plan in self._plans])
         self._open = dict.fromkeys(range(len(task.trials)))
-        # One ordinary trial and one fused would compile as often as two ordinary ones.
-        self._least = 3 if task.check else 2
-
-    def _return(self, groups: Iterable[Sequence[int]], **changes: Any) -> None:
-        """Returns each group as a task to fuse, or if it is too small for that as ordinary trials."""
-        tasks: list[Task] = []
-        for group in groups:
-            own = tuple(self._task.trials[index] for index in group)
-            for index in group:
-                del self._open[index]
-            if len(own) >= self._least:
-                workers = max(round(self._task.workers * len(own) / len(self._task.trials)), 1)
-                tasks.append(replace(self._task, trials=own, **{"workers": workers, **changes}))
-            else:
-                tasks += Returned.singly(own).tasks
-        if tasks:
-            self._runner.send(Returned(tuple(sorted(tasks, key=lambda task: not task.fuse))))
 
     def run(self) -> None:
-        was_warm, may_fuse_rest = self._runner.job.is_warm, False
+        why = ""
+        groups: Iterable[Sequence[int]] = ()
         try:
-            may_fuse_rest = self._fuse()
-        except NeedsNewProcess as reason:
-            may_fuse_rest = was_warm
-            if not was_warm:  # A new process would fare no better.
-                self._say(f"--fuse: trials run the ordinary way, because {reason}.")
-        except Obstacle as obstacle:
-            self._say(obstacle.message())
-        self._return([list(self._open)] if may_fuse_rest else [[index] for index in self._open])
+            groups = self._fuse()
+        except (Obstacle, NeedsNewProcess) as obstacle:
+            why = str(obstacle)
+        tasks = []
+        for group in groups:
+            if len(group) >= _LEAST_FUSED:
+                tasks.append(replace(self._task, trials=tuple(self._task.trials[index] for index in group)))
+                self._open = {index: None for index in self._open if index not in group}
+        tasks += [Task((self._task.trials[index],), obstacle=why) for index in self._open]
+        if tasks:
+            self._runner.send(Returned(tuple(tasks)))
 
-    def _run_ordinary(self, index: int) -> "Stored | None":
-        """Runs a trial for good. Returns its result, if it has one."""
-        results = []
+    def _fuse(self) -> Iterable[Sequence[int]]:
+        """Returns the sets of trials that are still open, and worth another try."""
+        ends = ends_of(self._slots) if self._task.check else []
+        if len(self._open) - len(ends) < _LEAST_FUSED or not self._slots:
+            return ()
+        # A job that imports JAX only when it is called may want to configure it first.
+        references = self._references(ends or ([] if sharing.is_on() else [0]))
+        if not sharing.is_on():
+            return ()
+        try:
+            with self._preparing():
+                trace, program = self._compile()
+        except Obstacle:
+            # An int often sets a shape or a length, and then the trials that agree on it can still be one program.
+            ints = [slot for slot in self._slots if type(slot.values[0]) is int and slot.name != "seed"]
+            groups = partition(self._open, lambda index: tuple(slot.values[index] for slot in ints))
+            if not ints or not any(map(self._is_worth_tracing, groups)):
+                raise
+            return groups
+        for index in ends:
+            with self._preparing():
+                _check(trace, program, index, references[index])
+        return [self._run_all(trace, program)]
+
+    def _is_worth_tracing(self, indices: Sequence[int]) -> bool:
+        slots = find_slots([self._plans[index].configuration for index in indices])
+        return len(indices) - len(ends_of(slots)) * self._task.check >= _LEAST_FUSED
+
+    def _references(self, indices: Sequence[int]) -> dict[int, "Stored"]:
+        """Runs these trials for good, with real numbers, and returns their results."""
+        references: dict[int, Stored] = {}
+        arithmetic = tracing = 0.0
 
         def keep(result: Any) -> None:
-            if "jax" in sys.modules:
+            nonlocal arithmetic, tracing
+            tracing = compile_clock.read().all_seconds - before
+            arithmetic = time.monotonic() - start - tracing
+            if sharing.is_on():
                 from launcher.fuse.compare import stored
 
-                results.append(stored(result))
+                references[index] = stored(result)
 
-        if not self._runner.is_spent and self._runner.run(self._task.trials[index], keep):
+        for index in indices:
+            start, before = time.monotonic(), compile_clock.read().all_seconds
+            if self._runner.is_spent or not self._runner.run(self._task.trials[index], keep):
+                raise Obstacle("the job needs a new process for each trial")
             del self._open[index]
-        return results[0] if results else None
+            if index not in references:
+                raise Obstacle("a trial at an end of the swept range gave no result")
+        # One program spares each trial its tracing, and the check repeats the arithmetic of these trials.
+        # The last of them shows both, since its programs were compiled already.
+        cost = len(indices) * arithmetic * self._task.check
+        if cost > max(_SECONDS_OF_A_LONG_CHECK, len(self._open) * tracing):
+            raise Obstacle("nearly all their time is arithmetic")
+        return references
 
-    def _fuse(self) -> bool:
-        """Returns whether the trials that are still open afterwards are worth fusing in another process."""
-        # A job that imports JAX itself may want to configure it first.
-        if "jax" not in sys.modules:
-            self._run_ordinary(next(iter(self._open)))
-            if self._runner.is_spent:
-                return False
-        if "jax" not in sys.modules:
-            raise Obstacle("the job does not use JAX", "Leave --fuse out.")
-        indices = list(self._open)
-        if len(indices) < self._least:
-            self._say(f"--fuse: groups of fewer than {self._least} trials run the ordinary way.")
-            return False
-        slots = find_slots([self._plans[index].configuration for index in indices])
-        return self._run_traced(self._trace(indices, slots), indices, slots)
+    def _compile(self) -> tuple["Trace", "Program"]:
+        from launcher.fuse.program import Program
+        from launcher.fuse.trace import trace_job
 
-    def _trace(self, indices: list[int], slots: list[Slot]) -> "Trace":
         runner = self._runner
+        session = runner.job.fresh()
+        # The values in a plan belong to the import that made it.
+        self._plans = [runner.plan(trial) for trial in self._task.trials]
         runner.note_trace()
-        first = self._task.trials[indices[0]]
+        with runner.job.running():
+            trace = trace_job(session, self._plans[0].configuration, self._slots)
+        program = Program(trace, len(self._open))
+        runner.send(_PREPARING)
+        program.compile()
+        return trace, program
 
-        @contextlib.contextmanager
-        def new_import() -> Iterator[tuple[Session, Configuration]]:
-            session, configuration = runner.job.fresh(), runner.plan(first).configuration
-            with runner.job.running():
-                yield session, configuration
-
-        with self._preparing():
-            # In here, since it uses private names of JAX's, which a later release may lack.
-            from launcher.fuse.retrace import TraceSearch
-
-            self._search = TraceSearch(new_import, len(indices), slots, self._least)
-            trace = self._search.run()
-        self._return([indices[member] for member in other] for other in trace.ledger.others)
-        if trace.error:
-            raise trace.error
-        if trace.ledger.stragglers:
-            self._say(trace.ledger.stragglers.message())
-        if trace.wrote_at is not None:
-            self._say(
-                "--fuse: the job writes a file or starts a program, which happens when it is traced and not for "
-                f"each trial.\n{trace.wrote_at}"
-            )
-        return trace
-
-    def _run_traced(self, trace: "Trace", indices: list[int], slots: list[Slot]) -> bool:
-        """From here on a member is a trial's place in `indices`, as it is to the trace."""
+    def _run_all(self, trace: "Trace", program: "Program") -> list[int]:
         from launcher.fuse.batches import Member, run_batches
-        from launcher.fuse.program import Program, out_of_range
 
-        misfits = out_of_range(trace)
-        if misfits.intersection(trace.ledger.members):
-            self._say("--fuse: trials with an integer too large for JAX's default type run the ordinary way.")
-            self._return([indices[member]] for member in trace.ledger.members if member in misfits)
-        members = [member for member in trace.ledger.members if member not in misfits]
-        if len(members) < self._least:
-            return False
-        workers = round(self._task.workers * len(members) / len(self._task.trials))
-        count = max(min(workers, len(members) // _LEAST_PER_WORKER), 1)
-        # Interleaved, since cost often grows along a swept axis.
-        shares = ([indices[member] for member in members[start::count]] for start in range(1, count))
-        self._return(shares, workers=1, compile_first=True)
-        members = members[::count]
-
-        program = Program(trace, len(members))
-        if self._task.compile_first or not self._task.check:
-            with self._preparing():
-                program.compile()
-        if self._task.check:
-            candidates = least_alike(slots, members, to=trace.ledger.members[0])
-            # The program may call the functions of the import that was traced.
-            with self._runner.job.set_aside():
-                reference = self._reference(trace, candidates, indices)
-            if reference is None:
-                return False
-            with self._preparing():
-                self._check(trace, program, *reference)
-        members = [member for member in members if indices[member] in self._open]
-        ours = [Member(m, self._task.trials[indices[m]], self._plans[indices[m]]) for m in members]
-        unstarted = run_batches(self._runner, trace, program, ours)
-        self._open = {indices[member.index]: None for member in unstarted}
-        self._task = replace(self._task, workers=1)
-        return True
+        self._runner.say(_WHOLE)
+        members = [Member(index, self._task.trials[index], self._plans[index]) for index in self._open]
+        self._open = {member.index: None for member in run_batches(self._runner, trace, program, members)}
+        return list(self._open)
 
     @contextlib.contextmanager
     def _preparing(self) -> Iterator[None]:
@@ -194,59 +160,13 @@ class _FusedRunner:
             yield
         except Exception as error:
             self._runner.retire()  # The device may refuse all further work.
-            cause = str(error).partition("\n")[0]
-            what = f"fusing failed with {type(error).__name__}: {cause:.200}"
-            raise Obstacle(what, "Leave --fuse out.") from None
+            raise Obstacle(f"as one program the job fails with {type(error).__name__}") from None
 
-    def _reference(
-        self, trace: "Trace", candidates: list[int], indices: list[int]
-    ) -> "tuple[int, Stored] | None":
-        """Runs a trial the ordinary way, for its result. None if the rest had better run that way too."""
-        from launcher.fuse.compare import is_finite
 
-        reference, times = None, _compile_times()
-        for count, member in enumerate(candidates[:_MOST_CHECK_TRIALS]):
-            times.clear()
-            start = time.monotonic()
-            result = self._run_ordinary(indices[member])
-            overhead = sum(times) + trace.seconds
-            arithmetic = time.monotonic() - start - overhead
-            if result is None:
-                continue
-            telling = is_finite(result)  # Two runs that have both diverged agree on nothing of interest.
-            if telling or reference is None:
-                reference = member, result
-            # Fusing spares each trial its Python and its compiling, and the check costs one trial's arithmetic.
-            # How much of the former there is to spare shows only once the first trial has filled the caches.
-            is_long = arithmetic > _SECONDS_OF_A_LONG_TRIAL
-            if is_long and count and (len(self._open) - 1) * overhead < arithmetic:
-                self._say("--fuse: trials run the ordinary way, because nearly all their time is arithmetic.")
-                return None
-            if (telling and (count or not is_long)) or len(self._open) <= 1:
-                break
-        if reference is None:
-            self._say("--fuse: trials run the ordinary way, because none gave a result to check against.")
-        return reference
+def _check(trace: "Trace", program: "Program", index: int, reference: "Stored") -> None:
+    from launcher.fuse.compare import difference, stored
 
-    def _check(self, trace: "Trace", program: "Program", member: int, ordinary: "Stored") -> None:
-        from launcher.fuse.check import check_program
-        from launcher.fuse.trace import definition_line
-
-        @contextlib.contextmanager
-        def again() -> Iterator["Trace"]:
-            with self._runner.job.set_aside():
-                yield self._search.again()
-
-        found = check_program(trace, program, member, ordinary, again, lambda: self._runner.send(_PREPARING))
-        if found.fault:
-            raise Obstacle(
-                f"a fused trial differed from its ordinary run: {found.fault}",
-                "The result must depend only on the bindings and the seed: not on the clock, an unseeded "
-                "generator, type(), or a try/except around an array.",
-                definition_line(self._runner.job.session),
-            )
-        if found.amplified:
-            self._say(
-                f"--fuse: rounding shows in the result, so in a fused trial {found.amplified} than in an ordinary "
-                "one, as on another machine. Leave --fuse out to get the same digits."
-            )
+    # The last of a full chunk, where a generator that `vmap` treats differently would show.
+    result = stored(program.run([index] * program.size)[-1])
+    if found := difference(reference, result, stored(trace.python_part_of(index)), program.tolerance):
+        raise Obstacle(f"as one program the job gives another result: {found}")

@@ -55,15 +55,24 @@ def group_of(configuration: Configuration) -> str:
     return digest(repr(outline).encode())
 
 
-def find_slots(configurations: Sequence[Configuration]) -> list[Slot]:
-    """The slots of configurations of one group."""
+def _all_slots(configurations: Sequence[Configuration]) -> list[Slot]:
     first = configurations[0]
     slots = [Slot("seed", None, 0, [configuration.seed for configuration in configurations])]
-    for key in first.bindings:
+    for key in sorted(first.bindings):
         name = "seed" if first.is_seed(key) else first.names.spell(key)
         rows = [_numbers(configuration.bindings[key].value) for configuration in configurations]
         slots += [Slot(name, key, *column) for column in enumerate(zip(*rows, strict=True))]
-    return [slot for slot in slots if len(set(map(repr, slot.values))) > 1]
+    return sorted(slots, key=lambda slot: (slot.name, slot.position))
+
+
+def find_slots(configurations: Sequence[Configuration]) -> list[Slot]:
+    """The slots of configurations of one group."""
+    return [slot for slot in _all_slots(configurations) if len(set(map(repr, slot.values))) > 1]
+
+
+def named_slots(configuration: Configuration, places: Sequence[Sequence[Any]]) -> list[Slot]:
+    """The slots of one configuration that have these names and positions."""
+    return [slot for slot in _all_slots([configuration]) if [slot.name, slot.position] in places]
 
 
 def filled(configuration: Configuration, values: Mapping[Slot, Any]) -> Configuration:
@@ -77,15 +86,15 @@ def filled(configuration: Configuration, values: Mapping[Slot, Any]) -> Configur
     return configuration.with_values({slot.key: fill(slot.key) for slot in values if slot.key})
 
 
-def least_alike(slots: Sequence[Slot], indices: Sequence[int], to: int) -> list[int]:
-    """`indices` without `to`: first those that differ from it in the most slots, and then by the most."""
-    ranks = [{value: rank for rank, value in enumerate(sorted(set(slot.values)))} for slot in slots]
-
-    def distance(index: int) -> tuple[int, float]:
-        gaps = [
-            abs(rank[slot.values[index]] - rank[slot.values[to]]) / len(rank)
-            for slot, rank in zip(slots, ranks, strict=True)
-        ]
-        return sum(map(bool, gaps)), sum(gaps)
-
-    return sorted((index for index in indices if index != to), key=distance, reverse=True)
+def ends_of(slots: Sequence[Slot]) -> list[int]:
+    """A few trials that among them have the least and the greatest value of every slot."""
+    ends = [(slot, end(slot.values)) for slot in slots for end in (min, max)]
+    wanted = [
+        {index for index, own in enumerate(slot.values) if own is value or own == value}
+        for slot, value in ends
+    ]
+    chosen = []
+    while wanted:
+        chosen.append(max(sorted(wanted[0]), key=lambda index: sum(index in each for each in wanted)))
+        wanted = [each for each in wanted if chosen[-1] not in each]
+    return chosen

@@ -1,7 +1,10 @@
 """JAX's state, read without importing JAX or starting its backend: a job may want to configure it first."""
 
 import sys
+import weakref
 from typing import Any
+
+_hidden: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 class UnsupportedJax(Exception):
@@ -32,10 +35,26 @@ def has_started() -> bool:
     return is_imported() and private("xla_bridge.backends_are_initialized")()
 
 
-def live_arrays() -> list[Any]:
+def all_arrays() -> list[Any]:
     """The arrays of every platform. `jax.live_arrays` lists those of one, and starts the backends."""
     backends = private("xla_bridge.backends")().values() if has_started() else ()
     return [array for backend in backends for array in backend.live_arrays()]
+
+
+def hidden(array: Any) -> Any:
+    """Marks an array as part of a compiled program, which no cleanup may delete."""
+    owner = getattr(array, "_base_array", array)
+    for part in (owner, *shards(owner)) if len(owner.sharding.device_set) > 1 else (owner,):
+        _hidden[id(part)] = part
+    return array
+
+
+def visible(arrays: list[Any]) -> list[Any]:
+    return [array for array in arrays if id(array) not in _hidden] if _hidden else arrays
+
+
+def live_arrays() -> list[Any]:
+    return visible(all_arrays())
 
 
 def array_type() -> type | None:

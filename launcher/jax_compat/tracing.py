@@ -8,9 +8,8 @@ from launcher.jax_compat.internals import private
 
 DynamicJaxprTracer: Any = private("interpreters.partial_eval.DynamicJaxprTracer")
 JaxprStackFrame: Any = private("interpreters.partial_eval.JaxprStackFrame")
-CONVERSIONS = {"numpy.array_constructors": "array", "lax.lax": "_convert_element_type"}
-"""By module: the functions behind `jnp.asarray` and `astype`, which hand a tracer back as it came."""
 
 
-def trace_of(tracer: Any) -> Any:
-    return tracer._trace
+def frame_of(tracer: Any) -> Any:
+    """The `JaxprStackFrame` that collects the operations of the tracer's trace."""
+    return tracer._trace.frame

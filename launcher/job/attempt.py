@@ -80,6 +80,8 @@ class Attempt:
             "unused": [],
             "returned": False,
             "fused": False,
+            "fusion": None,
+            "compiled": None,
             "started": now(),
             "ended": None,
             "seconds": None,
@@ -90,7 +92,7 @@ class Attempt:
         }
 
     @classmethod
-    def begin(cls, session: Session, plan: Plan, trial: Trial | None = None, **fields: Any) -> "Attempt":
+    def begin(cls, session: Session, plan: Plan, trial: Trial | None = None) -> "Attempt":
         """Locks the folder and records the run as running. Without a `trial`, it replaces even a finished attempt."""
         path = session.output_dir / plan.id
         lock = try_lock(path / folder.LOCK)
@@ -103,7 +105,6 @@ class Attempt:
                 raise AlreadyEnded(earlier)
             resume = trial is None or trial.resume
             attempt = cls(session, plan, lock)
-            attempt.record.update(fields)
             attempt.resumes = resume and folder.is_resumable(earlier) and folder.has_progress(path)
             folder.set_aside(path, resume=resume)
             if earlier and (path / folder.CHECKPOINTS).exists():

@@ -89,7 +89,7 @@ class _KeyPickler(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         if _is_tracer(value):
-            hash(value)  # Raises. To `--fuse`, it is the sign that a swept number is needed as a plain one.
+            raise TypeError("it holds a traced array")
         if _is_jax_array(value):
             jax = sys.modules["jax"]
             is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from typing import Any, TextIO
 
 from launcher.config.active import Usage, activated
+from launcher.jax_compat import sharing
 from launcher.job.attempt import Attempt
 from launcher.job.code import tracebacks
 from launcher.job.current import RunContext, running
-from launcher.job.process import signals
+from launcher.job.process import compile_clock, signals
 from launcher.job.process.buffers import job_buffers
 from launcher.job.process.output import captured
 from launcher.job.process.pending_work import BackgroundWork
@@ -60,7 +61,7 @@ def _call(attempt: Attempt, terminal: TextIO | None, guard: Guard, on_wait: Call
 
     journal, background = Journal(attempt.folder), BackgroundWork(sources.owns, sources.runs_in)
     context = RunContext(attempt.folder, configuration.seed, journal, terminal, on_use)
-    usage, returned = Usage(), False
+    usage, returned, clock = Usage(), False, compile_clock.read()
     try:
         with activated(configuration) as usage, running(context), background.watching(), guard():
             try:
@@ -74,6 +75,9 @@ def _call(attempt: Attempt, terminal: TextIO | None, guard: Guard, on_wait: Call
             finish_background()
         returned = True
     finally:
+        attempt.record["compiled"] = compile_clock.read().since(clock)
+        if sharing.is_on():
+            attempt.record.update(fused=True, fusion={"way": "shared programs"})
         with attempt.tolerating(folder.METRICS):
             attempt.record["metrics"].update(journal.close())
         with attempt.tolerating(folder.OPERATIVE_CONFIG):
@@ -138,4 +142,6 @@ def execute(
         if record is None and attempt.record["status"] != "running":
             raise  # It is the record itself that cannot be written.
         record = record or attempt.end(error)
+    finally:
+        sharing.end_run()
     return record, error

@@ -329,16 +329,3 @@ class Reloader:
             gc.freeze()  # So that the next collection walks only what the next trial makes.
         if self.obstacle:
             self._session, self._has_run = None, False
-
-    @contextlib.contextmanager
-    def set_aside(self) -> Iterator[None]:
-        """Lets other imports of the job come and go, and then brings the present one back."""
-        session = self.session
-        if (unloaded := self._take_out()) is None:
-            raise NeedsNewProcess(self.obstacle)
-        yield
-        self.unload()
-        if self.obstacle:
-            raise NeedsNewProcess(self.obstacle)
-        self._code.put_back(unloaded)
-        self._session, self._has_run = session, True

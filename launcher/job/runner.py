@@ -84,10 +84,10 @@ class TrialRunner:
         if not self.run(trial):
             self.send(Returned((task,)))
 
-    def begin(self, trial: Trial, plan: Plan, **fields: Any) -> Attempt | None:
+    def begin(self, trial: Trial, plan: Plan, *, in_batch: bool = False) -> Attempt | None:
         """Takes the trial's folder, or else reports what became of the trial."""
         try:
-            attempt = Attempt.begin(self.job.session, plan, trial, **fields)
+            attempt = Attempt.begin(self.job.session, plan, trial)
         except Busy:
             self.send(Returned.singly([trial], busy=True))
         except AlreadyEnded as ended:
@@ -95,7 +95,7 @@ class TrialRunner:
         except (OSError, UsageError) as error:
             self.send(Finished(trial, "failed", trial.replaces, f"its folder cannot be used: {error}"))
         else:
-            self.send(Started(trial.id, attempt.record["fused"]))
+            self.send(Started(trial.id, in_batch))
             return attempt
         return None
 

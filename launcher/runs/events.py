@@ -1,7 +1,7 @@
 """The tasks that a sweep hands out, and the events that it hears back. All are plain data that can be pickled."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from launcher.runs.record import Record
 from launcher.runs.spec import Trial
@@ -13,13 +13,11 @@ class Task:
 
     trials: tuple[Trial, ...]
     fuse: bool = False
-    """Whether to run them through one compiled program. Those that cannot share it are `Returned`."""
+    """Whether to run them through one compiled program. Those that cannot are `Returned`."""
     check: bool = True
-    """Whether one of the fused trials runs the ordinary way, to be compared."""
-    workers: int = 1
-    """How many workers the fused trials may be spread over."""
-    compile_first: bool = False
-    """Compile before checking. Another worker does the reverse, so each reuses the other's compilation."""
+    """Whether that program is compared with the trials at the ends of the swept ranges."""
+    obstacle: str = ""
+    """For a trial from such a group, why it runs by itself."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +38,9 @@ class Finished:
     """Whether it was another sweep that ran it."""
     final: bool = False
     """Whether the backend has done the retries itself."""
+    seconds: float = 0
+    compile_seconds: float = 0
+    """The part of `seconds` that went to compiling, in a trial that was not fused."""
 
     @classmethod
     def of(
@@ -49,7 +50,10 @@ class Finished:
         cause = error and (
             error["message"] if error["type"] == "killed" else f"{error['type']}: {error['message']}"
         )
-        return cls(trial, record["status"], record.get("attempt"), cause, remarks, elsewhere)
+        event = cls(trial, record["status"], record.get("attempt"), cause, remarks, elsewhere)
+        if record.get("fused") or not record.get("compiled"):
+            return event
+        return replace(event, seconds=record["seconds"] or 0, compile_seconds=record["compiled"]["seconds"])
 
 
 @dataclass(frozen=True)

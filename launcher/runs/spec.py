@@ -79,6 +79,8 @@ class Setup:
     strict: bool = False
     compression: str | None = None
     keep_bits: int | None = None
+    fuse: bool = False
+    """Whether the programs that the job compiles take their constants as arguments, and so can be shared."""
     launch: Mapping[str, Any] = field(default_factory=dict)
     """The record's fields that describe the launching process: `command`, `cwd` and `git`."""
 

@@ -41,11 +41,6 @@ class SweepOptions:
             raise UsageError(
                 f"--workers {self.workers}: give 1 or more, or leave it out to suit the machine."
             )
-        if self.fuse and self.isolate:
-            raise UsageError(
-                "--fuse runs many trials as one computation, and --isolate gives each its own process. "
-                "Leave one out."
-            )
         if not self.fuse_check and not self.fuse:
             raise UsageError("--nofuse_check has no effect without --fuse. Add --fuse, or leave it out.")
         if self.rerun not in (None, "stale", "all"):

@@ -1,5 +1,6 @@
 """Makes trials of points: gives each its id, compares it with the output folder, and groups the trials in tasks."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -79,21 +80,19 @@ class Planner:
                 plan.trials.append(Trial(id, point, replaces, resume=not redo))
 
     def tasks(self, trials: list[Trial], workers: int) -> list[Task]:
-        """A task for each trial, or with `--fuse` for each group, the largest first."""
-        if not self.options.fuse:
+        """A task for each trial, or with `--fuse` for each worker's share of a group, the largest first."""
+        if not self.options.fuse or self.options.isolate:
             return [Task((trial,)) for trial in (_seed_by_seed(trials) if workers > 1 else trials)]
         groups: dict[str, list[Trial]] = {}
         for trial in trials:
             groups.setdefault(self.groups.get(trial.id, trial.id), []).append(trial)
-        return [
-            Task(
-                tuple(group),
-                fuse=len(group) > 1,
-                check=self.options.fuse_check,
-                workers=max(round(workers * len(group) / len(trials)), 1),
-            )
-            for group in sorted(groups.values(), key=len, reverse=True)
-        ]
+        tasks = []
+        for group in sorted(groups.values(), key=len, reverse=True):
+            count = min(math.ceil(workers * len(group) / len(trials)), len(group))
+            for start in range(count):  # Interleaved, since cost often grows along a swept axis.
+                share = tuple(group[start::count])
+                tasks.append(Task(share, fuse=len(share) > 1, check=self.options.fuse_check))
+        return tasks
 
 
 def _seed_by_seed(trials: list[Trial]) -> list[Trial]:

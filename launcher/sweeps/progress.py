@@ -13,10 +13,35 @@ from launcher.runs.events import Finished
 from launcher.runs.folder import LOG
 
 _SECONDS_BETWEEN_LINES = 5
+_LEAST_SECONDS_COMPILING = 2
+_LEAST_SHARE_COMPILING = 0.3
 
 
 def describe_point(point: Mapping[str, Any]) -> str:
     return ", ".join(f"{key}: {untyped(value)!r}" for key, value in point.items())
+
+
+class CompileShare:
+    """Adds up the time that unfused trials spend compiling, to say once that it could be saved."""
+
+    def __init__(self) -> None:
+        self._count, self._seconds, self._compiling, self._is_said = 0, 0.0, 0.0, False
+
+    def hint(self, event: Finished, workers: int) -> str | None:
+        if event.elsewhere or self._is_said:
+            return None
+        self._count += 1
+        if self._count <= workers:  # A worker's first trial compiles in any sweep.
+            return None
+        self._seconds += event.seconds
+        self._compiling += event.compile_seconds
+        if self._compiling < max(_LEAST_SECONDS_COMPILING, _LEAST_SHARE_COMPILING * self._seconds):
+            return None
+        self._is_said = True
+        return (
+            f"Trials after the first have spent {self._compiling / self._seconds:.0%} of their time compiling "
+            f"({self._compiling:.0f} s so far). --fuse would save that, unless their shapes differ."
+        )
 
 
 class Progress(contextlib.AbstractContextManager["Progress"]):

@@ -24,7 +24,7 @@ def job(case, x=1.0, n=2, flag=None, many=None, seed=0):
 def floats_and_seeds(x, seed, **_):
     key = launcher.current_run().key
     for _ in launcher.current_run().progress(range(2)):
-        x = x * 2
+        x = jnp.multiply(x, 2)
     return {"z": x * jax.random.key_data(key).astype(float), "key": jax.random.key(seed), "seed": seed}
 
 
@@ -39,10 +39,6 @@ def repeat(x, n):
 
 def static_argument(x, n, **_):
     return repeat(x, n)
-
-
-def shape_through_an_array(x, n, **_):
-    return x * jnp.ones(int(jnp.abs(n)))
 
 
 @gin.configurable
@@ -68,10 +64,6 @@ def branch(x, **_):
 
 def asks_isinstance(x, **_):
     return jnp.sin(x) if isinstance(x, float) else jnp.cos(x)
-
-
-def asks_type(x, **_):
-    return jnp.sin(x) if type(x) is float else jnp.cos(x)
 
 
 def reads_the_clock(x, **_):
@@ -103,35 +95,52 @@ class Model(dict):
         return Model(copy.deepcopy(self["weights"]))
 
 
-def python_numbers(x, n, **_):
+def returns_containers(x, n, **_):
     return {
         "x": x,
+        "listed": [x, -x, n],
+        "narrow": jnp.ones(2, jnp.bfloat16) * x,
+        "outcome": Outcome("text", jnp.sin(n)),
+    }
+
+
+def returns_a_model(x, **_):
+    return Model(jnp.sin(x))
+
+
+def python_numbers(x, n, **_):
+    return {
         "rest": 1 - x,
         "large": n * 10**12,
         "high": x > 0.5,
-        "root": x / np.sqrt(2),
-        "listed": [x, x / 3],
-        "narrow": jnp.ones(2, jnp.bfloat16) * x,
         "tiny": jnp.sin(1 - x),
-        "outcome": Outcome("text", jnp.sin(n)),
-        "array": jnp.asarray(x),
-        "low": ~jnp.asarray(x > 0.5),
-        "awaited": jnp.sin(x).block_until_ready(),
-        "model": Model(jnp.sin(x)),
         "parts": divmod(n, 2),
     }
 
 
+def numpy_precision(x, **_):
+    return jnp.ones(3) / (1 - x ** np.arange(1.0, 4.0))
+
+
+def is_true(x, **_):
+    """Only the trials between the ends take the first branch."""
+    return jnp.sin(x) if (x == 0.5) is True else jnp.cos(x)
+
+
+def negative_power(n, **_):
+    return jnp.arange(1, 4) ** n
+
+
 def inside_containers(many, **_):
-    return jnp.sin(many["rates"][1]) + many["rates"][0] * many["count"]
+    return jnp.sin(many["rates"][1]) + jnp.multiply(many["rates"][0], many["count"])
 
 
 def kinds(x, flag, **_):
     return {"y": jnp.sin(x), "flag": repr(flag)}
 
 
-def large_ints(n, **_):
-    return jnp.sin(n)
+def large_ints(seed, **_):
+    return jax.random.key(seed)
 
 
 def one_nan(x, **_):
@@ -140,7 +149,11 @@ def one_nan(x, **_):
 
 def prints(x, **_):
     print(f"x is {x:.2f}", [x])
-    logging.warning("or %s", x)
+    return jnp.sin(x)
+
+
+def warns(x, **_):
+    logging.warning("no number here")
     return jnp.sin(x)
 
 
@@ -152,14 +165,9 @@ def prints_when_compiled(x, **_):
     jax.debug.print("{}", jnp.sin(x))
 
 
-def names_itself(x, n, **_):
-    print(name := f"n={n}")
-    return {"name": name, "y": jnp.sin(x)}
-
-
 def writes_files(x, **_):
-    with open(f"wrote-{x}", "w"):
-        return jnp.sin(x)
+    with open("wrote.txt", "a") as file:
+        file.write(f"{jnp.sin(x)}\n")
 
 
 def host_randomness(x, **_):
@@ -238,11 +246,11 @@ remembered_count = remembering(lambda: int(scale()))
 
 
 def cache_filled_by_a_failed_trace(x, n, **_):
-    return remembered_count() * x * jnp.ones(int(jnp.abs(n)))
+    return remembered_count() * (x * jnp.ones(int(jnp.abs(n))))
 
 
 def binds_in_gin(x, **_):
-    gin.bind_parameter("scale.by", 2 * x)
+    gin.bind_parameter("scale.by", jnp.exp(x))
     return jnp.sin(scale())
 
 
@@ -269,16 +277,12 @@ def draws_in_a_callback(x, **_):
 
 
 def chaotic_and_unseeded(x, **_):
-    return chaotic(x * np.random.default_rng().uniform())
-
-
-def chaotic_in_the_seed(seed, **_):
-    return chaotic(jnp.sin(seed))
+    return chaotic(jnp.sin(x) * np.random.default_rng().uniform())
 
 
 def chaotic(x, **_):
     # Compiled as a whole, the division by a constant becomes a product, which rounds differently.
-    start = jnp.asarray(x) * jnp.arange(1, 33) / jnp.full(32, 99.7)
+    start = x * jnp.arange(1, 33) / jnp.full(32, 99.7)
     return jax.lax.fori_loop(0, 100, logistic, start)
 
 

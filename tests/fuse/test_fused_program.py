@@ -5,11 +5,11 @@ import contextlib
 import jax.monitoring
 import numpy as np
 import pytest
+from launcher.fuse.retrace import TraceSearch
 
 from launcher.driver.arguments import make_setup
 from launcher.fuse.compare import difference, stored
 from launcher.fuse.program import Program
-from launcher.fuse.retrace import TraceSearch
 from launcher.fuse.varying_numbers import Slot, find_slots, least_alike
 from launcher.job.in_process import open_session
 

@@ -3,19 +3,15 @@
 All the cases share one worker, as the groups of a real sweep do.
 """
 
-import json
-import os
-from dataclasses import dataclass
 from pathlib import Path
 
-import h5py
 import numpy as np
 import pytest
 
 # Keeps these tests on one xdist worker, since each worker would otherwise run the two sweeps again.
 pytestmark = pytest.mark.xdist_group("fusing")
 
-XS = [0.25, 0.5, 0.75]
+XS = [0.25, 0.5, 0.75, 0.625]
 
 
 def grid(**axes):
@@ -25,107 +21,79 @@ def grid(**axes):
     return points
 
 
-# The points of each case, and how many groups they make. One trial of a group runs the ordinary way.
-FUSED = {
-    "floats_and_seeds": (grid(x=[0.1, 3.0], seed=[0, 2**32 - 1]), 1),
-    "shape": (grid(x=XS, n=[2, 3]), 2),
-    "static_argument": (grid(x=XS, n=[2, 3]), 2),
-    "shape_through_an_array": (grid(x=XS, n=[2, 3]), 2),
-    "differentiates_a_loop": (grid(x=XS, n=[2, 3]), 2),
-    "nested": ([{"RATE": x, "optimiser.decay": 1 - x} for x in XS], 1),
-    "branch": (grid(x=[*XS, 2.0, 3.0, 4.0]), 2),
-    "asks_isinstance": (grid(x=XS), 1),
-    "python_numbers": ([{"x": 0.1, "n": 1}, {"x": 1 - 1e-9, "n": 2}, {"x": 0.3, "n": 3}], 1),
-    "inside_containers": ([{"many": {"rates": [1.5, x], "count": n}} for n, x in enumerate(XS)], 1),
-    "kinds": (grid(x=XS, flag=[None, True, 1, 1.0]), 4),
-    "one_nan": (grid(x=[1.0, -1.0, 2.0, 3.0]), 1),
-    "prints": (grid(x=XS), 1),
-    "names_itself": (grid(x=XS, n=[2, 3]), 2),
-    "host_randomness": (grid(x=XS, seed=[1, 2]), 2),
-    "looks_at_its_data": (grid(x=XS), 1),
-    "cached_data": (grid(x=XS), 1),
-    "cache_filled_by_a_failed_trace": (grid(x=XS, n=[2, 3], **{"scale.by": [2.0, 3.0]}), 4),
+# The points of each case, and how many of them run as one program. The trials at the ends of a range do not.
+SHAPES = grid(x=[0.125, *XS, 0.875], n=[2, 3]), 6
+WHOLE = {
+    "floats_and_seeds": (grid(x=[0.1, 3.0], seed=[0, 2**31 - 1]), 2),
+    "shape": SHAPES,
+    "static_argument": SHAPES,
+    "differentiates_a_loop": SHAPES,
+    "nested": ([{"RATE": x, "optimiser.decay": 1 - x} for x in XS], 2),
+    "returns_containers": ([{"x": x + 1e-9, "n": round(8 * x)} for x in XS], 2),
+    "inside_containers": ([{"many": {"rates": [1.5, x], "count": round(8 * x)}} for x in XS], 2),
+    "kinds": (grid(x=XS, flag=[None, True, 1, 1.0]), 8),
+    "one_nan": (grid(x=[1.0, -1.0, -2.0, 3.0]), 2),
+    "host_randomness": (grid(x=XS), 2),
+    "cached_data": (grid(x=XS), 2),
+    "global_data": (grid(x=XS), 2),
+    "hidden_cache": ([{"x": x, "scale.by": 1 + x} for x in XS], 2),
 }
-# For each case that cannot be fused: part of the message, and part of the source line that it quotes.
-REFUSED = {
-    "asks_type": ("differed from its ordinary run: 'value' has other values", "def job("),
-    "reads_the_clock": ("'time' has other values", "def job("),
-    "swallows_errors": ("'result' has other values", "def job("),
-    "prints_an_array": ("prints an array", "{jnp.sin(x):.2f}"),
+# For each case that cannot be one program: part of the reason, and part of the line that it names.
+NOT_WHOLE = {
+    "asks_isinstance": ("'value' has other values", None),
+    "reads_the_clock": ("'time' has other values", None),
+    "swallows_errors": ("'result' has other values", None),
+    "chaotic_and_unseeded": ("has other values", None),
+    "returns_a_model": ("cannot be copied", None),
+    "python_numbers": ("swept number outside JAX", '"rest": 1 - x'),
+    "numpy_precision": ("swept number outside JAX", "x ** np.arange"),
+    "is_true": ("swept number outside JAX", "is True"),
+    "compares_in_numpy": ("swept number outside JAX", "1e-12]) <= x"),
+    "prints": ("swept number outside JAX", "x is {x:.2f}"),
+    "prints_the_config": ("swept number outside JAX", "print(gin.operative_config_str())"),
+    "prints_an_array": ("the job prints", None),
+    "warns": ("writes to a log", "logging.warning"),
     "prints_when_compiled": ("from compiled code", "jax.debug.print("),
-    "writes_files": ("needs job.x as a plain number", "with open("),
-    "host_randomness_alone": ("global generator, and too few", "def job("),
-    "untraceable": ("needs the value of a traced array", "return float(jnp.sin(x))"),
-    "host_arithmetic": ("needs job.x as a plain number", "return math.sqrt(x)"),
+    "draws_in_a_callback": ("from compiled code", "jax.pure_callback(noise"),
+    "writes_files": ("changes a file", "with open("),
+    "host_randomness_alone": ("global random generator", None),
+    "untraceable": ("needs real values", "return float(jnp.sin(x))"),
+    "host_arithmetic": ("needs real values", "return math.sqrt(x)"),
+    "looks_at_its_data": ("needs real values", "int(jnp.abs(-2))"),
     "logs": ("current_run().log", "launcher.current_run().log(y=x)"),
-    "binds_in_gin": ("binds a traced value in Gin itself", "def job("),
-    "prints_the_config": ("needs job.x as a plain number", "print(gin.operative_config_str())"),
-    "compares_in_numpy": ("needs job.x as a plain number", "1e-12]) <= x"),
-    "turns_on_64_bits": ("turns on 64 bits", "return jnp.sin(x)"),
-    "draws_in_a_callback": ("a callback draws from", "def job("),
-    "long_loop": ("would unroll", "y = jax.lax.neg(y)"),
+    "binds_in_gin": ("binds a swept value in Gin itself", None),
+    "turns_on_64_bits": ("between 32 and 64 bits", "return jnp.sin(x)"),
+    "long_loop": ("long Python loop", "y = jax.lax.neg(y)"),
+    "negative_power": ("an end of the swept range gave no result", None),
+    "branch": ("an end of the swept range gave no result", None),
+    "large_ints": ("too large for JAX's default type", None),
 }
 POINTS = {
-    **{case: points for case, (points, _) in FUSED.items()},
-    **{case: grid(seed=[1, 2, 3]) if "randomness" in case else grid(x=XS) for case in REFUSED},
-    "large_ints": grid(n=[1, 2, 3, 2**40]),
-    "global_data": grid(x=[*XS, 2.0]),
-    # The last trial is the default check, and has the same scale as the first, so it would miss the cache.
-    "hidden_cache": [{"x": x, "scale.by": by} for x, by in [(0.1, 1.5), (0.2, 2.5), (0.3, 2.5), (0.4, 1.5)]],
-    "chaotic": grid(x=[0.3, 0.7, 1.1]),
-    "chaotic_in_the_seed": grid(seed=[1, 2, 3]),
-    "chaotic_and_unseeded": grid(x=XS),
+    **{case: points for case, (points, _) in WHOLE.items()},
+    **{case: grid(x=XS) for case in NOT_WHOLE},
+    "numpy_precision": grid(x=[0.9, 0.99999999, 0.99, 1.1]),
+    "host_randomness_alone": grid(seed=[1, 2, 3, 4]),
+    "negative_power": grid(n=[2, -1, 3, -2, 1]),
+    "branch": grid(x=[-1.0, *XS, 2.0]),
+    "large_ints": grid(seed=[1, 2, 3, 2**32 - 1]),
+    "cache_filled_by_a_failed_trace": grid(x=XS, n=[2, 3], **{"scale.by": [2.0, 3.0]}),
 }
-POINTS["branch"] = [{"x": -1.0}, *POINTS["branch"]]
 NOT_COMPARED = ("chaotic_and_unseeded",)
-
-
-@dataclass
-class Sweep:
-    folder: Path
-    stderr: str
-    written: list[str]
-    """The files that the case `writes_files` had written when the sweep ended."""
-    records: dict[str, dict]
-
-    def runs(self, case):
-        return {id: record for id, record in self.records.items() if record["hparams"]["job.case"] == case}
-
-    def count_fused(self, case):
-        return sum(record["fused"] for record in self.runs(case).values())
-
-    def datasets(self, id):
-        found = {}
-
-        def note(name, item):
-            if isinstance(item, h5py.Dataset):
-                found[name] = np.asarray(item[()]), dict(item.attrs)
-
-        with h5py.File(self.folder / id / "results.h5") as file:
-            file.visititems(note)
-        return found
+SOURCE = Path(__file__).with_name("fusing_cases.py").read_text()
 
 
 @pytest.fixture(scope="module")
-def sweep(new_project, record):
-    """Runs a sweep over some of the cases. Both sweeps use one project, so their runs get the same ids."""
+def cases_project(new_project):
     project = new_project()
-    project.write_job_to_fuse("job.py", Path(__file__).with_name("fusing_cases.py").read_text())
+    project.write_job_to_fuse("job.py", SOURCE)
+    return project
 
-    def sweep(name, cases, *flags):
-        points = [{"case": case, **point} for case in cases for point in POINTS[case]]
-        project.write("points.jsonl", "\n".join(map(json.dumps, points)))
-        for file in project.path.glob("wrote-*"):
-            file.unlink()
-        command = "sweep", "job.py:job", "--points=points.jsonl", "--workers=1", f"--output_dir={name}"
-        bindings = "--gin_param=optimiser.rate = %RATE", "--gin_param=RATE = 1.0"
-        # Two of the trials are meant to fail.
-        done = project.launcher(*command, *bindings, *flags, status=1, timeout=600)
-        written = sorted(file.name for file in project.path.glob("wrote-*"))
-        folders = sorted(file.parent for file in (project.path / name).glob("*/run.json"))
-        return Sweep(project.path / name, done.stderr, written, {each.name: record(each) for each in folders})
 
-    return sweep
+@pytest.fixture(scope="module")
+def sweep(cases_project, sweep_cases):
+    """Both sweeps use one project, so their runs get the same ids. Some of the trials are meant to fail."""
+    bindings = "--gin_param=optimiser.rate = %RATE", "--gin_param=RATE = 1.0"
+    return lambda name, points, *flags: sweep_cases(cases_project, name, points, *bindings, *flags, status=1)
 
 
 @pytest.fixture(scope="module")
@@ -135,79 +103,41 @@ def fused(sweep):
 
 @pytest.fixture(scope="module")
 def ordinary(sweep):
-    return sweep("ordinary", [case for case in POINTS if case not in NOT_COMPARED])
+    return sweep("ordinary", {case: points for case, points in POINTS.items() if case not in NOT_COMPARED})
 
 
-def assert_same_runs(fused, ordinary, case):
-    runs = fused.runs(case)
-    assert len(runs) == len(POINTS[case]) and runs.keys() == ordinary.runs(case).keys()
-    for id, expected in ordinary.runs(case).items():
-        for field in ("status", "error", "hparams", "seed", "non_finite", "unused", "unsaved", "code", "jax"):
-            assert runs[id][field] == expected[field], (case, field)
-        assert list(runs[id]["metrics"]) == list(expected["metrics"])
-        assert sorted(os.listdir(fused.folder / id)) == sorted(os.listdir(ordinary.folder / id))
-        for name in ("config.gin", "operative_config.gin", "log.txt")[: 2 if expected["error"] else 3]:
-            assert (fused.folder / id / name).read_text() == (ordinary.folder / id / name).read_text(), case
-        if expected["error"]:
-            continue
-        got, wanted = fused.datasets(id), ordinary.datasets(id)
-        assert got.keys() == wanted.keys()
-        for name, (array, attrs) in wanted.items():
-            assert (got[name][0].dtype, got[name][1]) == (array.dtype, attrs), (case, name)
-            if name == "time":
-                continue
-            if array.dtype == np.float32:
-                np.testing.assert_allclose(got[name][0], array, rtol=1e-6, err_msg=case)
-            else:
-                np.testing.assert_array_equal(got[name][0], array, err_msg=case)
+@pytest.mark.parametrize("case", WHOLE)
+def test_a_job_that_traces_cleanly_is_one_program_and_gives_the_same_runs(fused, ordinary, case):
+    fused.assert_same_runs(ordinary, case)
+    assert fused.count_whole(case) == WHOLE[case][1]
+    assert fused.stderr.count("--fuse: the whole job runs as one compiled program.\n") == 1
 
 
-@pytest.mark.parametrize("case", FUSED)
-def test_a_traceable_job_is_fused_and_gives_the_same_runs(fused, ordinary, case):
-    points, groups = FUSED[case]
-    assert_same_runs(fused, ordinary, case)
-    assert fused.count_fused(case) == len(points) - groups
-    assert ordinary.count_fused(case) == 0
+@pytest.mark.parametrize("case", NOT_WHOLE)
+def test_any_other_job_runs_trial_by_trial_and_one_line_says_why(fused, ordinary, case):
+    reason, source = NOT_WHOLE[case]
+    if case not in NOT_COMPARED:
+        fused.assert_same_runs(ordinary, case)
+    assert fused.count_whole(case) == 0
+    lines = SOURCE.splitlines()
+    start = next(number for number, line in enumerate(lines) if line.startswith(f"def {case}("))
+    place = source and next(
+        f"job.py:{n} " for n, line in enumerate(lines[start:], start + 1) if source in line
+    )
+    assert any(reason in line and (place or "") in line for line in fused.stderr.splitlines()), fused.stderr
 
 
-@pytest.mark.parametrize("case", REFUSED)
-def test_a_job_that_cannot_be_fused_runs_the_ordinary_way_and_is_told_why(fused, ordinary, case):
-    reason, line = REFUSED[case]
-    assert_same_runs(fused, ordinary, case)
-    assert fused.count_fused(case) == 0
-    messages = fused.stderr.split("--fuse: ")
-    assert sum(reason in text and "job.py:" in text and line in text for text in messages) == 1
+def test_a_cache_that_a_failed_trace_has_filled_reaches_no_trial(fused, ordinary):
+    fused.assert_same_runs(ordinary, "cache_filled_by_a_failed_trace")
 
 
-def test_tracing_leaves_no_file_named_after_a_tracer(fused):
-    assert fused.written == [f"wrote-{x}" for x in XS]
+def test_tracing_writes_nothing_to_the_jobs_files(cases_project, fused, ordinary):
+    written = np.loadtxt(cases_project.path / "wrote.txt")
+    np.testing.assert_allclose(sorted(written), np.sin(sorted(XS * 2)), rtol=1e-6)
 
 
-def test_an_int_beyond_32_bits_fails_only_its_own_trial_as_it_does_unfused(fused, ordinary):
-    assert_same_runs(fused, ordinary, "large_ints")
-    assert fused.count_fused("large_ints") == 2
-
-
-def test_a_global_that_the_trace_fills_does_not_reach_the_check_trial(fused, ordinary):
-    assert_same_runs(fused, ordinary, "global_data")
-    assert fused.count_fused("global_data") == 3
-
-
-def test_a_swept_value_that_the_job_has_cached_is_not_compiled_in(fused):
-    records = fused.runs("hidden_cache").values()
-    assert len(records) == len(POINTS["hidden_cache"])
-    for record in records:
-        expected = np.sin(record["hparams"]["job.x"]) * record["hparams"]["scale.by"]
-        assert record["metrics"]["value"] == pytest.approx(expected)
-
-
-@pytest.mark.parametrize("case", ["chaotic", "chaotic_in_the_seed"])
-def test_rounding_that_a_chaotic_job_amplifies_passes_the_check_with_a_notice(fused, ordinary, case):
-    assert fused.count_fused(case) == 2
-    values = [[sweep.datasets(id)["value"][0] for id in sweep.runs(case)] for sweep in (fused, ordinary)]
-    assert np.abs(np.subtract(*values)).max() > 0.1
-    assert "rounding shows in the result" in fused.stderr
-
-
-def test_a_chaotic_job_with_an_unseeded_generator_fails_the_check(fused):
-    assert fused.count_fused("chaotic_and_unseeded") == 0
+@pytest.mark.parametrize("case", ["floats_and_seeds", "nested", "inside_containers"])
+def test_rerun_repeats_a_trial_of_a_whole_job_bit_for_bit(cases_project, fused, case):
+    *_, id = fused.runs(case)
+    assert fused.records[id]["fusion"]["way"] == "whole job"
+    assert "Identical" in cases_project.launcher("rerun", fused.folder / id).stdout

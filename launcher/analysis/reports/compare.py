@@ -147,7 +147,7 @@ def compare_inputs(old: Run, new: Run) -> Sections:
         "JAX settings": [
             line for line in changes("jax") + changes("environment") if not _CACHE_SETTING.match(line)
         ],
-        "Execution": change("fused") + changes("storage"),
+        "Execution": change("fused") + changes("fusion") + changes("storage"),
     }
     return {title: lines for title, lines in sections.items() if lines}
 

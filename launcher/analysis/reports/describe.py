@@ -145,7 +145,7 @@ def _provenance(record: dict[str, Any]) -> dict[str, Any]:
         "jax": pairs("jax", "="),
         "environment": pairs("environment", "="),
         "storage": pairs("storage", "="),
-        "fused": "yes" if record.get("fused") else None,
+        "fused": (record.get("fusion") or {}).get("way", "yes") if record.get("fused") else None,
         "bytes held": record.get("held_bytes") or None,
     }
 

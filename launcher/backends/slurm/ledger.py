@@ -23,6 +23,8 @@ from launcher.storage.files.paths import is_remote
 FORMAT = 1
 MANIFEST = "manifest.json"
 
+_TIMES = ("seconds", "compile_seconds")
+
 
 def ledger_folder(output_dir: str) -> Path:
     """Where the arrays' folders are. Slurm cannot write its logs to an object store."""
@@ -66,7 +68,7 @@ class Report:
             file.write(f"\n{json.dumps({'kind': kind, **fields})}\n")
 
     def finished(self, event: Finished) -> None:
-        names = ("status", "attempt", "cause", "remarks", "elsewhere")
+        names = ("status", "attempt", "cause", "remarks", "elsewhere", *_TIMES)
         self.write("finished", id=event.trial.id, **{name: getattr(event, name) for name in names})
 
     def read(self) -> list[dict[str, Any]]:
@@ -95,4 +97,7 @@ def as_event(line: dict[str, Any], trials: dict[str, Trial]) -> Event | None:
     if line["kind"] == "started":
         return Started(line["id"])
     trial, remarks = trials[line["id"]], tuple(line["remarks"])
-    return Finished(trial, line["status"], line["attempt"], line["cause"], remarks, line["elsewhere"])
+    times = {name: line.get(name, 0) for name in _TIMES}
+    return Finished(
+        trial, line["status"], line["attempt"], line["cause"], remarks, line["elsewhere"], **times
+    )

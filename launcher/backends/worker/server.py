@@ -15,8 +15,9 @@ from typing import Any
 from launcher.backends.worker.messages import Check, Checked, Idle, JobFiles, Load, Loaded, Refused
 from launcher.config.values import untyped
 from launcher.errors import UsageError
-from launcher.fuse.runner import run_fused
+from launcher.fuse.runner import run_task
 from launcher.fuse.varying_numbers import group_of
+from launcher.jax_compat import sharing
 from launcher.job.code import tracebacks
 from launcher.job.process import signals
 from launcher.job.reloader import NeedsNewProcess
@@ -55,7 +56,7 @@ class Server:
             elif isinstance(request, Check):
                 self._send(self._check(request))
             else:
-                run_fused(self.runner, request) if request.fuse else self.runner.run_task(request)
+                run_task(self.runner, request)
                 self._send(self._idle())
         except NeedsNewProcess:
             self._send(self._idle())
@@ -70,6 +71,8 @@ class Server:
         return Idle(self.runner.is_spent or bool(job.obstacle), job.is_hopeless)
 
     def _load(self, setup: Setup) -> Loaded:
+        if setup.fuse:
+            sharing.start(self.runner.say)
         self.runner.job.use(setup)
         if setup.sources is not None:
             return Loaded(None)

@@ -18,9 +18,10 @@ from typing import Any
 
 import numpy.random  # noqa: F401 (saving its state around an import must not start another)
 
+from launcher.jax_compat import sharing
 from launcher.job.code.launch_copy import LaunchCopy
 from launcher.job.code.user_files import is_user_file, module_file, place
-from launcher.job.process import state
+from launcher.job.process import compile_clock, state
 from launcher.job.process.patching import replaced
 from launcher.job.process.state import Changes
 from launcher.runs.code import SESSION, Code
@@ -122,6 +123,9 @@ class UserCode:
         def execute(loader: SourceFileLoader, module: ModuleType) -> None:
             with self._import(module, loader.path):
                 exec_module(loader, module)
+                if loader.name == "jax":
+                    compile_clock.listen()
+                    sharing.on_jax_import()
 
         with (
             replaced(SourceFileLoader, "get_code", own_code),

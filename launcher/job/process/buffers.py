@@ -118,7 +118,7 @@ def job_buffers(user_modules: Callable[[], Iterable[ModuleType]]) -> Iterator[Jo
 
 
 def live_bytes() -> int:
-    return sum(array.nbytes for array in internals.live_arrays())
+    return sum(array.nbytes for array in internals.all_arrays())
 
 
 def _snapshot(only: set[int] | None = None) -> BufferIdSet:
