@@ -15,10 +15,10 @@ import pytest
 os.environ.update(JAX_PLATFORMS="cpu", AWS_EC2_METADATA_DISABLED="true")
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 
-# A fused sweep gives up on trials that it measures to be long, and on a busy machine any trial may be.
+# A job whose trials are measured to be long is not made one program, and on a busy machine any trial may be.
 NO_TRIAL_IS_LONG = """
 import launcher.fuse.runner
-launcher.fuse.runner._SECONDS_OF_A_LONG_TRIAL = float("inf")
+launcher.fuse.runner._SECONDS_OF_A_LONG_CHECK = float("inf")
 """
 LAUNCHER_WITH_FAST_CLOCK = """
 import os, time

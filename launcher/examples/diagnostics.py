@@ -1,4 +1,4 @@
-"""Convergence diagnostics in `jax.numpy`, so that a job which returns them can be fused.
+"""Convergence diagnostics in `jax.numpy`, so that a job which returns them can be one program.
 
 Both take an array of shape (draws, chains, ...) and give one number for each coordinate. They are ArviZ's
 `rhat(method="split")` and `ess(method="mean")`.

@@ -1,6 +1,6 @@
 """A multilayer perceptron that learns to classify clusters of points.
 
-Nothing here turns an array into a Python number, so `lr` and `seed` can be swept with `--fuse`.
+Nothing here turns an array into a Python number, so `--fuse` makes the whole job one program.
 """
 
 import functools

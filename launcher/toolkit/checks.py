@@ -1,4 +1,4 @@
-"""Checks of numeric arguments, any of which a fused sweep may replace with a tracer."""
+"""Checks of numeric arguments, any of which may be a tracer."""
 
 import numbers
 import sys
@@ -13,16 +13,8 @@ def is_traced(value: Any) -> bool:
 
 
 def concrete_bool(condition: Any) -> bool | None:
-    """`bool(condition)`, or None for a tracer whose value is known only when the program runs.
-
-    A condition on a fused sweep's numbers does get an answer: trials that would answer differently leave the group.
-    """
-    if not is_traced(condition):
-        return bool(condition)
-    try:
-        return bool(condition)
-    except sys.modules["jax"].errors.ConcretizationTypeError:
-        return None
+    """`bool(condition)`, or None for a tracer."""
+    return None if is_traced(condition) else bool(condition)
 
 
 def number(name: str, value: Any) -> Any:

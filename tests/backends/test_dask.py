@@ -266,7 +266,7 @@ def test_a_fused_sweep_gives_the_results_of_an_ordinary_one(project, cluster, re
     project.write_job_to_fuse("job.py", job)
     runs = cluster.sweep("job.py:f", grid={"x": [float(x) for x in range(12)]}, fuse=True)
     assert [run.results["y"].tolist() for run in runs] == [[0, x, 2 * x] for x in range(12)]
-    assert sum(bool(record(run)["fused"]) for run in runs) >= 10
+    assert sum(record(run)["fusion"]["way"] == "whole job" for run in runs) >= 8
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")

@@ -250,7 +250,7 @@ def test_a_fused_group_is_one_task(project):
     errors = finish(launch("--grid", "x: linspace(0, 7, 8)", "--fuse"), 0)
     runs = launcher.load_runs("runs")
     assert ": 1 task," in errors and [run.metrics["y"] for run in runs] == [2 * x for x in range(8)]
-    assert sum(bool(json.loads((run.dir / "run.json").read_text())["fused"]) for run in runs) >= 6
+    assert sum(run._record["fusion"]["way"] == "whole job" for run in runs) == 6
 
 
 def test_a_search_keeps_a_few_tasks_queued_and_goes_on_as_a_local_one(project):

@@ -55,7 +55,6 @@ def test_time_limits_are_read_as_sbatch_reads_them():
         ({"backend": "slurm", "slurm": "qos: null"}, "needs text"),
         ({"backend": "slurm", "slurm": {"comment": "a\ntouch x"}}, "cannot hold a line break"),
         ({"backend": "slurm", "slurm": {"a\ntouch x": 1}}, "not the long name"),
-        ({"fuse": True, "isolate": True}, "Leave one out"),
         ({"fuse_check": False}, "without --fuse"),
     ],
 )

@@ -57,7 +57,7 @@ def test_a_difference_is_measured_and_explained_and_the_old_code_comes_back(proj
     assert lines[0] == "Different: 1 of 4 results."
     assert {"loss: 2.0 -> 1.5, by 0.5 (relative 0.25)", "train.py: changed"} <= set(lines)
     assert any(line.startswith("numpy: 0.1 -> ") for line in lines)
-    assert any("was fused" in line for line in lines)
+    assert any("could not be fused as the recorded run was" in line for line in lines)
 
     assert "loss: 2.0 -> 1.5" in project.call(*shlex.split(lines[-1])).stdout
     copy = shlex.split(next(line for line in lines if line.startswith("cp ")))

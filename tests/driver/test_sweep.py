@@ -127,7 +127,10 @@ def test_an_interrupted_rerun_of_all_does_not_promise_to_go_on(project):
 
 
 def test_the_help_of_a_negated_flag_says_what_typing_it_does(project):
-    assert "--nofuse_check\n      With --fuse, skip the check" in project.launcher("sweep", "--help").stdout
+    assert (
+        "--nofuse_check\n      With --fuse, run a whole job as one program without"
+        in project.launcher("sweep", "--help").stdout
+    )
 
 
 def test_changed_code_is_reported_and_redone_on_request(project, job, capsys):

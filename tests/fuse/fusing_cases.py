@@ -92,7 +92,7 @@ class Model(dict):
         super().__init__(weights=weights)
 
     def __deepcopy__(self, memo):  # Without the memo, as in flax.nnx.
-        return Model(copy.deepcopy(self["weights"]))
+        return Model(copy.copy(self["weights"]))
 
 
 def returns_containers(x, n, **_):
@@ -159,6 +159,11 @@ def warns(x, **_):
 
 def prints_an_array(x, **_):
     print(f"{jnp.sin(x):.2f}")
+
+
+def prints_a_word(x, **_):
+    print("starting")
+    return jnp.sin(x)
 
 
 def prints_when_compiled(x, **_):

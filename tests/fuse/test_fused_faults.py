@@ -10,7 +10,6 @@ import launcher
 
 JOB = """
     import ctypes, os, time
-    import jax, numpy as np
 
     def host(x):
         if x == 2:
@@ -24,8 +23,12 @@ JOB = """
         return np.float32(2 * x)
 
     def f(x: float):
-        return {"y": jax.pure_callback(host, jax.ShapeDtypeStruct((), "float32"), x)}
+        return {"y": kernel.bind(x)}
 """
+
+
+def is_whole(record):
+    return record["fusion"]["way"] == "whole job"
 
 
 @pytest.fixture
@@ -34,8 +37,8 @@ def records(record):
     return lambda: {each["hparams"]["f.x"]: each for each in map(record, launcher.load_runs("runs"))}
 
 
-def test_a_crash_an_error_or_a_timeout_in_the_program_costs_only_the_guilty_trial(project, records):
-    project.write_job_to_fuse("job.py", JOB)
+def test_a_crash_an_error_or_a_timeout_in_the_program_costs_only_the_guilty_trial(project, records, kernel):
+    project.write_job_to_fuse("job.py", kernel(JOB))
     grid = "--grid=x: [0, 2, 5, 8, 9, 10, 11]"
     flags = "--fuse", "--nofuse_check", "--workers=1", "--timeout=600"
     project.launcher_with_fast_clock("sweep", "job.py:f", grid, *flags, status=1)
@@ -48,11 +51,11 @@ def test_a_crash_an_error_or_a_timeout_in_the_program_costs_only_the_guilty_tria
     assert "SIGSEGV" in found[2]["error"]["message"] and "--timeout" in found[8]["error"]["message"]
     assert "five" in Path("runs", found[5]["id"], "log.txt").read_text()
     assert all(found[x]["metrics"] == {"y": 2 * x} for x in (0, 9, 10, 11))
-    assert any(record["fused"] for record in found.values())
+    assert all(is_whole(found[x]) for x in (0, 9, 10, 11))
 
 
-def test_ctrl_c_keeps_the_finished_trials_and_the_same_command_goes_on(project, records, wait_until):
-    project.write_job_to_fuse("job.py", JOB)
+def test_ctrl_c_keeps_the_finished_trials_and_the_same_command_goes_on(project, records, wait_until, kernel):
+    project.write_job_to_fuse("job.py", kernel(JOB))
     command = "sweep", "job.py:f", "--grid=x: range(6, 13)", "--fuse", "--workers=1"
     sweep = project.start(*command)
     try:
@@ -70,7 +73,7 @@ def test_ctrl_c_keeps_the_finished_trials_and_the_same_command_goes_on(project, 
     after = records()
     assert all(after[x] == before[x] for x in (6, 7, 12))
     assert {x: record["metrics"]["y"] for x, record in after.items()} == {x: 2 * x for x in range(6, 13)}
-    assert after[8]["fused"]
+    assert is_whole(before[7])
 
 
 def test_files_that_failed_attempts_left_do_not_prevent_fusing(project, record):
@@ -92,14 +95,14 @@ def test_files_that_failed_attempts_left_do_not_prevent_fusing(project, record):
     project.launcher(*command, status=1)
     Path("bug").unlink()
     project.launcher(*command, "--fuse")
-    assert sum(record(run)["fused"] for run in launcher.load_runs("runs")) == 3
+    assert sum(is_whole(record(run)) for run in launcher.load_runs("runs")) == 2
 
 
 def test_a_group_is_spread_over_workers_and_four_devices(project, monkeypatch, record):
     job = """
         import jax
         def f(x=1.0, seed=0):
-            return {"y": jax.lax.fori_loop(0, seed + 1, lambda _, y: y * x, jax.numpy.ones(3))}
+            return {"y": jax.lax.fori_loop(0, jax.numpy.add(seed, 1), lambda _, y: y * x, jax.numpy.ones(3))}
     """
     project.write_job_to_fuse("job.py", job)
     monkeypatch.setenv("XLA_FLAGS", "--xla_force_host_platform_device_count=4")
@@ -107,19 +110,19 @@ def test_a_group_is_spread_over_workers_and_four_devices(project, monkeypatch, r
     runs = launcher.sweep("job.py:f", space, fuse=True, workers=2)
     for run in runs:
         np.testing.assert_allclose(run.results["y"], [run.hparams["f.x"] ** (run.hparams["seed"] + 1)] * 3)
-    fused = [record(run) for run in runs if record(run)["fused"]]
-    assert len(runs) == 12 and len(fused) >= 8
+    fused = [record(run) for run in runs if is_whole(record(run))]
+    assert len(runs) == 12 and len(fused) >= 6
     assert len({each["pid"] for each in fused}) == 2
     assert all(len(each["devices"]) == 4 for each in fused)
 
 
-def test_a_job_that_dies_when_traced_or_has_nothing_to_gain_runs_the_ordinary_way(project):
+def test_a_job_that_dies_when_traced_or_has_nothing_to_gain_runs_trial_by_trial(project):
     job = """
         import os, time
         import jax, numpy as np
 
         def long_computation(x):
-            time.sleep(2)
+            time.sleep(0.8)
             return np.asarray(x)
 
         @jax.jit
@@ -132,9 +135,9 @@ def test_a_job_that_dies_when_traced_or_has_nothing_to_gain_runs_the_ordinary_wa
             return compute(x)
     """
     project.write("job.py", job)
-    grid = "--grid=how: [dies, computes], x: range(3)"
+    grid = "--grid=how: [dies, computes], x: range(4)"
     done = project.launcher("sweep", "job.py:f", grid, "--fuse", "--workers=1")
-    assert "while fusing them its process exited with status 3" in done.stderr
+    assert "being compiled its process exited with status 3" in done.stderr
     assert "nearly all their time is arithmetic" in done.stderr
     runs = launcher.load_runs("runs")
-    assert len(runs) == 6 and all(run.metrics == {"value": run.hparams["f.x"]} for run in runs)
+    assert len(runs) == 8 and all(run.metrics == {"value": run.hparams["f.x"]} for run in runs)

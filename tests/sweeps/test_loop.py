@@ -205,14 +205,9 @@ def test_trials_that_differ_only_in_numbers_share_a_task_and_its_part_of_the_wor
         ids = planner.identify(points)
     finally:
         local.close()
-    tasks = planner.tasks(list(map(Trial, ids, points)), 8)
-    assert ["".join(str(ids.index(trial.id)) for trial in task.trials) for task in tasks] == [
-        "1234",
-        "567",
-        "0",
-    ]
-    assert [(task.fuse, task.workers, task.check) for task in tasks[:2]] == [
-        (True, 4, False),
-        (True, 3, False),
-    ]
+    tasks = planner.tasks(list(map(Trial, ids, points)), 2)
+    numbers = ["".join(str(ids.index(trial.id)) for trial in task.trials) for task in tasks]
+    assert numbers == ["1234", "567", "0"]
+    assert [(task.fuse, task.check) for task in tasks[:2]] == [(True, False)] * 2
+    assert [len(task.trials) for task in planner.tasks(list(map(Trial, ids, points)), 4)] == [2, 2, 2, 1, 1]
     assert not tasks[2].fuse

@@ -166,7 +166,7 @@ def test_under_fuse_they_give_and_refuse_what_they_do_in_an_ordinary_run(project
         np.testing.assert_allclose(run.results["lr"], list(map(lr, range(4))), rtol=1e-6)
         np.testing.assert_allclose(run.results["beta"], list(map(beta, range(4))), rtol=1e-6)
     records = [record(run) for run in runs]
-    assert sum(each["fused"] for each in records[:4]) == 3  # The fourth is the check.
+    assert all(each["fused"] for each in records)
     for each, message in zip(records[4:], bad.values(), strict=True):
         assert each["status"] == "failed"
         assert message in str(each["error"])

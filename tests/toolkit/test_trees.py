@@ -58,6 +58,5 @@ def test_under_fuse_an_entry_that_does_not_exist_fails_its_trial(project):
             return {"entry": broadcast_from_batch(10 * jnp.arange(3), index)}
         """,
     )
-    # The check takes the trial least like the first. That is a good one, so it cannot reveal the bad one.
     runs = launcher.sweep("job.py:pick", launcher.grid(index=[2, 3, 1, -3]), fuse=True, workers=1)
     assert [run.metrics.get("entry", run.status) for run in runs] == [20, "failed", 10, 0]
