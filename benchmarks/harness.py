@@ -1,13 +1,16 @@
 """Times whole processes, each in a new folder with cold caches."""
 
 import contextlib
+import itertools
+import json
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -31,11 +34,15 @@ def environment(folder: Path) -> dict[str, str]:
     return {**os.environ, "XDG_CACHE_HOME": str(folder / "cache"), "JAX_PLATFORMS": "cpu"}
 
 
-def timed(command: Sequence[object], folder: Path) -> float:
+def timed(command: Sequence[object], folder: Path, **variables: str) -> float:
     os.sync()  # So that no run pays for the writes of the one before.
     start = time.perf_counter()
     done = subprocess.run(
-        list(map(str, command)), cwd=folder, env=environment(folder), capture_output=True, text=True
+        list(map(str, command)),
+        cwd=folder,
+        env=environment(folder) | variables,
+        capture_output=True,
+        text=True,
     )
     if done.returncode:
         sys.exit(f"{command} failed:\n{done.stderr[-3000:]}")
@@ -46,27 +53,62 @@ def rates(count: int) -> list[float]:
     return [float(f"{rate:.6g}") for rate in np.geomspace(1e-4, 1e-1, count)]
 
 
-def _checked(seconds: float, folder: Path, count: int) -> float:
-    written = len(list(folder.glob("runs/*/results.h5")))
-    if written != count:
-        sys.exit(f"Expected {count} results and found {written}.")
-    return seconds
+@dataclass(frozen=True)
+class Sweep:
+    """The `train` of a module in this folder, over a grid."""
+
+    module: str
+    grid: Mapping[str, Sequence[float]]
+
+    @property
+    def size(self) -> int:
+        return len(list(itertools.product(*self.grid.values())))
+
+    def _checked(self, seconds: float, folder: Path) -> float:
+        written = len(list(folder.glob("runs/*/results.h5")))
+        if written != self.size:
+            sys.exit(f"Expected {self.size} results and found {written}.")
+        return seconds
+
+    def time_launcher(self, *flags: str, way: str | None = None) -> float:
+        """`way` is how the last trial must have been fused."""
+        with scratch(f"{self.module}.py") as folder:
+            grid = ", ".join(f"{name}: {list(values)}" for name, values in self.grid.items())
+            seconds = timed([*LAUNCHER, "sweep", f"{self.module}.py:train", "--grid", grid, *flags], folder)
+            last = max(folder.glob("runs/*/run.json"), key=os.path.getmtime)
+            if way and json.loads(last.read_text())["fusion"]["way"] != way:
+                sys.exit(f"Expected {flags} to fuse by way of {way}.")
+            return self._checked(seconds, folder)
+
+    def _time_hydra(self, hydra_launcher: str, with_cache: bool) -> float:
+        with scratch(f"{self.module}.py", "hydra_peer.py") as folder:
+            space = [f"+{name}={','.join(map(str, values))}" for name, values in self.grid.items()]
+            options = f"hydra/launcher={hydra_launcher}", "hydra.sweep.dir=runs"
+            cache = {
+                "JAX_COMPILATION_CACHE_DIR": str(folder / "cache"),
+                "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+                "JAX_PERSISTENT_CACHE_MIN_ENTRY_SIZE_BYTES": "-1",
+            }
+            command = [sys.executable, "hydra_peer.py", "--multirun", *space, *options]
+            return self._checked(
+                timed(command, folder, JOB=self.module, **cache if with_cache else {}), folder
+            )
+
+    def time_hydra(self) -> dict[str, float]:
+        """Once with each launcher, of which `joblib` uses every core, without and with JAX's persistent cache."""
+        return {
+            f"Hydra, {name} launcher{', persistent cache' * with_cache}": self._time_hydra(name, with_cache)
+            for name in ("basic", "joblib")
+            for with_cache in (False, True)
+        }
 
 
-def time_launcher(rate_count: int, seeds: int, *flags: str) -> float:
-    with scratch("sweep_job.py") as folder:
-        grid = f"lr: {rates(rate_count)}, seed: range({seeds})"
-        seconds = timed([*LAUNCHER, "sweep", "sweep_job.py:train", "--grid", grid, *flags], folder)
-        return _checked(seconds, folder, rate_count * seeds)
-
-
-def time_hydra(rate_count: int, seeds: int, hydra_launcher: str) -> float:
-    """`hydra_launcher` is `basic` or `joblib`, which uses every core."""
-    with scratch("sweep_job.py", "hydra_peer.py") as folder:
-        space = f"+lr={','.join(map(str, rates(rate_count)))}", f"+seed=range({seeds})"
-        options = f"hydra/launcher={hydra_launcher}", "hydra.sweep.dir=runs"
-        seconds = timed([sys.executable, "hydra_peer.py", "--multirun", *space, *options], folder)
-        return _checked(seconds, folder, rate_count * seeds)
+def print_speeds(title: str, hydra: Mapping[str, float], others: Mapping[str, float]) -> None:
+    peer, name = (
+        (min(hydra.values()), "the fastest Hydra") if hydra else (next(iter(others.values())), "the first")
+    )
+    rows = [(way, f"{seconds:.1f}", f"{peer / seconds:.2f}") for way, seconds in {**hydra, **others}.items()]
+    print_table((title, "seconds", f"speed against {name}"), rows)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -2,19 +2,19 @@
 
 import argparse
 
-from harness import print_table, time_hydra, time_launcher
+from harness import Sweep, print_speeds, rates
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="2 rates by 2 seeds")
-    size = (2, 2) if parser.parse_args().quick else (16, 4)
-    times = {f"Hydra, {name} launcher": time_hydra(*size, name) for name in ("basic", "joblib")}
-    hydra = min(times.values())
-    times["`launcher sweep`"] = time_launcher(*size)
-    times["`launcher sweep --workers 1`"] = time_launcher(*size, "--workers=1")
-    rows = [(name, f"{seconds:.1f}", f"{hydra / seconds:.2f}") for name, seconds in times.items()]
-    print_table((f"{size[0] * size[1]} trials", "seconds", "speed against the faster Hydra"), rows)
+    count, seeds = (2, 2) if parser.parse_args().quick else (16, 4)
+    sweep = Sweep("sweep_job", {"lr": rates(count), "seed": range(seeds)})
+    ours = {
+        "`launcher sweep`": sweep.time_launcher(),
+        "`launcher sweep --workers 1`": sweep.time_launcher("--workers=1"),
+    }
+    print_speeds(f"{sweep.size} trials", sweep.time_hydra(), ours)
 
 
 if __name__ == "__main__":

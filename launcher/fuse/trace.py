@@ -1,5 +1,6 @@
 """Traces the whole job once, with the swept numbers as its inputs."""
 
+import contextlib
 import copy
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -93,9 +94,10 @@ def _traced(session: Session, configuration: Configuration, slots: Sequence[Slot
         return outputs
 
     trace = Trace(slots, jax.make_jaxpr(call)(*(slot.values[0] for slot in slots)), *parts)
-    if _tracers_in(trace.python_part_of(0)):
-        raise Obstacle("the result is of a type that cannot be copied")
-    return trace
+    with contextlib.suppress(Exception):
+        if not _tracers_in(trace.python_part_of(0)):
+            return trace
+    raise Obstacle("the result is of a type that cannot be copied")
 
 
 def trace_job(session: Session, configuration: Configuration, slots: Sequence[Slot]) -> Trace:

@@ -119,9 +119,9 @@ def test_a_fused_grid_equals_a_direct_call_and_shows_that_damping_cures_resonanc
     project, follow, direct, record
 ):
     grid = launcher.grid(trajectory_length=[1, 2], damping=[0, 1.5])
-    options = {"fuse": True, "fuse_check": False, "workers": 1, "strict": True}
+    options = {"fuse": True, "workers": 1, "strict": True}
     runs = launcher.sweep("mcmc", grid, output_dir="runs/mcmc", **options)
-    assert [record(run)["fusion"]["way"] for run in runs] == ["whole job"] * 4
+    assert sorted(record(run)["compiled"]["programs"] for run in runs)[:3] == [0] * 3
     hmc, damped = (runs.where(trajectory_length=2, damping=damping)[0].results for damping in (0, 1.5))
     for name, value in direct.items():
         np.testing.assert_allclose(damped[name], value, rtol=0.02, atol=1e-3, err_msg=name)

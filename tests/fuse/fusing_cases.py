@@ -92,7 +92,7 @@ class Model(dict):
         super().__init__(weights=weights)
 
     def __deepcopy__(self, memo):  # Without the memo, as in flax.nnx.
-        return Model(copy.copy(self["weights"]))
+        return Model(copy.deepcopy(self["weights"]))
 
 
 def returns_containers(x, n, **_):
