@@ -1,5 +1,6 @@
 """Times whole processes, each in a new folder with cold caches."""
 
+import atexit
 import contextlib
 import itertools
 import json
@@ -22,12 +23,13 @@ LAUNCHER = (sys.executable, "-m", "launcher")
 @contextlib.contextmanager
 def scratch(*files: str) -> Iterator[Path]:
     """An empty project that holds copies of the named files of this folder."""
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        (folder / "pyproject.toml").touch()
-        for file in files:
-            shutil.copy(HERE / file, folder)
-        yield folder
+    folder = Path(tempfile.mkdtemp())
+    # Only at the end, since ext4 makes files slowly for a minute after many were deleted.
+    atexit.register(shutil.rmtree, folder)
+    (folder / "pyproject.toml").touch()
+    for file in files:
+        shutil.copy(HERE / file, folder)
+    yield folder
 
 
 def environment(folder: Path) -> dict[str, str]:

@@ -78,6 +78,9 @@ class _Group:
         ends = ends_of(self._slots) if self._task.check else []
         if len(self._open) - len(ends) < _LEAST_FUSED or not self._slots:
             return ()
+        if self._task.compile_first and ends and sharing.is_on():
+            with contextlib.suppress(Obstacle), self._preparing():
+                self._compile()
         # A job that imports JAX only when it is called may want to configure it first.
         references = self._references(ends or ([] if sharing.is_on() else [0]))
         if not sharing.is_on():
@@ -126,7 +129,7 @@ class _Group:
         # The last of them shows both, since its programs were compiled already.
         cost = len(indices) * arithmetic * self._task.check
         if cost > max(_SECONDS_OF_A_LONG_CHECK, len(self._open) * tracing):
-            raise Obstacle("nearly all their time is arithmetic")
+            raise Obstacle("the trials are too long to gain from being one program")
         return references
 
     def _compile(self) -> tuple["Trace", "Program"]:

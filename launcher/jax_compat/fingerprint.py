@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 
 from launcher.jax_compat.lifting import CALL_BACK
 
-_SIMPLE = {type(None), bool, int, str, bytes, type(CALL_BACK)}
+_SIMPLE = {type(None), bool, int, str, bytes, object, type(CALL_BACK)}  # A bare `object` is a marker.
 
 
 class _Opaque(Exception):

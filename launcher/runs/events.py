@@ -13,6 +13,8 @@ class Task:
 
     trials: tuple[Trial, ...]
     fuse: bool = False
+    compile_first: bool = False
+    """Set for every second share of a group. Each worker then finds half of what it compiles in the persistent cache."""
     """Whether to run them through one compiled program. Those that cannot are `Returned`."""
     check: bool = True
     """Whether that program is compared with the trials at the ends of the swept ranges."""

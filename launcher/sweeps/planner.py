@@ -91,7 +91,14 @@ class Planner:
             count = min(math.ceil(workers * len(group) / len(trials)), len(group))
             for start in range(count):  # Interleaved, since cost often grows along a swept axis.
                 share = tuple(group[start::count])
-                tasks.append(Task(share, fuse=len(share) > 1, check=self.options.fuse_check))
+                tasks.append(
+                    Task(
+                        share,
+                        fuse=len(share) > 1,
+                        compile_first=start % 2 == 1,
+                        check=self.options.fuse_check,
+                    )
+                )
         return tasks
 
 

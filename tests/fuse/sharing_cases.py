@@ -3,6 +3,7 @@
 import functools
 
 import equinox as eqx
+import equinox.internal as eqxi
 import flax.linen as nn
 import jax
 import numpy as np
@@ -74,6 +75,20 @@ def with_equinox(x, seed, **_):
     for _ in range(3):
         model, loss = step(model, x / 10)
     return loss
+
+
+def equinox_loop(x, **_):
+    """The loop inside Diffrax's solvers."""
+
+    def end(start):
+        def body(state):
+            count, y, kept = state
+            return count + 1, y * x, kept.at[count].set(y)
+
+        state, options = (0, start, jnp.zeros(4)), {"max_steps": 4, "kind": "checkpointed"}
+        return eqxi.while_loop(lambda s: s[0] < 3, body, state, buffers=lambda s: s[2], **options)[2].sum()
+
+    return jax.jit(jax.vmap(jax.grad(end)))(jnp.ones(2))
 
 
 def control_flow_at_top_level(x, n, seed):

@@ -138,6 +138,6 @@ def test_a_job_that_dies_when_traced_or_has_nothing_to_gain_runs_trial_by_trial(
     grid = "--grid=how: [dies, computes], x: range(4)"
     done = project.launcher("sweep", "job.py:f", grid, "--fuse", "--workers=1")
     assert "being compiled its process exited with status 3" in done.stderr
-    assert "nearly all their time is arithmetic" in done.stderr
+    assert "too long to gain from being one program" in done.stderr
     runs = launcher.load_runs("runs")
     assert len(runs) == 8 and all(run.metrics == {"value": run.hparams["f.x"]} for run in runs)

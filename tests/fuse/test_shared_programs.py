@@ -20,6 +20,7 @@ SHARED = [
     "linen",
     "with_nnx",
     "with_equinox",
+    "equinox_loop",
     "control_flow_at_top_level",
     "rules_and_solvers",
     "sharded",
