@@ -53,8 +53,8 @@ class _Group:
 
     def __init__(self, runner: TrialRunner, task: Task) -> None:
         self._runner, self._task = runner, task
-        self._plans = [runner.plan(trial) for trial in task.trials]
-        self._slots = find_slots([plan.configuration for plan in self._plans])
+        self._configurations = [runner.plan(trial).configuration for trial in task.trials]
+        self._slots = find_slots(self._configurations)
         self._open = dict.fromkeys(range(len(task.trials)))
 
     def run(self) -> None:
@@ -101,7 +101,7 @@ class _Group:
         return [self._run_all(trace, program)]
 
     def _is_worth_tracing(self, indices: Sequence[int]) -> bool:
-        slots = find_slots([self._plans[index].configuration for index in indices])
+        slots = find_slots([self._configurations[index] for index in indices])
         return len(indices) - len(ends_of(slots)) * self._task.check >= _LEAST_FUSED
 
     def _references(self, indices: Sequence[int]) -> dict[int, "Stored"]:
@@ -138,11 +138,12 @@ class _Group:
 
         runner = self._runner
         session = runner.job.fresh()
-        # The values in a plan belong to the import that made it.
-        self._plans = [runner.plan(trial) for trial in self._task.trials]
+        plan = runner.plan(
+            self._task.trials[0]
+        )  # Anew: the values in a plan belong to the import that made it.
         runner.note_trace()
         with runner.job.running():
-            trace = trace_job(session, self._plans[0].configuration, self._slots)
+            trace = trace_job(session, plan.configuration, self._slots)
         program = Program(trace, len(self._open))
         runner.send(_PREPARING)
         program.compile()
@@ -152,7 +153,8 @@ class _Group:
         from launcher.fuse.batches import Member, run_batches
 
         self._runner.say(_WHOLE)
-        members = [Member(index, self._task.trials[index], self._plans[index]) for index in self._open]
+        trials = self._task.trials
+        members = [Member(index, trials[index], self._runner.plan(trials[index])) for index in self._open]
         self._open = {member.index: None for member in run_batches(self._runner, trace, program, members)}
         return list(self._open)
 

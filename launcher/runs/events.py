@@ -13,9 +13,9 @@ class Task:
 
     trials: tuple[Trial, ...]
     fuse: bool = False
-    compile_first: bool = False
-    """Set for every second share of a group. Each worker then finds half of what it compiles in the persistent cache."""
     """Whether to run them through one compiled program. Those that cannot are `Returned`."""
+    compile_first: bool = False
+    """Set for every second share of a large group, so that two workers fill the persistent cache for each other."""
     check: bool = True
     """Whether that program is compared with the trials at the ends of the swept ranges."""
     obstacle: str = ""

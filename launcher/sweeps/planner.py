@@ -14,6 +14,8 @@ from launcher.storage.files.paths import as_path, list_names
 from launcher.sweeps.backend import Backend
 from launcher.sweeps.options import SweepOptions, parse_shard
 
+_LARGE_SHARE = 16
+
 Points = Sequence[Mapping[str, Any]]
 Check = Callable[[Points, bool], list[tuple[str, str]]]
 """Has a worker check points, since that needs the job imported. Gives each one's id and, if asked, its group."""
@@ -95,7 +97,7 @@ class Planner:
                     Task(
                         share,
                         fuse=len(share) > 1,
-                        compile_first=start % 2 == 1,
+                        compile_first=start % 2 == 1 and len(share) >= _LARGE_SHARE,
                         check=self.options.fuse_check,
                     )
                 )
