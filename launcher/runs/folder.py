@@ -1,6 +1,7 @@
 """A run's folder: its files, its lock, and its earlier attempts."""
 
 import os
+import re
 import uuid
 from pathlib import Path
 
@@ -21,7 +22,15 @@ LOCK = ".lock"
 HIDDEN = ".launcher"
 """The folder of OUTPUT_DIR that holds whatever is not a run."""
 
-_PER_ATTEMPT_FILES = (RESULTS, CONFIG, OPERATIVE_CONFIG, LOG)
+
+def log_of(process: int) -> str:
+    """The name of the log of one process of a run."""
+    return f"log.{process}.txt" if process else LOG
+
+
+def is_per_attempt(name: str) -> bool:
+    """Whether each attempt writes this file anew."""
+    return name in (RESULTS, CONFIG, OPERATIVE_CONFIG, LOG) or bool(re.fullmatch(r"log\.\d+\.txt", name))
 
 
 def writable_output_dir(output_dir: Location) -> Path:
@@ -100,16 +109,19 @@ def set_aside(folder: Path, *, resume: bool) -> None:
     for name in names:
         if _is_temporary(name):
             remove(folder / name)
-        elif name in _PER_ATTEMPT_FILES or not stay:
+        elif is_per_attempt(name) or not stay:
             taken = (target / name).exists()
             move(folder / name, target / (f"{name}.{uuid.uuid4().hex[:8]}" if taken else name))
 
 
 def has_progress(folder: Path) -> bool:
     """Whether the folder has checkpoints, or other files that the job wrote and could resume from."""
-    ours = (RECORD, PREVIOUS, METRICS, *_PER_ATTEMPT_FILES)
+    ours = (RECORD, PREVIOUS, METRICS)
     return any(
-        name not in ours and not name.startswith(LOCK) and not _is_temporary(name)
+        name not in ours
+        and not is_per_attempt(name)
+        and not name.startswith(LOCK)
+        and not _is_temporary(name)
         for name in list_names(folder)
     )
 
