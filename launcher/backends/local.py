@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from launcher.backends import compilation_cache, machine
 from launcher.backends.source_files import read_sources
+from launcher.backends.worker.group import make_worker
 from launcher.backends.worker.handle import Worker, stop, wait
 from launcher.backends.worker.messages import Check
 from launcher.runs.events import Event, Task
@@ -20,12 +21,16 @@ _SECONDS_BETWEEN_PRUNINGS = 60
 
 def local_workers(setup: Setup, options: SweepOptions, most: int) -> list[Worker]:
     """At most `most` workers, which share this machine's cores and devices."""
-    cache = compilation_cache.environment()
-    shares = (
+    # For a sweep on a cluster, a worker here only checks points.
+    cache, each = compilation_cache.environment(), setup.processes if options.backend == "local" else 1
+    shares = [
         replace(share, environment={**share.environment, **cache})
-        for share in machine.shares(options.workers, most)
-    )
-    return [Worker(setup, share, timeout=options.timeout, isolate=options.isolate) for share in shares]
+        for share in machine.shares(options.workers, most, options.gpus_per_trial, each)
+    ]
+    return [
+        make_worker(setup, shares[start : start + each], timeout=options.timeout, isolate=options.isolate)
+        for start in range(0, len(shares), each)
+    ]
 
 
 class LocalBackend(Backend):
@@ -35,11 +40,14 @@ class LocalBackend(Backend):
         self._workers, self._warn = workers, warn
         self._pruned = time.monotonic()
         self._submitted = False
+        shares = [share for worker in workers for share in worker.shares]
+        self.description = machine.describe(shares, len(workers[0].shares))
 
     def warm_up(self) -> None:
         """Has all workers import the job now, side by side."""
         for worker in self._workers:
-            worker.start()
+            if worker.setup.processes == 1:
+                worker.start()
 
     def resolve(self) -> Setup:
         """The setup with the job located and all its files read, from which every later process starts."""

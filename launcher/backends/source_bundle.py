@@ -14,9 +14,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from launcher.backends import compilation_cache
+from launcher.backends import compilation_cache, machine
 from launcher.backends.machine import MachineShare
 from launcher.backends.source_files import SourceFiles, read_sources
+from launcher.backends.worker.group import make_worker
 from launcher.backends.worker.handle import Worker
 from launcher.config.values import map_leaves
 from launcher.errors import UsageError, warn
@@ -107,8 +108,11 @@ def _relocated(job: Job, mirror: str) -> Job:
 
 
 @contextlib.contextmanager
-def unpacked(packed: bytes, scratch: str | None = None) -> Iterator[Worker]:
-    """A worker for what `pack` made, with all the devices and cores of this process. The caller stops it."""
+def unpacked(packed: bytes, scratch: str | None = None, *, whole_group: bool = True) -> Iterator[Worker]:
+    """A worker for what `pack` made, with all the devices and cores of this process. The caller stops it.
+
+    `whole_group` says that all the processes of a trial run here.
+    """
     bundle: Bundle = old_pickles.loads(zlib.decompress(packed))
     setup, sources = bundle.setup, bundle.snapshot
     assert isinstance(setup.job, Job)
@@ -121,9 +125,12 @@ def unpacked(packed: bytes, scratch: str | None = None) -> Iterator[Worker]:
         copied = {*sources.before, *sources.after, setup.job.import_root}
         own = [entry for entry in sys.path if os.path.realpath(entry) not in copied or _is_ours(entry)]
         before, after = ([mirror + entry for entry in part] for part in (sources.before, sources.after))
-        yield Worker(
+        is_split = whole_group and setup.processes > 1
+        shares = machine.shares(1, 1, None, setup.processes) if is_split else [MachineShare()]
+        environment = {**compilation_cache.environment(), **bundle.environment}
+        yield make_worker(
             replace(setup, job=_relocated(setup.job, mirror)),
-            MachineShare({**compilation_cache.environment(), **bundle.environment}),
+            [replace(share, environment={**share.environment, **environment}) for share in shares],
             timeout=bundle.timeout,
             isolate=bundle.isolate,
             path=[*before, *own, *after],

@@ -32,6 +32,11 @@ def define_results(values: flags.FlagValues) -> None:
     flags.DEFINE_integer(
         "keep_bits", None, "Round float arrays in results.h5 to this many mantissa bits.", flag_values=values
     )
+    grace = (
+        "Seconds for a job that is asked to stop, if it reads current_run().stopping or has a signal handler."
+    )
+    flags.DEFINE_float("grace", 30, grace, flag_values=values)
+    flags.DEFINE_integer("processes", 1, "Start this many JAX processes for a run.", flag_values=values)
 
 
 def job_argument(args: list[str], function: Callable[..., Any] | None) -> Callable[..., Any] | str:
@@ -55,7 +60,7 @@ def keywords(values: flags.FlagValues) -> dict[str, Any]:
         "output_dir": values.output_dir,
         **{
             name: values[name].value
-            for name in ("strict", "compression", "keep_bits", "fuse")
+            for name in ("strict", "compression", "keep_bits", "fuse", "grace", "processes", "distributed")
             if name in values
         },
     }

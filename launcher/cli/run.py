@@ -13,7 +13,7 @@ from typing import Any
 from absl import flags
 
 from launcher.cli import job_flags
-from launcher.errors import warn
+from launcher.errors import UsageError, warn
 
 _MOST_METRICS = 12
 
@@ -23,6 +23,12 @@ def define(values: flags.FlagValues) -> None:
     job_flags.define_results(values)
     flags.DEFINE_bool(
         "fuse", False, "Reuse the programs that earlier runs compiled with other numbers.", flag_values=values
+    )
+    flags.DEFINE_bool(
+        "distributed",
+        False,
+        "Be one process of a group that srun, mpirun or a TPU pod starts.",
+        flag_values=values,
     )
     flags.DEFINE_bool("pdb_post_mortem", False, "Open the debugger where the job fails.", flag_values=values)
 
@@ -37,15 +43,22 @@ def main(args: list[str], values: flags.FlagValues, function: Callable[..., Any]
     from launcher.driver.arguments import make_setup
     from launcher.driver.run import run_once
     from launcher.job.code.locate import job_of
+    from launcher.job.group.shared_attempt import leave
 
     job = job_flags.job_argument(args, function)
     setup = make_setup(job if isinstance(job, str) else job_of(job)[0], **job_flags.keywords(values))
-    run, error = run_once(setup, warn, function, _debug if values.pdb_post_mortem else lambda error: None)
+    if setup.processes > 1 and values.pdb_post_mortem:
+        raise UsageError(
+            "--pdb_post_mortem cannot reach the processes that --processes starts. Leave one out."
+        )
+    on_failure = _debug if values.pdb_post_mortem else lambda error: None
+    run, error = run_once(setup, warn, function, on_failure, is_command=True)
     record = run._record
-    if record["error"] and (error is None or isinstance(error, OSError)):
+    if record["error"] and (error is None or isinstance(error, OSError) or record.get("processes")):
         print(f"launcher: {record['error']['message']}", file=sys.stderr)
+    duration = "" if record["seconds"] is None else f" after {record['seconds']:.1f} s"
     metrics = list(run.metrics.items())
-    print(f"\n{record['job']['name']}: {run.status} after {record['seconds']:.1f} s")
+    print(f"\n{record['job']['name']}: {run.status}{duration}")
     for name, value in metrics[:_MOST_METRICS]:
         print(f"  {name}: {value:.6g}" if isinstance(value, float) else f"  {name}: {value!r}")
     if len(metrics) > _MOST_METRICS:
@@ -53,6 +66,8 @@ def main(args: list[str], values: flags.FlagValues, function: Callable[..., Any]
     if record["non_finite"]:
         print(f"  NaN or inf in: {', '.join(record['non_finite'][:_MOST_METRICS])}")
     print(run.dir)
+    if setup.processes == 1 and record.get("processes", 1) > 1 and run.status != "done":
+        leave(record)
     if isinstance(error, KeyboardInterrupt):
         raise error
     return 0 if run.status == "done" else 1

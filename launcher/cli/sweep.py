@@ -27,6 +27,7 @@ _OTHER_FLAGS = {
     "minimize": "The metric that --search is to make small.",
     "maximize": "The metric that --search is to make large.",
     "workers": "Worker processes. By default one per GPU, or else one per core. On a cluster, the most to use at once.",
+    "gpus_per_trial": "How many GPUs each trial gets, or all. By default one for each of its processes.",
     "isolate": "Give each trial a process of its own.",
     "fuse": "Compile once for all trials that differ only in numbers or the seed. The last digits may change.",
     "fuse_check": "With --fuse, run a whole job as one program without first comparing it with real trials.",

@@ -1,5 +1,6 @@
 """The arguments that `run` and `sweep` share, checked and made into a `Setup`."""
 
+import numbers
 import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -34,6 +35,9 @@ def make_setup(
     compression: str | None = None,
     keep_bits: int | None = None,
     fuse: bool = False,
+    grace: float = 30,
+    processes: int = 1,
+    distributed: bool = False,
 ) -> Setup:
     if compression is not None or keep_bits is not None:
         from launcher.storage.results.compression import check_compaction
@@ -41,9 +45,19 @@ def make_setup(
         check_compaction(compression, keep_bits)
     if not isinstance(output_dir, str | os.PathLike):
         raise UsageError(f"output_dir={output_dir!r:.80}: give a folder's path, such as 'runs'.")
-    for name, switch in {"strict": strict, "fuse": fuse}.items():
+    for name, switch in {"strict": strict, "fuse": fuse, "distributed": distributed}.items():
         if switch not in (True, False):
             raise UsageError(f"{name}={switch!r:.80}: give True or False.")
+    if isinstance(grace, bool) or not isinstance(grace, numbers.Real) or not grace >= 0:
+        raise UsageError(f"--grace {grace!r:.80}: give a number of seconds, 0 or more.")
+    if isinstance(processes, bool) or not isinstance(processes, numbers.Integral) or processes < 1:
+        raise UsageError(f"--processes {processes!r:.80}: give a whole number, 1 or more.")
+    if processes > 1 and distributed:
+        raise UsageError(
+            "--processes starts a group, and --distributed joins one that is started. Leave one out."
+        )
+    if fuse and (processes > 1 or distributed):
+        raise UsageError("--fuse cannot share the programs of several processes. Leave it out.")
     layers: Sequence[Any] = hparams if isinstance(hparams, list | tuple) else [hparams]
     return Setup(
         job=job,
@@ -56,10 +70,14 @@ def make_setup(
         compression=compression,
         keep_bits=keep_bits,
         fuse=fuse,
+        grace=float(grace),
+        processes=int(processes),
+        distributed=distributed,
         launch={"command": list(sys.argv), "cwd": os.getcwd()},
     )
 
 
 def setup_from(job: Job | str, arguments: Mapping[str, Any]) -> Setup:
     """Calls `make_setup` with its keywords, picked from all the `arguments` of `run` or `sweep`."""
-    return make_setup(job, **{name: arguments[name] for name in make_setup.__kwdefaults__ or ()})
+    names = make_setup.__kwdefaults__ or ()
+    return make_setup(job, **{name: arguments[name] for name in names if name in arguments})

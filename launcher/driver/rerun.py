@@ -51,6 +51,7 @@ def rerun(original: Run, warn: Warn) -> tuple[bool, str]:
     try:
         with contextlib.chdir(cwd):
             setup = make_setup(job, gin_files=[original.dir / CONFIG], output_dir=scratch, **compaction)
+            setup = replace(setup, processes=record.get("processes", 1))
             again, error = _run_as_recorded(setup, record.get("fusion") or {}, warn)
         if isinstance(error, KeyboardInterrupt):
             raise error

@@ -11,10 +11,12 @@ from launcher.config.hparams import Warn
 from launcher.driver.arguments import Hparams, Locations, setup_from
 from launcher.errors import UsageError
 from launcher.jax_compat import sharing
+from launcher.jax_compat.internals import is_distributed
 from launcher.job.attempt import Attempt, Busy
 from launcher.job.code.importing import stop_if_importing
 from launcher.job.code.locate import job_of
 from launcher.job.execute import execute
+from launcher.job.group import joining
 from launcher.job.in_process import clear_caches, open_session
 from launcher.job.process import signals
 from launcher.runs.folder import writable_output_dir
@@ -40,14 +42,29 @@ def run_once(
     on_failure: Callable[[BaseException], None] = lambda error: None,
     *,
     may_have_run: bool = False,
+    is_command: bool = False,
     replay: Callable[[Attempt], Record] | None = None,
 ) -> tuple[Run, BaseException | None]:
     """Runs the job, and returns its run and the exception that ended it, if one did.
 
     `may_have_run` says that the program may have called the job's code before.
+    `is_command` says that every process of a group that the program has joined gets here.
     `replay` takes the place of the call of the job, and ends the attempt.
     """
-    with signals.interruptible(), _fused(setup, warn), open_session(setup, warn, function) as session:
+    if setup.processes > 1:
+        from launcher.driver.for_workers import for_workers
+        from launcher.driver.run_processes import run_processes
+
+        if function or may_have_run:
+            setup = for_workers(setup, function or str(setup.job), [])[0]
+        return run_processes(setup, warn)
+    may_join = is_command or not is_distributed()
+    with (
+        signals.interruptible(),
+        joining.managed(setup),
+        _fused(setup, warn),
+        open_session(setup, warn, function) as session,
+    ):
         plan = session.plan()
         writable_output_dir(setup.output_dir)
         if may_have_run:
@@ -55,7 +72,7 @@ def run_once(
         record = None
         try:
             with signals.held():
-                attempt = Attempt.begin(session, plan)
+                attempt = joining.begin(session, plan, has_joined=may_join and is_distributed())
                 if replay:
                     record, error = replay(attempt), None
                 else:
@@ -63,7 +80,7 @@ def run_once(
         except Busy:
             raise UsageError(
                 f"Another process is running this very configuration in {session.output_dir / plan.id}. "
-                "Wait for it, or choose another --output_dir or seed."
+                "If the two are to work together, give both --distributed. Otherwise wait for it."
             ) from None
         except signals.Interrupted as interrupt:
             if record is None:
@@ -84,6 +101,9 @@ def run(
     compression: str | None = None,
     keep_bits: int | None = None,
     fuse: bool = False,
+    grace: float = 30,
+    processes: int = 1,
+    distributed: bool = False,
 ) -> Run:
     """Runs `job` once, in this process, and returns its `Run`.
 
@@ -96,6 +116,12 @@ def run(
     result, error = run_once(setup, warnings.warn, None if isinstance(job, str) else job, may_have_run=True)
     if error is not None:
         raise error
-    if result.status == "failed":
-        raise UsageError(f"{result._record['error']['message']}. The run is in {result.dir}")
+    if result.status == "interrupted":
+        raise KeyboardInterrupt
+    if result.status != "done":
+        # The job's own exception may be in another process.
+        kind = RuntimeError if "processes" in result._record else UsageError
+        raise kind(
+            f"{(result._record['error'] or {}).get('message', result.status)}. The run is in {result.dir}"
+        )
     return result

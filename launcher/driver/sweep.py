@@ -38,16 +38,16 @@ class SweepResult:
     conclusion: str
 
 
-def _cluster(output_dir: str, options: SweepOptions, search: Search | None) -> Backend | None:
+def _cluster(setup: Setup, options: SweepOptions, search: Search | None) -> Backend | None:
     """The backend, unless it is the local one. Made before the job's slow import, so that it fails early."""
     if options.backend == "slurm":
         from launcher.backends.slurm.backend import SlurmBackend
 
-        return SlurmBackend(output_dir, options, is_adaptive=search is not None)
+        return SlurmBackend(setup, options, is_adaptive=search is not None)
     if options.backend == "dask" and not options.dry_run:
         from launcher.backends.dask.backend import DaskBackend
 
-        return DaskBackend(output_dir, options)
+        return DaskBackend(setup.output_dir, options)
     return None
 
 
@@ -57,7 +57,7 @@ def _sampler(planner: Planner, points: Points, ids: list[str], search: Search | 
 
         return SearchSampler(planner, search, points)
     plan = planner.plan(points, ids)
-    announce(plan, planner.output_dir, dry_run=planner.options.dry_run)
+    announce(plan, planner)
     return FixedSampler(planner, plan.trials, list(plan.points))
 
 
@@ -80,7 +80,7 @@ def run_sweep(setup: Setup, points: Points, options: SweepOptions, search: Searc
             warn(text)
 
     with signals.interruptible(), contextlib.ExitStack() as stack:
-        if cluster := _cluster(setup.output_dir, options, search):
+        if cluster := _cluster(setup, options, search):
             stack.callback(_close, cluster)
         # A sweep on a cluster has one local worker too, which only checks its points.
         local = LocalBackend(local_workers(setup, options, 1 if cluster else most), warn_once)
@@ -133,6 +133,9 @@ def sweep(
     minimize: str | None = None,
     maximize: str | None = None,
     workers: int | None = None,
+    gpus_per_trial: int | str | None = None,
+    processes: int = 1,
+    grace: float = 30,
     isolate: bool = False,
     fuse: bool = False,
     fuse_check: bool = True,

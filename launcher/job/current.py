@@ -31,6 +31,7 @@ class RunContext:
     terminal: TextIO | None = None
     """Where a live bar can be drawn without ending up in the log."""
     on_use: Callable[[str], None] = lambda attribute: None
+    stopping: Callable[[], bool] = lambda: False
 
 
 class CurrentRun:
@@ -64,6 +65,11 @@ class CurrentRun:
     def checkpoints(self) -> "Checkpoints":
         """The run's checkpoints, which an interrupted run finds again."""
         return self._use("checkpoints").journal.checkpoints
+
+    @property
+    def stopping(self) -> bool:
+        """Whether the run has been asked to stop. A job that reads this gets time to save and return."""
+        return self._use("stopping").stopping()
 
     def log(self, step: int | None = None, **values: Any) -> None:
         """Adds a row to each named metric in `metrics.h5`."""
@@ -100,7 +106,7 @@ _CURRENT = CurrentRun()
 
 
 def current_run() -> CurrentRun:
-    """The run in progress: `dir`, `key`, `log`, `checkpoints` and `progress`.
+    """The run in progress: `dir`, `key`, `log`, `checkpoints`, `stopping` and `progress`.
 
     Outside the launcher it works all the same, with seed 0, and keeps nothing.
     """

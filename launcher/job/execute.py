@@ -2,14 +2,16 @@
 
 import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
 from launcher.config.active import Usage, activated
 from launcher.jax_compat import sharing
 from launcher.job.attempt import Attempt
 from launcher.job.code import tracebacks
+from launcher.job.code.user_files import is_user_file
 from launcher.job.current import RunContext, running
+from launcher.job.group.shared_attempt import SharedAttempt
 from launcher.job.process import compile_clock, signals
 from launcher.job.process.buffers import job_buffers
 from launcher.job.process.output import captured
@@ -41,6 +43,11 @@ def _say(text: str) -> None:
         print(text, file=sys.stderr, flush=True)
 
 
+def _is_users(handler: Any) -> bool:
+    code = getattr(getattr(handler, "func", handler), "__code__", None)
+    return code is not None and is_user_file(code.co_filename)
+
+
 def _call(attempt: Attempt, terminal: TextIO | None, guard: Guard, on_wait: Callable[[str], None]) -> Any:
     configuration, sources = attempt.plan.configuration, attempt.session.sources
 
@@ -60,7 +67,8 @@ def _call(attempt: Attempt, terminal: TextIO | None, guard: Guard, on_wait: Call
         attempt.note_background(background.abandoned, background.failures)
 
     journal, background = Journal(attempt.folder), BackgroundWork(sources.owns, sources.runs_in)
-    context = RunContext(attempt.folder, configuration.seed, journal, terminal, on_use)
+    stopping = attempt.stopping if isinstance(attempt, SharedAttempt) else signals.stopping
+    context = RunContext(attempt.folder, configuration.seed, journal, terminal, on_use, stopping)
     usage, returned, clock = Usage(), False, compile_clock.read()
     try:
         with activated(configuration) as usage, running(context), background.watching(), guard():
@@ -90,18 +98,25 @@ def _save(
     attempt: Attempt, call: Callable[[], Any], on_result: Callable[[Any], None]
 ) -> BaseException | None:
     """Saves what `call` returns. Gives the exception that ends the attempt, if any."""
+    has_returned = False
     try:
         result = call()
         # A job may catch the interrupt and return what it has. That is kept, but it is not a finished run.
         cut_short = signals.received()
+        has_returned = not cut_short
         attempt.save(result)
         on_result(result)
     except NeedsNewProcess as reason:
         _say(f"This trial starts again in a new process, because {reason}.")
         return reason
     except BaseException as error:
-        _say("Interrupted." if isinstance(error, KeyboardInterrupt) else tracebacks.formatted(error).rstrip())
-        return tracebacks.original(error)
+        # However a job ends after it was asked to stop, it has not failed. A save that fails is no such end.
+        number = None if has_returned else signals.received()
+        if not isinstance(error, KeyboardInterrupt) and not (number and isinstance(error, SystemExit)):
+            _say(tracebacks.formatted(error).rstrip())
+        if isinstance(error, KeyboardInterrupt) or number:
+            _say("Interrupted.")
+        return signals.Interrupted(number) if number else tracebacks.original(error)
     for remark in attempt.remarks():
         _say(remark)
     return signals.Interrupted(cut_short) if cut_short else None
@@ -115,6 +130,7 @@ def execute(
     on_wait: Callable[[str], None] = lambda text: None,
     on_failure: Callable[[BaseException], None] = lambda error: None,
     on_result: Callable[[Any], None] = lambda result: None,
+    on_listening: Callable[[], None] = lambda: None,
 ) -> tuple[Record, BaseException | None]:
     """Runs the job of a begun attempt, and ends the attempt. Returns its record and the job's exception, if any.
 
@@ -123,13 +139,20 @@ def execute(
     `on_wait` gets a message when work that the job left in the background takes long.
     `on_failure` sees the job's exception while the arrays of its frames are still alive, for a debugger.
     `on_result` sees what the job returned, once it is saved.
+    `on_listening` hears that the job would use the grace period.
     """
+
+    @contextlib.contextmanager
+    def around_job() -> Iterator[None]:
+        with guard(), signals.with_grace(attempt.session.setup.grace, _is_users, on_listening):
+            yield
+
     error: BaseException | None = None
-    record = None
+    record, log = None, attempt.log_name if isinstance(attempt, SharedAttempt) else folder.LOG
     try:
         with job_buffers(lambda: attempt.session.sources.modules().values()) as buffers:
-            with captured(attempt.folder / folder.LOG, echo=echo) as terminal:
-                error = _save(attempt, lambda: _call(attempt, terminal, guard, on_wait), on_result)
+            with captured(attempt.folder / log, echo=echo) as terminal:
+                error = _save(attempt, lambda: _call(attempt, terminal, around_job, on_wait), on_result)
             if error is None:
                 attempt.record["held_bytes"] = buffers.spare_held()
             record = attempt.end(KeyboardInterrupt() if isinstance(error, NeedsNewProcess) else error)

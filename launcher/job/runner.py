@@ -12,11 +12,12 @@ from launcher.errors import UsageError
 from launcher.job import cached
 from launcher.job.attempt import AlreadyEnded, Attempt, Busy
 from launcher.job.execute import execute
+from launcher.job.group import joining
 from launcher.job.loaded_job import Plan
 from launcher.job.process import signals
 from launcher.job.process.buffers import live_bytes
 from launcher.job.reloader import NeedsNewProcess, Reloader
-from launcher.runs.events import Event, Finished, Notice, Preparing, Returned, Started, Task
+from launcher.runs.events import Event, Finished, Listening, Notice, Preparing, Returned, Started, Task
 from launcher.runs.spec import Trial
 
 _GROWTH_ALLOWED = 400 * 2**20
@@ -44,7 +45,7 @@ class _Growth:
 class TrialRunner:
     """`send` may be called from several threads."""
 
-    def __init__(self, send: Callable[[Event | Preparing], None]) -> None:
+    def __init__(self, send: Callable[[Event | Preparing | Listening], None]) -> None:
         self.send = send
         self.job = Reloader(self.say)
         self._growth = _Growth()
@@ -87,7 +88,7 @@ class TrialRunner:
     def begin(self, trial: Trial, plan: Plan, *, in_batch: bool = False) -> Attempt | None:
         """Takes the trial's folder, or else reports what became of the trial."""
         try:
-            attempt = Attempt.begin(self.job.session, plan, trial)
+            attempt = joining.begin(self.job.session, plan, trial)
         except Busy:
             self.send(Returned.singly([trial], busy=True))
         except AlreadyEnded as ended:
@@ -132,7 +133,12 @@ class TrialRunner:
     def _execute(self, trial: Trial, attempt: Attempt, on_result: Callable[[Any], None]) -> None:
         try:
             record, error = execute(
-                attempt, echo=False, guard=self.job.running, on_wait=self.say, on_result=on_result
+                attempt,
+                echo=False,
+                guard=self.job.running,
+                on_wait=self.say,
+                on_result=on_result,
+                on_listening=lambda: self.send(Listening()),
             )
         except OSError as failure:
             self.send(Finished(trial, "failed", trial.replaces, f"its record cannot be written: {failure}"))

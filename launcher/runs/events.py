@@ -91,6 +91,11 @@ Event = Started | Finished | Returned | Requeued | Notice
 
 
 @dataclass(frozen=True)
+class Listening:
+    """From a runner to the worker's owner: the running job would use the grace period, if it were asked to stop."""
+
+
+@dataclass(frozen=True)
 class Preparing:
     """From a runner to the worker's owner: until the next trial starts, the process works for the whole task.
 

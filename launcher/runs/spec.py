@@ -81,6 +81,12 @@ class Setup:
     keep_bits: int | None = None
     fuse: bool = False
     """Whether the programs that the job compiles take their constants as arguments, and so can be shared."""
+    grace: float = 30
+    """The seconds that a job which listens for a request to stop is given."""
+    processes: int = 1
+    """How many the launcher is to start for each run."""
+    distributed: bool = False
+    """Whether this process is one of a group that makes the run together."""
     launch: Mapping[str, Any] = field(default_factory=dict)
     """The record's fields that describe the launching process: `command`, `cwd` and `git`."""
 

@@ -1,16 +1,15 @@
 """What a sweep says before it starts."""
 
 from collections import Counter
-from pathlib import Path
 
 from launcher.errors import say
-from launcher.sweeps.planner import SweepPlan
+from launcher.sweeps.planner import Planner, SweepPlan
 from launcher.sweeps.progress import describe_point
 
 
-def announce(plan: SweepPlan, output_dir: Path, *, dry_run: bool) -> None:
+def announce(plan: SweepPlan, planner: Planner) -> None:
     to_run = {trial.id for trial in plan.trials if plan.states[trial.id] != "queued"}
-    if dry_run:
+    if planner.options.dry_run:
         for id, point in plan.points.items():
             action = "run" if id in to_run else "skip"
             print(f"{id}  {action:4}  {plan.states[id]:11}  {describe_point(point)}")
@@ -21,8 +20,9 @@ def announce(plan: SweepPlan, output_dir: Path, *, dry_run: bool) -> None:
     queued = sum(state == "queued" for state in plan.states.values())
     done = "" if again["done before"] else f"{total - len(to_run) - queued} already done, "
     say(
-        f"{total} trial{'' if total == 1 else 's'} in {output_dir}: {done}"
+        f"{total} trial{'' if total == 1 else 's'} in {planner.output_dir}: {done}"
         f"{f'{queued} still queued, ' if queued else ''}{len(to_run)} to run{detail}."
+        f"{f' {planner.backend.description}' if to_run else ''}".rstrip()
     )
     if stale := sum(state == "stale" and id not in to_run for id, state in plan.states.items()):
         say(

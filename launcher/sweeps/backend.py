@@ -11,6 +11,9 @@ from launcher.runs.spec import Setup, Trial
 class Backend(Protocol):
     """A place where tasks run. A backend inherits from this, and must define the abstract members."""
 
+    description = ""
+    """A sentence on what each trial gets, if the backend decides that."""
+
     def adopt(self, trials: Sequence[Trial]) -> dict[str, str]:
         """By id, `queued` or `done`, for those of `trials` that an earlier command has handed to the backend.
 

@@ -33,6 +33,7 @@ class SweepOptions:
     timeout: float | None = None
     retries: int = 0
     fail_fast: bool = False
+    gpus_per_trial: int | str | None = None
 
     def __post_init__(self) -> None:
         self._check_types()
@@ -41,6 +42,10 @@ class SweepOptions:
             raise UsageError(
                 f"--workers {self.workers}: give 1 or more, or leave it out to suit the machine."
             )
+        if (gpus := self.gpus_per_trial) not in (None, "all"):
+            if not (str(gpus).isdecimal() and int(str(gpus))):
+                raise UsageError(f"--gpus_per_trial {gpus}: give a number, 1 or more, or all.")
+            object.__setattr__(self, "gpus_per_trial", int(str(gpus)))
         if not self.fuse_check and not self.fuse:
             raise UsageError("--nofuse_check has no effect without --fuse. Add --fuse, or leave it out.")
         if self.rerun not in (None, "stale", "all"):
@@ -82,6 +87,15 @@ class SweepOptions:
         ):
             if given and self.backend != backend:
                 raise UsageError(f"--{flag} is for --backend {backend}. Add that, or leave --{flag} out.")
+        if self.gpus_per_trial is not None and self.backend != "local":
+            remedy = (
+                "--slurm 'gpus_per_task: N'"
+                if self.backend == "slurm"
+                else "Dask workers with that many GPUs"
+            )
+            raise UsageError(
+                f"--gpus_per_trial shares out this machine's GPUs. Leave it out, and use {remedy}."
+            )
         if self.backend == "dask" and self.scheduler in (None, ""):
             raise UsageError("--backend dask needs a running cluster. Add --scheduler tcp://HOST:PORT.")
         if self.trials_per_task is not None and self.trials_per_task < 1:

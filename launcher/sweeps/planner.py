@@ -37,7 +37,7 @@ class Planner:
     def __init__(self, setup: Setup, options: SweepOptions, check: Check, backend: Backend) -> None:
         assert isinstance(setup.job, Job)
         self.job, self.output_dir, self.options = setup.job, as_path(setup.output_dir), options
-        self._check, self._backend = check, backend
+        self._check, self.backend = check, backend
         self.groups: dict[str, str] = {}
         """By id: a label that is equal for the trials that can be fused."""
 
@@ -55,7 +55,7 @@ class Planner:
             if id in own:
                 plan.points.setdefault(id, point)
         self._compare_with_folder(plan)
-        adopted = self._backend.adopt(plan.trials) if plan.trials else {}
+        adopted = self.backend.adopt(plan.trials) if plan.trials else {}
         plan.states.update(adopted)
         plan.trials = [trial for trial in plan.trials if adopted.get(trial.id) != "done"]
         return plan

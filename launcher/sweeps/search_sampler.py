@@ -144,12 +144,12 @@ class SearchSampler(Sampler):
             if setting not in self._open:
                 self._study.tell(setting, self._scores.score(setting))
         if plan.points:  # First, as runs that lack the metric may be stale ones.
-            announce(plan, self._output_dir, dry_run=self._planner.options.dry_run)
+            announce(plan, self._planner)
         self._scores.check_metric(_MOST_SETTINGS_WITHOUT_THE_METRIC)
         each = f", with {len(self._points)} trials each" if len(self._points) > 1 else ""
         say(
             f"Searching in {self._output_dir}: {len(self._scores.ids)} settings so far, "
-            f"{self._wanted} more to try{each}."
+            f"{self._wanted} more to try{each}. {self._planner.backend.description}".rstrip()
         )
         return plan.trials
 

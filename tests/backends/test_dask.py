@@ -198,6 +198,33 @@ def test_trials_stop_when_their_sweep_does(project, cluster, number, wait_until)
     wait_until(lambda: statuses() == ["interrupted"] * 2)
 
 
+@pytest.mark.parametrize("seconds", [2, 600])
+def test_a_trial_gets_time_to_save_until_a_second_ctrl_c(project, cluster, wait_until, seconds):
+    job = f"""
+        import time, launcher
+        def f():
+            while not launcher.current_run().stopping:
+                open("started", "w").close()
+                time.sleep(0.01)
+            open("saving", "w").close()
+            time.sleep({seconds})
+            return 1
+    """
+    project.write("job.py", job)
+    sweep = project.start("sweep", "job.py:f", "--grace=1000", *cluster.flags)
+    for file in ["started", "saving"][: 1 + (seconds == 600)]:
+        wait_until((project.path / file).exists, alive=sweep)
+        sweep.send_signal(signal.SIGINT)
+    sweep.communicate(timeout=100)
+    [run] = launcher.load_runs("runs")
+    assert (run.status, run.metrics) == ("interrupted", {"value": 1} if seconds == 2 else {})
+
+
+def test_a_trial_may_be_several_processes_of_a_workers_machine(cluster, sharded):
+    cluster.sweep("job.py:train", [{}], processes=2)
+    sharded.assert_trained(0)
+
+
 def test_a_function_without_a_file_and_a_search_run_on_the_cluster(project, cluster):
     script = f"""
 import launcher

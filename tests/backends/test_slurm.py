@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import time
@@ -277,3 +278,54 @@ def test_runs_can_go_to_an_object_store(project, s3_url):
     )
     assert [run.results["y"] for run in runs] == [0, 2]
     assert list(Path(".launcher/slurm").glob("*/*/manifest.json"))
+
+
+def test_a_trial_of_two_tasks_loses_one_and_resumes(project, sharded):
+    project.write("fault", "SIGKILL")
+    command = "sweep", "job.py:train", "--backend=slurm", "--processes=2"
+    project.launcher(*command, status=1)
+    assert sharded.run.status in ("killed", "failed")
+    Path("fault").unlink()
+    project.launcher(*command)
+    sharded.assert_trained(4)
+    wait_until(lambda: not queue())
+
+
+def test_srun_starts_a_group_that_loses_one_process_and_resumes(project, sharded):
+    project.write("fault", "SIGKILL")
+    addresses = dict.fromkeys(["JAX_COORDINATOR_ADDRESS", "JAX_COORDINATOR_BIND_ADDRESS"], "127.0.0.1:29500")
+    command = "srun", "--ntasks=2", "launcher", "run", "job.py:train", "--distributed"
+    assert project.call(*command, env=addresses, status=None).returncode
+    assert sharded.run.status in ("killed", "failed")
+    Path("fault").unlink()
+    project.call(*command, env=addresses)
+    sharded.assert_trained(4)
+
+
+def test_a_job_saves_at_a_warning_of_the_clusters_choice_and_is_requeued_by_a_flaky_scontrol(
+    project, monkeypatch
+):
+    job = """
+        import time, launcher
+        def f():
+            here = launcher.current_run()
+            if saved := here.checkpoints.restore():
+                return saved.step
+            while not here.stopping:
+                open("started", "w").close()
+                time.sleep(0.05)
+            time.sleep(3)
+            here.checkpoints.save(7, {})
+    """
+    project.write("job.py", job)
+    fails_once = (
+        f'#!/bin/sh\n[ "$1" = requeue ] && mkdir failed && exit 1\nexec {shutil.which("scontrol")} "$@"\n'
+    )
+    project.write("bin/scontrol", fails_once).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{project.path / 'bin'}:{os.environ['PATH']}")
+    monkeypatch.setenv("SUBMITIT_PREEMPT_SIGNAL", "USR1")
+    sweep = launch()
+    wait_until(Path("started").exists)
+    slurm("scancel", "--signal=USR1", *queue())
+    finish(sweep, 0)
+    assert [run.metrics for run in launcher.load_runs("runs")] == [{"value": 7}] and Path("failed").exists()

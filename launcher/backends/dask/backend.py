@@ -9,6 +9,7 @@ import itertools
 import logging
 import pickle
 import queue
+import threading
 import time
 import uuid
 from collections import Counter, deque
@@ -20,6 +21,7 @@ from launcher.backends.dask import host
 from launcher.backends.source_bundle import pack, sendable
 from launcher.errors import UsageError
 from launcher.extras import require
+from launcher.job.process import signals
 from launcher.runs.events import Event, Finished, Notice, Returned, Started, Task
 from launcher.runs.folder import HIDDEN, earlier_record, record_lost
 from launcher.runs.spec import Setup, Trial
@@ -104,7 +106,7 @@ class DaskBackend(Backend):
         """Lost workers, by trial and not by task: a trial that meets a dying worker's lock comes back in a new task."""
         self._events: list[Event] = []
         self._wake: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._updated = 0.0
+        self._updated = self._grace = 0.0
         self._packed: Any = None
         self._connection = contextlib.ExitStack()
         self._client = self._connection.enter_context(_connected(options.scheduler))
@@ -114,6 +116,7 @@ class DaskBackend(Backend):
         # A task and not scattered data, so that the scheduler can make it again when its worker is lost.
         key = f"launcher-sources-{self._sweep}"
         self._packed = self._client.submit(bytes, pack(setup, self._options), key=key)
+        self._grace = setup.grace
         write_bytes(self._token, b"")
         self._client.subscribe_topic(host.topic(self._sweep), lambda event: self._wake.put(event[1]))
         self._update_workers()
@@ -250,6 +253,24 @@ class DaskBackend(Backend):
             if address in self._refused:
                 self._events.append(Notice(f"Leaving a worker out: {self._refused[address]}"))
 
+    def _release(self) -> None:
+        """Waits for the workers to stop their trials, which may take the grace period."""
+
+        def on_workers(function: Any, seconds: float) -> None:
+            with contextlib.suppress(Exception):
+                self._client.run(
+                    function, self._sweep, workers=self._usable, on_error="ignore", callback_timeout=seconds
+                )
+
+        seconds = min(_SECONDS_TO_RELEASE + self._grace, threading.TIMEOUT_MAX)
+        releasing = threading.Thread(target=on_workers, args=(host.release, seconds), daemon=True)
+        releasing.start()
+        while releasing.is_alive() and not signals.is_urgent():
+            releasing.join(0.05)
+        if releasing.is_alive():
+            on_workers(host.hurry, _SECONDS_TO_CONNECT)
+            releasing.join(_SECONDS_TO_RELEASE)
+
     def close(self) -> None:
         # Whatever has become of the cluster, the error that ends the sweep is the one to report.
         with contextlib.suppress(Exception):
@@ -257,13 +278,7 @@ class DaskBackend(Backend):
                 self._client.cancel([self._packed, *(sent.future for sent in self._sent.values())])
                 self._client.unsubscribe_topic(host.topic(self._sweep))
                 if self._usable:
-                    self._client.run(
-                        host.release,
-                        self._sweep,
-                        workers=self._usable,
-                        on_error="ignore",
-                        callback_timeout=_SECONDS_TO_RELEASE,
-                    )
+                    self._release()
         with contextlib.suppress(OSError):
             if self._packed is not None:
                 remove(self._token)

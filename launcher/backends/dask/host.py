@@ -27,6 +27,7 @@ class _Host:
         self.turn = threading.Lock()
         self.sweep: str | None = None
         self.released: set[str] = set()
+        self.hurried: set[str] = set()
         self._worker: Worker | None = None
         self._stack = contextlib.ExitStack()
         self._timer: threading.Timer | None = None
@@ -41,7 +42,7 @@ class _Host:
 
     def end(self) -> None:
         if self._worker:
-            stop([self._worker], hurry=self._worker.working)
+            stop([self._worker], hurry=self._worker.working, is_urgent=lambda: self.sweep in self.hurried)
             compilation_cache.prune()
         self._worker = self.sweep = None
         self._stack.close()
@@ -127,6 +128,11 @@ async def release(sweep: str, dask_worker: Any) -> None:
                     host.turn.release()
 
     await asyncio.to_thread(end)
+
+
+def hurry(sweep: str, dask_worker: Any) -> None:
+    """Ends the grace period of the sweep's trial on this worker."""
+    _hosts.setdefault(dask_worker.address, _Host()).hurried.add(sweep)
 
 
 async def obstacle(output_dir: str, token: str) -> str | None:

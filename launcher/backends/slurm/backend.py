@@ -56,10 +56,11 @@ class SlurmBackend(Backend):
     A sweep that `is_adaptive` gets a few Slurm tasks at a time. Any other is queued whole, for Slurm to pace.
     """
 
-    def __init__(self, output_dir: str, options: SweepOptions, *, is_adaptive: bool) -> None:
-        self._output_dir, self._options = as_path(output_dir), options
-        self._ledger = ledger_folder(output_dir)
-        self._sbatch, self._is_adaptive = parse_options(options.slurm), is_adaptive
+    def __init__(self, setup: Setup, options: SweepOptions, *, is_adaptive: bool) -> None:
+        self._output_dir, self._options = as_path(setup.output_dir), options
+        self._ledger = ledger_folder(setup.output_dir)
+        self._sbatch, self._is_adaptive = parse_options(options.slurm, setup.processes), is_adaptive
+        self._warning = commands.warning_seconds(self._sbatch, setup.grace)
         commands.check_available(self._ledger)
         self._lock: Lock | None = None
         self._adopted: dict[str, _SlurmTask] = {}
@@ -126,6 +127,8 @@ class SlurmBackend(Backend):
         return wanted.intersection(self._adopted)
 
     def start(self, setup: Setup) -> None:
+        # A task needs the rest of the time after its warning to requeue itself.
+        setup = replace(setup, grace=min(setup.grace, max(self._warning - 60, self._warning / 2)))
         packed, self._array_limit = pack(setup, self._options), commands.array_limit()
         self._sources = self._ledger / f"sources-{hashlib.sha256(packed).hexdigest()[:16]}.pickle"
         write_bytes(self._sources, packed)
@@ -160,7 +163,9 @@ class SlurmBackend(Backend):
         ]
         self._names.append(folder.name)  # Before Slurm hears of it, so that it can always be cancelled.
         try:
-            job = commands.submit_array(folder, function, arguments, sbatch, self._options.workers)
+            job = commands.submit_array(
+                folder, function, arguments, sbatch, self._options.workers, self._warning
+            )
         except UsageError:
             remove(folder)
             self._names.pop()

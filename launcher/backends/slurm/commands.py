@@ -11,6 +11,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +23,9 @@ from launcher.extras import require
 
 _COMMANDS = ("sbatch", "srun", "squeue", "scancel", "scontrol")
 _MOST_NAMES = 500
-_WARNING_SECONDS = 90
+_SECONDS_TO_REQUEUE = 60
+_SECONDS_TO_ANSWER = 30
+_PAUSES = (0.5, 1, 3)
 _KEPT_IN_A_JOB = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
 _VARIABLES = {"time": "TIMELIMIT", "mem": "MEM_PER_NODE", "array": "ARRAY_INX", "no_requeue": "NO_REQUEUE"}
 
@@ -48,7 +51,7 @@ def check_available(ledger: Path) -> None:
         )
 
 
-def _call(*command: str) -> str:
+def _call_once(*command: str) -> str:
     # A user's SQUEUE_STATES or SCANCEL_PARTITION would hide jobs.
     filters = ("SQUEUE_", "SCANCEL_")
     environment = {name: value for name, value in os.environ.items() if not name.startswith(filters)}
@@ -60,7 +63,7 @@ def _call(*command: str) -> str:
             text=True,
             errors="replace",
             env=environment,
-            timeout=120,
+            timeout=_SECONDS_TO_ANSWER,
             start_new_session=True,  # So that a second Ctrl-C does not stop the cancelling.
         )
     except subprocess.TimeoutExpired:
@@ -68,6 +71,24 @@ def _call(*command: str) -> str:
     if done.returncode:
         raise OSError(f"{command[0]} failed: {(done.stderr or done.stdout).strip()}")
     return done.stdout
+
+
+def _call(*command: str) -> str:
+    """Tries several times, since a busy controller drops requests. Each of our commands can be repeated safely."""
+    for pause in _PAUSES:
+        with contextlib.suppress(OSError):
+            return _call_once(*command)
+        time.sleep(pause)
+    return _call_once(*command)
+
+
+def warning_seconds(options: Options, grace: float) -> int:
+    """How long before its time limit a task is warned. Earlier than its start, it would be requeued for ever."""
+    wanted, limit = (
+        round(min(_SECONDS_TO_REQUEUE + max(grace, 30), 65535)),
+        seconds(str(options.get("time", 0))),
+    )
+    return min(wanted, limit // 6) if limit else wanted
 
 
 def array_limit() -> int:
@@ -115,13 +136,13 @@ def submit_array(
     arguments: Sequence[Any],
     options: Options,
     at_once: int | None,
+    warning: int,
 ) -> str:
     """Submits a task for each of `arguments` under the name of `folder`, and returns the job's id.
 
     The script holds `options` and `folder` alone. Everything else reaches the tasks in files.
     """
     submitit = require("submitit", "slurm")
-    limit = seconds(str(options.get("time", 0)))
     given = {**options, "job_name": folder.name, "requeue": True}
     # Some releases of srun do not take this over from sbatch.
     cpus = [f"--cpus-per-task={given['cpus_per_task']}"] if "cpus_per_task" in given else []
@@ -130,12 +151,11 @@ def submit_array(
     executor.update_parameters(
         time=None,  # The partition's default, and not submitit's five minutes.
         wckey=None,
-        # A warning that comes earlier than the start would requeue a short job for ever.
-        signal_delay_s=min(_WARNING_SECONDS, limit // 6) if limit else _WARNING_SECONDS,
+        signal_delay_s=warning,
         array_parallelism=at_once or len(arguments),
         stderr_to_stdout=True,
         additional_parameters=given,
-        srun_args=["--ntasks=1", *cpus],
+        srun_args=[f"--ntasks={given.get('ntasks', 1)}", "--kill-on-bad-exit=1", *cpus],
     )
     ours = ["array", "output", "error", "signal", "no_requeue", "wait"]
     try:

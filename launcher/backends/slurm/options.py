@@ -54,7 +54,26 @@ def _text(key: str, given: Any) -> str | bool:
     return text
 
 
-def parse_options(given: Any) -> Options:
+def _fit_processes(options: Options, processes: int) -> None:
+    """Each process of a trial is a Slurm task, which must have GPUs of its own."""
+    for key in _AT_MOST_ONE if processes == 1 else ():
+        if options.get(key, "1") != "1":
+            raise UsageError(
+                f"--slurm: a trial is one process, so leave {key} out. Use cpus_per_task or gpus, or add --processes."
+            )
+    if processes == 1:
+        return
+    if options.setdefault("ntasks", str(processes)) != str(processes):
+        raise UsageError("--slurm: leave ntasks out: --processes sets it.")
+    has_own_node = options.get("nodes") == str(processes) or options.get("ntasks_per_node") == "1"
+    for key in () if has_own_node else ("gpus", "gpus_per_node", "gres"):
+        if key in options and (key != "gres" or "gpu" in str(options[key])):
+            raise UsageError(
+                f"--slurm: with {key}, a node's processes would all take the same GPUs. Use gpus_per_task."
+            )
+
+
+def parse_options(given: Any, processes: int = 1) -> Options:
     """The options of a text, a mapping, or a sequence of them in which the later wins."""
     options: Options = {}
     layers: list[str | Mapping[str, Any] | None] = list(given) if isinstance(given, list | tuple) else [given]
@@ -68,11 +87,7 @@ def parse_options(given: Any) -> Options:
             if key in _OURS:
                 raise UsageError(f"--slurm: leave {key} out: {_OURS[key]}.")
             options[key] = _text(key, value)
-    for key in _AT_MOST_ONE:
-        if options.get(key, "1") != "1":
-            raise UsageError(
-                f"--slurm: a trial is one process, so leave {key} out. Use cpus_per_task or gpus."
-            )
+    _fit_processes(options, processes)
     if not re.fullmatch(r"\w[\w.-]{0,63}", str(options.get("job_name", "launcher")), re.ASCII):
         raise UsageError("--slurm: write job_name with at most 64 letters, digits, '_', '.' and '-'.")
     seconds(str(options.get("time", 0)))

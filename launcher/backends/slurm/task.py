@@ -12,10 +12,13 @@ from typing import Any
 from launcher.backends.local import LocalBackend
 from launcher.backends.slurm import commands
 from launcher.backends.slurm.ledger import Report, read_manifest
+from launcher.backends.slurm.other_tasks import OtherTasks, follow, orders_folder
 from launcher.backends.source_bundle import unpacked
+from launcher.backends.worker.group import WorkerGroup
 from launcher.errors import UsageError
+from launcher.job.process.signals import slurm_warning
 from launcher.runs.events import Finished
-from launcher.runs.folder import CONFIG, LOG, METRICS, OPERATIVE_CONFIG, PREVIOUS, earlier_record
+from launcher.runs.folder import METRICS, PREVIOUS, earlier_record, is_per_attempt
 from launcher.runs.record import RECORD
 from launcher.runs.spec import Trial
 from launcher.storage.files.paths import as_path, is_remote, list_names
@@ -28,21 +31,25 @@ from launcher.sweeps.sampler import FixedSampler
 _MOST_IDLE_STARTS = 3
 """How often in a row a task may reach its time limit without saving anything."""
 _SECONDS_FOR_A_SIGNAL = 0.5
-_WRITTEN_ANYWAY = (RECORD, CONFIG, OPERATIVE_CONFIG, LOG, METRICS, PREVIOUS)
+_WRITTEN_ANYWAY = (RECORD, METRICS, PREVIOUS)
 
 
 class _Signals:
-    """Slurm's SIGUSR2 before the time limit, and its SIGTERM for a cancellation or a preemption."""
+    """Slurm's warning before the time limit, and its SIGTERM for a cancellation or a preemption."""
 
     def __init__(self) -> None:
         self._received: set[int] = set()
-        for number in (signal.SIGUSR2, signal.SIGTERM):
+        self._warning = slurm_warning()
+        for number in (self._warning, signal.SIGTERM):
             signal.signal(number, lambda number, frame: self._received.add(number))
         # Slurm warns every process of the task. The worker inherits this mask, and so survives it.
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR2])
+        signal.pthread_sigmask(signal.SIG_BLOCK, {self._warning} - {signal.SIGTERM, signal.SIGINT})
 
     def received(self) -> set[int]:
-        return self._received | (signal.sigpending() & {signal.SIGUSR2})
+        return self._received | (signal.sigpending() & {self._warning})
+
+    def is_cancelled(self) -> bool:
+        return bool(self.received() - {self._warning})
 
 
 class _Reporter(Progress):
@@ -65,7 +72,7 @@ class _Reporter(Progress):
         super().say_once(text)
 
     def finished(self, event: Finished, *, retrying: bool) -> None:
-        if event.status in ("interrupted", "killed"):
+        if event.status in ("interrupted", "killed", "not run"):
             time.sleep(_SECONDS_FOR_A_SIGNAL)  # The worker may have had Slurm's signal first.
             if self._signals.received():
                 return
@@ -93,7 +100,7 @@ def _left(trials: Sequence[Trial], lines: list[dict[str, Any]], output_dir: Path
 def _saved(folder: Path) -> set[tuple[str, float]]:
     """The paths and times of the checkpoints and other files that a job has written in its folder."""
     names = [name for name in list_names(folder) if name not in _WRITTEN_ANYWAY and not name.startswith(".")]
-    tops = [folder / name for name in names]
+    tops = [folder / name for name in names if not is_per_attempt(name)]
     paths = [*tops, *(top / name for top in tops for name in list_names(top))]
     return {(str(path), 0 if is_remote(path) else os.lstat(path).st_mtime) for path in paths}
 
@@ -112,7 +119,12 @@ def run_task(folder: Path, sources: Path, options: SweepOptions, batch: tuple[An
     report = Report(folder, index)
     try:
         read_manifest(folder)
-        with unpacked(sources.read_bytes()) as worker:
+        with unpacked(sources.read_bytes(), whole_group=False) as worker, contextlib.ExitStack() as stack:
+            if isinstance(worker, WorkerGroup):
+                orders = orders_folder(folder, index)
+                if process := int(os.environ["SLURM_PROCID"]):
+                    return follow(orders, process, worker, signals.received)
+                worker.other_hosts = stack.enter_context(contextlib.closing(OtherTasks(orders)))
             output_dir = as_path(worker.setup.output_dir)
             lines = report.read()
             left = _left(trials, lines, output_dir)
@@ -131,7 +143,7 @@ def run_task(folder: Path, sources: Path, options: SweepOptions, batch: tuple[An
     left = [trial for trial in left if trial.id not in reporter.reported]
     if not left:
         return
-    if signal.SIGTERM not in signals.received():
+    if not signals.is_cancelled():
         new_files = (_saved(output_dir / id) - before[id] for id in reporter.begun)
         advanced = bool(reporter.reported) or any(new_files)
         report.write("time_limit", advanced=advanced)

@@ -1,5 +1,6 @@
 """Controls one worker process from outside: sends it tasks, times its trials, and records them if it dies."""
 
+import contextlib
 import multiprocessing.connection
 import os
 import sys
@@ -12,9 +13,9 @@ from typing import Any
 from launcher.backends.machine import MachineShare
 from launcher.backends.worker.messages import Check, Checked, Idle, JobFiles, Load, Loaded, Refused
 from launcher.backends.worker.process import Process, describe_exit
-from launcher.errors import UsageError
+from launcher.errors import UsageError, say
 from launcher.job.process import signals
-from launcher.runs.events import Event, Finished, Notice, Preparing, Returned, Started, Task
+from launcher.runs.events import Event, Finished, Listening, Notice, Preparing, Returned, Started, Task
 from launcher.runs.folder import LOCK, LOG, record_lost
 from launcher.runs.record import RECORD
 from launcher.runs.spec import Setup, Trial
@@ -45,7 +46,8 @@ class Worker:
         cwd: str | None = None,
     ) -> None:
         self.setup = setup
-        self._share, self._timeout, self._isolate, self._cwd = share, timeout, isolate, cwd
+        self.shares: Sequence[MachineShare] = [share]
+        self._timeout, self._isolate, self._cwd = timeout, isolate, cwd
         self._path = [os.path.abspath(entry) for entry in (sys.path if path is None else path)]
         self._process: Process | None = None
         self._unsent: Task | None = None
@@ -62,7 +64,12 @@ class Worker:
         self._has_worked = False
         self._leaving: float | None = None
         """When a process that was told to exit is killed. Until it is gone it may hold the device."""
+        self._is_listening = False
         self.busy = False
+        self.death: str | None = None
+        """How its last process ended, if that was not as planned."""
+        self.members: list[Worker] = []
+        """Other workers that are waited for and stopped with this one."""
 
     @property
     def working(self) -> bool:
@@ -70,7 +77,7 @@ class Worker:
 
     def start(self) -> None:
         if self._process is None:
-            self._process = Process(self._share, self._path, self._cwd)
+            self._process = Process(self.shares[0], self._path, self._cwd)
             self._loads = 1
             self._process.send(Load(self.setup))
 
@@ -131,6 +138,9 @@ class Worker:
             self._loads -= 1
             self._send_task()
             return []
+        if isinstance(message, Listening):
+            self._is_listening = True
+            return []
         if isinstance(message, Preparing):
             self._preparing, self._notice_if_lost = time.monotonic(), message.notice
             return []
@@ -147,6 +157,7 @@ class Worker:
             if message.in_batch:
                 self._in_batch.add(message.id)
         elif isinstance(message, Finished | Returned):
+            self._is_listening = False
             for trial in [message.trial] if isinstance(message, Finished) else message.trials:
                 del self._open[trial.id]
                 self._started.pop(trial.id, None)
@@ -175,6 +186,18 @@ class Worker:
             events += self._lost(f"it ran past the --timeout of {self._timeout:g} s")
         return events
 
+    def kill(self, cause: str) -> list[Event]:
+        return self._lost(cause) if self._process else []
+
+    def _may_be_saving(self) -> bool:
+        """Reads what the process has said so far, and says whether its job is using the grace period."""
+        with contextlib.suppress(EOFError, OSError):
+            while self._process and self._process.connection.poll():
+                if isinstance(message := self._process.connection.recv(), Listening | Finished):
+                    self._is_listening = isinstance(message, Listening)
+            return self._is_listening
+        return False
+
     def _lost(self, cause: str | None = None) -> list[Event]:
         assert self._process is not None
         status, output = self._process.end(0 if cause else 1)
@@ -182,11 +205,12 @@ class Worker:
         if self._leaving is not None:
             self._leaving = None
             return []
+        self.death, self._is_listening = cause or describe_exit(status), False
         self._deaths_before_a_trial += not self._started and self._preparing is None
         if self._deaths_before_a_trial >= _MOST_DEATHS_BEFORE_A_TRIAL:
             death, last = describe_exit(status), output[-4000:].decode(errors="replace")
             raise UsageError(f"The worker keeps dying before any trial: {death}.\n{last}".rstrip())
-        return self._record_lost_trials("killed", cause or describe_exit(status), output)
+        return self._record_lost_trials("killed", self.death, output)
 
     def _record_lost_trials(self, status: str, cause: str | None, output: bytes) -> list[Event]:
         """Records or returns the trials that the process had when it ended."""
@@ -218,29 +242,52 @@ class Worker:
         return events
 
 
+def _with_processes(workers: Iterable[Worker]) -> list[tuple[Worker, Process]]:
+    return [
+        (each, each._process) for worker in workers for each in (worker, *worker.members) if each._process
+    ]
+
+
 def wait(workers: Iterable[Worker], timeout: float) -> None:
     """Returns when one of `workers` has something to say, or after `timeout` seconds."""
-    connections = [worker._process.connection for worker in workers if worker._process]
-    multiprocessing.connection.wait(connections, timeout)
+    multiprocessing.connection.wait([process.connection for _, process in _with_processes(workers)], timeout)
 
 
-def stop(workers: Iterable[Worker], *, hurry: bool) -> None:
-    """Ends the workers' processes. Running trials get a moment to record their interruption."""
-    live = [(worker, worker._process) for worker in workers if worker._process]
+def _await_exits(live: list[tuple[Worker, Process]], hurry: bool, is_urgent: Callable[[], bool]) -> None:
+    start, grace = time.monotonic(), 0.0
+    while alive := [worker for worker, process in live if process.popen.poll() is None]:
+        saving = [worker for worker in alive if worker._may_be_saving()]
+        if saving and not grace and (grace := saving[0].setup.grace):
+            say(f"Running jobs have {grace:g} s to save and return. Ctrl-C again stops them at once.")
+        if is_urgent():
+            return
+        seconds = _SECONDS_TO_STOP if hurry or signals.received() else _SECONDS_TO_EXIT
+        if (waited := time.monotonic() - start) > seconds + grace:
+            return
+        if waited > seconds:
+            if not saving:
+                return
+            for worker, process in live:
+                if worker in alive and worker not in saving:
+                    process.popen.kill()
+        time.sleep(0.005)
+
+
+def stop(
+    workers: Iterable[Worker], *, hurry: bool, is_urgent: Callable[[], bool] = signals.is_urgent
+) -> None:
+    """Ends the workers' processes. A running trial gets a moment to record its interruption, or the grace period."""
+    live = _with_processes(workers)
     for worker, process in live:
         if worker.working or worker._loads or hurry:
             process.popen.terminate()
         else:  # An orderly exit, since the job may have exit handlers with work to do.
             process.send(None)
-    start = time.monotonic()
-    while any(process.popen.poll() is None for _, process in live):
-        if time.monotonic() - start > (_SECONDS_TO_STOP if hurry or signals.received() else _SECONDS_TO_EXIT):
-            break
-        time.sleep(0.005)
+    _await_exits(live, hurry, is_urgent)
     recorders = []
     for worker, process in live:
         output = process.end()[1]
-        worker._process, worker._leaving, worker.busy = None, None, False
+        worker._process, worker._leaving, worker.busy, worker._loads = None, None, False, 0
         worker._started = dict.fromkeys(worker._open, 0)  # Their `Started` may still be unread.
         ending = "interrupted", None, output
         recorders.append(threading.Thread(target=worker._record_lost_trials, args=ending, daemon=True))

@@ -19,6 +19,7 @@ from launcher.fuse.runner import run_task
 from launcher.fuse.varying_numbers import group_of
 from launcher.jax_compat import sharing
 from launcher.job.code import tracebacks
+from launcher.job.group import joining
 from launcher.job.process import signals
 from launcher.job.reloader import NeedsNewProcess
 from launcher.job.runner import TrialRunner
@@ -44,6 +45,8 @@ class Server:
     def __init__(self, connection: Connection) -> None:
         self._connection, self._sending = connection, threading.Lock()
         self.runner = TrialRunner(self._send)
+        self.lifetime = contextlib.ExitStack()
+        self._setup: Setup | None = None
 
     def _send(self, message: object) -> None:
         with self._sending:
@@ -66,11 +69,14 @@ class Server:
 
     def _idle(self) -> Idle:
         job = self.runner.job
-        if job.obstacle:
+        if job.obstacle and not (self._setup and self._setup.distributed):
             self.runner.say(f"A worker is replaced after its trial when {job.obstacle}.")
         return Idle(self.runner.is_spent or bool(job.obstacle), job.is_hopeless)
 
     def _load(self, setup: Setup) -> Loaded:
+        if self._setup is None:
+            self.lifetime.enter_context(joining.managed(setup))
+        self._setup = setup
         if setup.fuse:
             sharing.start(self.runner.say)
         self.runner.job.use(setup)
@@ -107,6 +113,6 @@ def main(descriptor: int, lifeline: int) -> None:
     warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache entry")
     connection = Connection(os.dup(descriptor))  # So that the socket closes only when the process exits.
     server = Server(connection)
-    with signals.interruptible(), server.runner.job.installed():
+    with signals.interruptible(), server.runner.job.installed(), server.lifetime:
         for request in _requests(connection):
             server.handle(request)

@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy.random  # noqa: F401 (saving its state around an import must not start another)
 
-from launcher.jax_compat import sharing
+from launcher.jax_compat import distributed, sharing
 from launcher.job.code.launch_copy import LaunchCopy
 from launcher.job.code.user_files import is_user_file, module_file, place
 from launcher.job.process import compile_clock, state
@@ -126,6 +126,7 @@ class UserCode:
                 if loader.name == "jax":
                     compile_clock.listen()
                     sharing.on_jax_import()
+                    distributed.on_jax_import()
 
         with (
             replaced(SourceFileLoader, "get_code", own_code),

@@ -1,13 +1,22 @@
-"""Ctrl-C and SIGTERM as an exception that is never swallowed, and never cuts a save short."""
+"""Ctrl-C and SIGTERM as an exception that is never swallowed, and never cuts a save short.
 
+A job that reads `stopping`, or has a handler of its own, first gets time to end by itself. Its handlers are kept in a
+table and called by ours, so that the launcher always knows that a run was asked to stop.
+"""
+
+import _signal  # type: ignore[import-not-found]
 import contextlib
 import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from types import FrameType
 from typing import Any
+
+_STOPS = (signal.SIGINT, signal.SIGTERM)
+_set_handler, _get_handler = _signal.signal, _signal.getsignal
 
 
 class Interrupted(KeyboardInterrupt):
@@ -16,20 +25,51 @@ class Interrupted(KeyboardInterrupt):
         self.number = number
 
 
+@dataclass
+class _Job:
+    grace: float
+    on_listening: Callable[[], None]
+    inherited: dict[int, Any]
+    """The handlers that the job's script had set before it called the launcher."""
+    is_listening: bool = False
+    timer: threading.Timer | None = None
+    """Runs while the job is being given time."""
+
+    def listen(self) -> None:
+        if not self.is_listening:
+            self.is_listening = True
+            self.on_listening()
+
+    def end_grace(self) -> None:
+        if timer := self.timer:
+            timer.cancel()
+        self.timer = None
+
+
 class _State:
     installed = False
     held = False
     received: int | None = None
+    ctrl_cs = 0
     displaced: dict[int, Any] = {}
+    handlers: dict[int, Any] = {}
+    job: _Job | None = None
 
 
 def _uninstall() -> None:
+    _signal.signal, _signal.getsignal = _set_handler, _get_handler
     for number, handler in _State.displaced.items():
         signal.signal(number, signal.SIG_DFL if handler is None else handler)
-    _State.displaced, _State.received, _State.installed = {}, None, False
+    _State.displaced, _State.handlers, _State.received, _State.ctrl_cs = {}, {}, None, 0
+    _State.installed, _State.job = False, None
 
 
 os.register_at_fork(after_in_child=_uninstall)  # A job's own pool must be able to terminate its children.
+
+
+def slurm_warning() -> signal.Signals:
+    """The signal that comes before a Slurm job's time limit."""
+    return signal.Signals[f"SIG{os.environ.get('SUBMITIT_PREEMPT_SIGNAL', 'USR2')}"]
 
 
 def received() -> int | None:
@@ -37,39 +77,121 @@ def received() -> int | None:
     return _State.received
 
 
-def _send_again(number: int) -> None:
-    timer = threading.Timer(0.01, signal.pthread_kill, (threading.main_thread().ident, number))
+def is_due() -> bool:
+    """Whether a signal has come, and the job has no time left to end by itself."""
+    job = _State.job
+    return bool(_State.received) and not (job and job.timer)
+
+
+def is_urgent() -> bool:
+    """Whether Ctrl-C has come twice."""
+    return _State.ctrl_cs > 1
+
+
+def stopping() -> bool:
+    """For a job to ask. From then on it is given time when a signal comes."""
+    if job := _State.job:
+        job.listen()
+    return bool(_State.received)
+
+
+def _send(number: int) -> None:
+    signal.pthread_kill(threading.main_thread().ident or 0, number)
+
+
+def _later(seconds: float, action: Callable[[], None]) -> threading.Timer:
+    timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), action)
     timer.daemon = True
     timer.start()
+    return timer
 
 
-def _handle(number: int, frame: FrameType | None) -> None:
+def request_stop() -> None:
+    """As if SIGTERM had come. Any thread may call this."""
+    if _State.installed and not _State.received:
+        _send(signal.SIGTERM)
+
+
+def _interrupt(number: int, frame: FrameType | None) -> None:
+    """To a job, this is the handler that it replaces."""
     _State.received = number
+    if _State.job:
+        _State.job.end_grace()
     if _State.held:
         return
     while frame:
         # Raised inside JAX's garbage-collection callback or our own hook, the exception is lost, or is a crash.
         if frame.f_code.co_name in ("_xla_gc_callback", "_on_unraisable"):
-            return _send_again(number)
+            _later(0.01, lambda: _send(number))
+            return
         frame = frame.f_back
     raise Interrupted(number)
 
 
+def _give_time(job: _Job, number: int, frame: FrameType | None) -> None:
+    def expire() -> None:
+        job.end_grace()
+        _send(number)
+
+    job.timer = _later(job.grace, expire)
+    with contextlib.suppress(OSError):  # Not `print`, which the signal may have interrupted.
+        os.write(2, f"Asked to stop. The job has {job.grace:g} s to save and return.\n".encode())
+    # A sweep passes Ctrl-C on as SIGTERM, so a handler for either hears of both.
+    handlers = {**job.inherited, **_State.handlers}
+    if own := next((each for each in (number, *_STOPS) if each in handlers), None):
+        handlers[own](own, frame)
+
+
+def _on_signal(number: int, frame: FrameType | None) -> None:
+    number = number if number == signal.SIGINT else signal.SIGTERM
+    job, is_first, _State.received = _State.job, not _State.received, number
+    _State.ctrl_cs += number == signal.SIGINT
+    if job and job.is_listening and is_first:
+        _give_time(job, number, frame)
+    elif is_due() or is_urgent():  # SIGTERM may come twice: from a scheduler, and from the sweep.
+        _interrupt(number, frame)
+
+
+def _handler_of(number: int) -> Any:
+    handler = _get_handler(number)
+    return _State.handlers.get(number, _interrupt) if handler is _on_signal and number in _STOPS else handler
+
+
+def _note_handler(number: int, handler: Any) -> Any:
+    before = _handler_of(number)
+    # A debugger takes Ctrl-C as a request to pause.
+    is_relayed = number in _STOPS and callable(handler) and getattr(handler, "__module__", "") != "pdb"
+    _set_handler(number, _on_signal if is_relayed else handler)
+    _State.handlers.pop(number, None)
+    if is_relayed and handler not in (_interrupt, signal.default_int_handler):
+        _State.handlers[number] = handler
+        stopping()
+    return before
+
+
 @contextlib.contextmanager
 def interruptible() -> Iterator[None]:
-    """Inside, either signal raises `Interrupted`. Only the main thread can have handlers."""
+    """Inside, either signal raises `Interrupted`, as does Slurm's warning. Only the main thread can have handlers."""
     if _State.installed or threading.current_thread() is not threading.main_thread():
         yield
         return
 
     def _on_unraisable(event: Any) -> None:  # Python drops what a finaliser or a weak reference raises.
-        if isinstance(event.exc_value, Interrupted):
-            _send_again(event.exc_value.number)
+        if isinstance(error := event.exc_value, Interrupted):
+            _later(0.01, lambda: _send(error.number))
         else:
             hook(event)
 
+    numbers = set(_STOPS)
+    if "SLURM_JOB_ID" in os.environ:  # Unhandled, these would end the process.
+        warnings = signal.SIGUSR1, signal.SIGUSR2
+        numbers.update(each for each in warnings if signal.getsignal(each) == signal.SIG_DFL)  # type: ignore[misc]
     hook, sys.unraisablehook = sys.unraisablehook, _on_unraisable
-    _State.displaced = {number: signal.signal(number, _handle) for number in (signal.SIGINT, signal.SIGTERM)}
+    _State.displaced = {number: signal.signal(number, _on_signal) for number in numbers}
+    _signal.signal, _signal.getsignal = (
+        _note_handler,
+        _handler_of,
+    )  # Behind `signal`, however that was imported.
     _State.installed, _State.received = True, None
     try:
         yield
@@ -81,6 +203,26 @@ def interruptible() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def with_grace(
+    seconds: float, is_users: Callable[[Any], bool], on_listening: Callable[[], None]
+) -> Iterator[None]:
+    """Goes around a job. `on_listening` is called once it is known that the job would use the time."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    displaced = _State.displaced.items()
+    job = _Job(seconds, on_listening, {number: handler for number, handler in displaced if is_users(handler)})
+    before, _State.job = _State.job, job
+    try:
+        if _State.handlers or job.inherited:
+            job.listen()
+        yield
+    finally:
+        _State.job = before
+        job.end_grace()
+
+
+@contextlib.contextmanager
 def held(hold: bool = True) -> Iterator[None]:
     """Holds signals back until the block ends, or with `hold=False` lets them through inside a held block."""
     if threading.current_thread() is not threading.main_thread():
@@ -88,10 +230,10 @@ def held(hold: bool = True) -> Iterator[None]:
         return
     before, _State.held = _State.held, hold
     try:
-        if not hold and _State.received:
+        if not hold and _State.received and is_due():
             raise Interrupted(_State.received)
         yield
     finally:
         _State.held = before
-    if hold and not before and _State.received:
+    if hold and not before and _State.received and is_due():
         raise Interrupted(_State.received)

@@ -1,0 +1,106 @@
+"""A worker whose trials each run as several new processes."""
+
+import socket
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Protocol
+
+from launcher.backends.machine import MachineShare
+from launcher.backends.worker.handle import Worker, stop
+from launcher.errors import UsageError
+from launcher.jax_compat import distributed
+from launcher.runs.events import Event, Finished, Returned, Task
+from launcher.runs.spec import Setup
+
+LOOPBACK = "127.0.0.1"
+
+
+class OtherHosts(Protocol):
+    """The processes of a group that something else starts, such as the other tasks of a Slurm job."""
+
+    host: str
+    """This machine's name, as they know it."""
+
+    def submit(self, task: Task | None, address: str) -> None:
+        """Has them drop what they run, and run `task`."""
+
+    def deaths(self) -> dict[int, str]:
+        """By process: how it has ended before its time."""
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind((LOOPBACK, 0))
+        return probe.getsockname()[1]
+
+
+class WorkerGroup(Worker):
+    """Its own process only checks points. `shares` are those of the group's first processes, which run here."""
+
+    def __init__(self, setup: Setup, shares: Sequence[MachineShare], **options: Any) -> None:
+        super().__init__(setup, shares[0], **options)
+        self.shares, self._options = shares, options
+        self._is_settled = True
+        self.other_hosts: OtherHosts | None = None
+
+    @property
+    def working(self) -> bool:
+        return not self._is_settled
+
+    def member(self, share: MachineShare | None, address: str, index: int) -> Worker:
+        share = share or self.shares[0]
+        environment = {**share.environment, **distributed.variables(address, self.setup.processes, index)}
+        options = {**self._options, "isolate": True, "timeout": None if index else self._timeout}
+        return Worker(
+            replace(self.setup, distributed=True), replace(share, environment=environment), **options
+        )
+
+    def submit(self, task: Task) -> None:
+        self.members = []
+        stop([self], hurry=bool(self._loads))  # The job's import may have taken a device.
+        address = f"{self.other_hosts.host if self.other_hosts else LOOPBACK}:{_free_port()}"
+        self.members = [self.member(share, address, index) for index, share in enumerate(self.shares)]
+        for member in self.members:
+            member.submit(task)
+        if self.other_hosts:
+            self.other_hosts.submit(task, address)
+        self.busy, self._task, self._is_settled = True, task, False
+
+    def events(self) -> list[Event]:
+        if not self.members:
+            return super().events()
+        [events, *_] = map(hear, self.members)
+        leader, [trial] = self.members[0], self._task.trials
+        self._is_settled |= not leader.death and any(isinstance(each, Finished | Returned) for each in events)
+        deaths = {index: each.death for index, each in enumerate(self.members) if each.death}
+        deaths |= self.other_hosts.deaths() if self.other_hosts else {}
+        if deaths and not self._is_settled:
+            # JAX aborts the other processes when one dies.
+            index = min(deaths, key=lambda index: "SIGABRT" in deaths[index])
+            cause = f"process {index}: {deaths[index]}"
+            events += leader.kill(cause)
+            for member in self.members:
+                member.kill(cause)
+            if self.other_hosts:
+                self.other_hosts.submit(None, "")
+            if not any(isinstance(each, Finished) for each in events):  # It died before the run began.
+                events = [each for each in events if not isinstance(each, Returned)]
+                events.append(Finished(trial, "not run", trial.replaces, cause))
+            self._is_settled = True
+        if self._is_settled and not any(member.busy for member in self.members):
+            self.members, self.busy = [], False
+        return events
+
+
+def hear(member: Worker) -> list[Event]:
+    """A member's events. One that refuses the job counts as dead."""
+    try:
+        return member.events()
+    except UsageError as error:
+        return member.kill(str(error))
+
+
+def make_worker(setup: Setup, shares: Sequence[MachineShare], **options: Any) -> Worker:
+    return (
+        WorkerGroup(setup, shares, **options) if setup.processes > 1 else Worker(setup, shares[0], **options)
+    )

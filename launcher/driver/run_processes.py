@@ -1,0 +1,78 @@
+"""One run as several processes of this machine: a sweep of one trial, with the output of process 0 shown."""
+
+import codecs
+import contextlib
+import sys
+from pathlib import Path
+
+from launcher.backends.local import LocalBackend, local_workers
+from launcher.config.hparams import Warn
+from launcher.errors import UsageError
+from launcher.job.process import signals
+from launcher.runs import folder
+from launcher.runs.events import Finished
+from launcher.runs.run import Run
+from launcher.runs.spec import Setup, Trial
+from launcher.sweeps.loop import SweepLoop
+from launcher.sweeps.options import SweepOptions
+from launcher.sweeps.planner import Planner
+from launcher.sweeps.progress import Progress
+from launcher.sweeps.sampler import FixedSampler
+
+
+class _Echo(Progress):
+    def __init__(self, run: Path, warn: Warn) -> None:
+        super().__init__(1, run.parent)
+        self._log, self._warn = run / folder.LOG, warn
+        self._offset, self._decoder = 0, codecs.getincrementaldecoder("utf-8")("replace")
+        self.has_started, self.cause = False, ""
+
+    def say(self, text: str) -> None:
+        """A sweep's counts mean nothing for one run."""
+
+    def say_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self._warn(text)
+
+    def started(self, id: str) -> None:
+        self.has_started = True
+
+    def finished(self, event: Finished, *, retrying: bool) -> None:
+        self.cause = event.cause or ""
+
+    def show(self) -> None:
+        if self.has_started:
+            with contextlib.suppress(FileNotFoundError), self._log.open("rb") as log:
+                log.seek(self._offset)
+                self._offset += len(data := log.read())
+                sys.stdout.write(self._decoder.decode(data))
+                sys.stdout.flush()
+
+
+def run_processes(setup: Setup, warn: Warn) -> tuple[Run, KeyboardInterrupt | None]:
+    """Returns the run, and the interrupt that ended it, if one did."""
+    options, interrupt = SweepOptions(workers=1), None
+    with signals.interruptible():
+        backend = LocalBackend(local_workers(setup, options, 1), warn)
+        echo = None
+        try:
+            planner = Planner(backend.resolve(), options, backend.check, backend)
+            [id] = planner.identify([{}])
+            run = folder.writable_output_dir(setup.output_dir) / id
+            trial = Trial(id, {}, (folder.earlier_record(run) or {}).get("attempt"))
+            echo = _Echo(run, warn)
+            SweepLoop(FixedSampler(planner, [trial]), backend, echo, options).run(leave=echo.show)
+        except KeyboardInterrupt as error:
+            if echo is None or not echo.has_started:
+                raise
+            interrupt = error
+        finally:
+            with contextlib.suppress(signals.Interrupted), signals.held():
+                backend.close()
+        assert echo is not None
+        echo.show()
+        record = folder.earlier_record(run)
+        if record is None or record.get("attempt") == trial.replaces:
+            raise UsageError(f"The run could not begin. {echo.cause}")
+        return Run(run, folder.true_record(run, record)), interrupt

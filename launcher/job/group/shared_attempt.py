@@ -1,0 +1,186 @@
+"""An attempt that several processes make together. Process 0 owns the folder, and the others follow it."""
+
+import contextlib
+import os
+import sys
+import threading
+import time
+import uuid
+from typing import Any
+
+from launcher.errors import UsageError, say
+from launcher.jax_compat import distributed
+from launcher.job.attempt import AlreadyEnded, Attempt, Busy
+from launcher.job.group.board import Board, SharedStop
+from launcher.job.loaded_job import Plan, Session
+from launcher.job.process import signals
+from launcher.runs import folder
+from launcher.runs.record import Record
+from launcher.runs.spec import Trial
+from launcher.storage.files.atomic import remove, write_bytes
+
+_SECONDS_BETWEEN_LOOKS = 0.2
+_SECONDS_TO_UNWIND = 1.0
+_SECONDS_TO_SEE_A_FILE = 10
+_SECONDS_TO_LEAVE = 3
+
+
+class ProcessFailed(Exception):
+    """The job has raised in another process of the group."""
+
+
+def _after(seconds: float) -> Any:
+    deadline = time.monotonic() + seconds
+    return lambda: time.monotonic() > deadline
+
+
+def _disagreement(board: Board, session: Session, plan: Plan) -> str | None:
+    """Why the processes cannot share one folder, if they cannot."""
+    hidden, token = session.output_dir / folder.HIDDEN, f"group-{uuid.uuid4().hex}"
+    if board.index == 0:
+        write_bytes(hidden / token, b"")
+    ids, tokens = zip(*board.exchange("plan", [plan.id, token]), strict=True)
+    is_late = _after(_SECONDS_TO_SEE_A_FILE)
+    while not (is_visible := (hidden / tokens[0]).exists()) and not is_late():
+        time.sleep(_SECONDS_BETWEEN_LOOKS)
+    visible = board.exchange("visible", is_visible)
+    if board.index == 0:
+        remove(hidden / token)
+    if len(set(ids)) > 1:
+        return "The processes have different configurations. Give all of them the same flags."
+    if not all(visible):
+        return (
+            f"Process {visible.index(False)} does not see the --output_dir of process 0. "
+            "Give all of them one shared folder, or an s3:// or gs:// URL."
+        )
+    return None
+
+
+def begin_together(session: Session, plan: Plan, trial: Trial | None = None) -> Attempt:
+    """As `Attempt.begin`, with the same outcome in every process of the group."""
+    board = Board()
+    if board.size == 1:
+        return Attempt.begin(session, plan, trial)
+    if problem := _disagreement(board, session, plan):
+        if session.setup.distributed:
+            raise UsageError(problem)
+        say(f"{problem} As it is, each has a run of its own, and only process 0 saves checkpoints.")
+        return Attempt.begin(session, plan, trial)
+    if session.setup.fuse:
+        raise UsageError("--fuse cannot share the programs of several processes. Leave it out.")
+    if board.index:
+        [(outcome, detail)] = board.wait("begun", 1)
+        board.post("heard")
+        if outcome != "begun":
+            raise {"busy": Busy, "ended": AlreadyEnded, "error": UsageError}[outcome](detail)
+        attempt = SharedAttempt(session, plan, contextlib.nullcontext())  # type: ignore[arg-type]
+        attempt.resumes = detail
+    else:
+        try:
+            attempt = SharedAttempt.begin(session, plan, trial)  # type: ignore[assignment]
+        except (Busy, AlreadyEnded, OSError, UsageError) as error:
+            kind = {Busy: "busy", AlreadyEnded: "ended"}.get(type(error), "error")
+            detail = (
+                {"status": error.record["status"]}
+                if isinstance(error, AlreadyEnded)
+                else f"process 0: {error}"
+            )
+            board.post("begun", [kind, detail])
+            board.exchange("heard", None, _after(_SECONDS_TO_LEAVE))
+            raise
+        board.post("begun", ["begun", attempt.resumes])
+    attempt.watch(board)
+    return attempt
+
+
+class SharedAttempt(Attempt):
+    """A thread in each process ends the attempt, and the process, if the job waits for one that will never come."""
+
+    def note_process(self) -> None:
+        super().note_process()
+        self.record["processes"] = distributed.membership()[2]
+
+    def watch(self, board: Board) -> None:
+        self._board, self._stop, self._ending = board, SharedStop(board), threading.Lock()
+        self._has_returned = self._has_gathered = self._is_ending = False
+        self._ended = threading.Event()
+        self.log_name, self.stopping = folder.log_of(board.index), self._stop.read
+        threading.Thread(target=self._watch, name="launcher-group", daemon=True).start()
+
+    def _failure(self) -> ProcessFailed | None:
+        """The first to fail says so, and the errors that it causes in the others follow."""
+        failures = [(when, index, text) for index, (when, text) in self._board.read("failed").items()]
+        if not failures or (first := min(failures))[1] == self._board.index:
+            return None
+        return ProcessFailed(f"in process {first[1]}, {first[2]}. See {folder.log_of(first[1])}")
+
+    def _reason_to_end(self) -> BaseException | None:
+        if self._is_ending or self._has_gathered:
+            return None
+        return self._failure() or (
+            KeyboardInterrupt() if signals.is_due() and not self._has_returned else None
+        )
+
+    def _watch(self) -> None:
+        since = None
+        while not self._ended.wait(_SECONDS_BETWEEN_LOOKS):
+            self._stop.update(lambda: self._ended.is_set() or self._board.read("failed"))
+            reason = self._reason_to_end()
+            since = (since or time.monotonic()) if reason else None
+            if since and time.monotonic() - since > _SECONDS_TO_UNWIND:
+                try:
+                    os.write(2, f"Stopped{': ' if str(reason) else ''}{reason}.\n".encode(errors="replace"))
+                finally:
+                    try:
+                        self.end(reason)
+                    finally:
+                        leave(self.record)
+
+    def save(self, result: Any) -> None:
+        from launcher.storage.results.save_load import gather_result
+
+        self._has_returned = True
+        stops = self._board.exchange("returned", bool(signals.received()), lambda: self._board.read("ended"))
+        if len(stops) < self._board.size:
+            raise self._failure() or KeyboardInterrupt()
+        result = gather_result(result)
+        self._has_gathered = True
+        if self._board.index == 0:
+            super().save(result)
+        if any(stops):
+            raise KeyboardInterrupt
+
+    def end(self, error: BaseException | None = None) -> Record:
+        self._is_ending, board = True, self._board
+        with self._ending:
+            if self._ended.is_set():
+                return self.record
+            if isinstance(error, KeyboardInterrupt):
+                board.post("stop")
+            elif error is not None and not isinstance(error, ProcessFailed):
+                board.post("failed", [len(board.read("failed")), f"{type(error).__name__}: {error!s:.1000}"])
+                error = self._failure() or error
+            board.post("ended")
+            try:
+                if board.index:
+                    self.record.update(board.wait("record", 1)[0])
+                else:
+                    super().end(error)
+            finally:
+                fields = ("status", "error", "seconds", "ended", "attempt", "metrics", "non_finite")
+                if board.index == 0:
+                    board.post("record", {name: self.record[name] for name in fields})
+                # The store lives in process 0.
+                board.exchange("left", None, _after(_SECONDS_TO_LEAVE))
+                self._ended.set()
+        return self.record
+
+
+def leave(record: Record) -> None:
+    """Ends a process of a group that has broken up. An orderly exit would wait for the others."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    if Board().index == 0:  # JAX aborts the others when their coordinator goes.
+        time.sleep(2 * _SECONDS_BETWEEN_LOOKS)
+    os._exit(130 if record["status"] == "interrupted" else 1)

@@ -1,0 +1,37 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import launcher
+
+
+class Sharded:
+    """A project whose `job.py` is sharded_job.py."""
+
+    def __init__(self, project):
+        project.write("job.py", Path(__file__).with_name("sharded_job.py").read_text())
+
+    @property
+    def run(self):
+        [run] = launcher.load_runs("runs")
+        return run
+
+    def log(self, index):
+        return (self.run.dir / ("log.txt", "log.1.txt")[index]).read_text()
+
+    def assert_trained(self, start, processes=2):
+        """All processes began at step `start`, and the run is what NumPy gets without a break."""
+        rng, run, curve = np.random.default_rng(0), self.run, []
+        x, w = rng.normal(size=(16, 8)), rng.normal(size=8)
+        for _ in range(8):
+            curve.append(w := w - 0.1 * x.T @ (x @ w - 1) / 8)
+        assert run.status == "done"
+        assert all(f"process {index} starts at {start}\n" in self.log(index) for index in range(processes))
+        np.testing.assert_allclose(run.results["w"], w, atol=1e-5)
+        np.testing.assert_allclose(run.history["w"]["value"], curve, atol=1e-5)
+
+
+@pytest.fixture
+def sharded(project):
+    return Sharded(project)

@@ -1,0 +1,101 @@
+"""One run as two CPU processes on 127.0.0.1."""
+
+import os
+import re
+import socket
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import launcher
+
+
+def start_both(*flags, joins=None, own_flags=((), ())):
+    """Runs the same command twice at once, as srun would. Returns the exit statuses and the output."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    processes = []
+    for index in range(2):
+        told = {"JAX_COORDINATOR_ADDRESS": address, "JAX_NUM_PROCESSES": "2", "JAX_PROCESS_ID": str(index)}
+        own = {"JOINS": joins, "OWN_ADDRESS": address, "OWN_INDEX": str(index)}
+        environment = {**os.environ, **(own if joins else {**told, "JAX_COORDINATOR_BIND_ADDRESS": address})}
+        command = ["launcher", "run", "job.py:train", *flags, *own_flags[index]]
+        output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        processes.append(subprocess.Popen(command, env=environment, **output))
+    try:
+        outputs = [process.communicate(timeout=120)[0] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    print(*outputs, sep="\n----\n")
+    return [process.returncode for process in processes], outputs
+
+
+def test_processes_lose_one_resume_and_equal_a_rerun_without_a_break(project, sharded):
+    project.write("fault", "SIGKILL")
+    project.launcher("run", "job.py:train", "--processes=2", status=1)
+    assert sharded.run.status in ("killed", "failed")
+    Path("fault").unlink()
+    done = project.launcher("run", "job.py:train", "--processes=2")
+    assert "process 0 starts at 4" in done.stdout and done.stdout.endswith(f"{sharded.run.dir}\n")
+    sharded.assert_trained(4)
+    assert "process 1 starts at 0" in (sharded.run.dir / "previous" / "1" / "log.1.txt").read_text()
+    assert "Identical" in project.launcher("rerun", sharded.run.dir).stdout
+
+
+def test_distributed_processes_lose_one_and_resume(project, sharded):
+    project.write("fault", "SIGKILL")
+    assert 0 not in start_both("--distributed")[0]
+    assert sharded.run.status in ("killed", "failed")
+    Path("fault").unlink()
+    assert start_both("--distributed")[0] == [0, 0]
+    sharded.assert_trained(4)
+
+
+def test_an_error_in_one_process_ends_all_and_one_process_can_resume(project, sharded, record):
+    project.write("fault", "raises")
+    assert start_both(joins="at import")[0] == [1, 1]
+    assert "in process 1, ValueError: no good" in record(sharded.run)["error"]["message"]
+    assert 'raise ValueError("no good")' in sharded.log(1)
+    project.launcher("run", "job.py:train")
+    sharded.assert_trained(4, processes=1)
+
+
+def test_a_signal_to_one_process_stops_all_at_one_step(project, sharded):
+    project.write("fault", "SIGTERM")
+    start_both("--distributed", joins="in the job")
+    assert sharded.run.status == "interrupted"
+    [step] = {re.search(r"stops at (\d)", sharded.log(index))[1] for index in range(2)}
+    Path("fault").unlink()
+    [run] = launcher.sweep("job.py:train", [{}], processes=2)
+    assert run._record["processes"] == 2
+    sharded.assert_trained(int(step) + 1)
+
+
+def test_processes_that_differ_are_refused(sharded):
+    statuses, outputs = start_both("--distributed", own_flags=([], ["--hparams=lr: 0.2"]))
+    assert statuses == [2, 2] and all("different configurations" in output for output in outputs)
+    assert not launcher.load_runs("runs")
+
+
+def test_a_process_that_dies_while_it_imports_the_job_costs_one_trial(project):
+    project.write(
+        "job.py", "import os\nif os.environ.get('JAX_PROCESS_ID') == '1': os._exit(7)\ndef f(): pass"
+    )
+    done = project.launcher("sweep", "job.py:f", "--processes=2", status=1)
+    assert "process 1: its process exited with status 7" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"processes": 0}, "1 or more"),
+        ({"processes": 2, "distributed": True}, "Leave one out"),
+        ({"processes": 2, "fuse": True}, "cannot share"),
+        ({"grace": float("nan")}, "number of seconds"),
+    ],
+)
+def test_flags_that_cannot_work_are_refused(project, options, message):
+    with pytest.raises(ValueError, match=message):
+        launcher.run("mlp", **options)
