@@ -1,85 +1,132 @@
 """Shares this machine's cores and devices among workers, without importing JAX to ask."""
 
-import importlib.util
-import math
 import os
-import shutil
-import subprocess
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
-import psutil
+from launcher.errors import UsageError
+from launcher.job.process import cgroups
+from launcher.job.process.accelerators import Gpus, tpu_chips, visible_gpus
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
-_MEMORY_PER_WORKER = 2**30
+_MEMORY_PER_PROCESS = 2**30
 
 
 @dataclass(frozen=True)
 class MachineShare:
-    """One worker's share."""
+    """One process's share."""
 
     environment: Mapping[str, str] = field(default_factory=dict)
     cores: tuple[int, ...] = ()
     """XLA sizes its thread pools by the cores that it may use, and by nothing else."""
+    kind: str = "core"
+    """What the process computes on."""
+    units: tuple[int, ...] = ()
+    """Which of those it gets, counting from 0."""
 
 
-def _core_limit() -> float:
-    """A container's CPU quota, which the number of cores does not show."""
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return max(int(quota) // int(period), 1)
-    except (OSError, ValueError):
-        return math.inf
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
 
 
-def _may_use_accelerator(*packages: str) -> bool:
-    return os.environ.get("JAX_PLATFORMS") != "cpu" and any(map(importlib.util.find_spec, packages))
+def _part(size: int, index: int, parts: int) -> range:
+    """One of `parts` even parts of `range(size)`. If there are too many, they overlap."""
+    start = index * size // parts
+    return range(start, max((index + 1) * size // parts, start + 1))
 
 
-def visible_gpus() -> list[str]:
-    """The NVIDIA GPUs that JAX would use, as entries for CUDA_VISIBLE_DEVICES."""
-    if not _may_use_accelerator("jax_plugins"):
-        return []
-    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return [name for name in map(str.strip, listed.split(",")) if name not in ("", "-1")]
-    if not shutil.which("nvidia-smi"):
-        return []
-    try:
-        command = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
-        return subprocess.run(command, capture_output=True, text=True, timeout=30, check=True).stdout.split()
-    except (OSError, subprocess.SubprocessError):
-        return []
+def _unless_set(defaults: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in defaults.items() if name not in os.environ}
 
 
-def shares(workers: int | None, most: int) -> list[MachineShare]:
-    """Shares for `workers` workers, or for as many as suit the machine, but for no more than `most`."""
+def _gpus_of_a_trial(gpus: Gpus, asked: int | str | None, processes: int) -> int:
+    """0 for a trial that runs on something else."""
+    there = len(gpus.names)
+    if asked is None and not there:
+        return 0
+    given = f"--processes {processes}" if asked is None else f"--gpus_per_trial {asked}"
+    wanted = processes if asked is None else there if asked == "all" else asked
+    if not there:
+        raise UsageError(
+            f"{given}: JAX has no GPU here. Leave the flag out, or check nvidia-smi, CUDA_VISIBLE_DEVICES, "
+            "JAX_PLATFORMS and that JAX's GPU plugin is installed."
+        )
+    if isinstance(wanted, str) or wanted < 1:
+        raise UsageError(f"{given}: give 1 or more, or all.")
+    if wanted > there:
+        raise UsageError(
+            f"{given}: a trial needs {wanted} GPUs, and only {there} can be seen here. Give at most {there}, "
+            "or set JAX_PLATFORMS=cpu to use none."
+        )
+    if wanted % processes:
+        raise UsageError(
+            f"{given}: {_counted(wanted, 'GPU')} cannot be split evenly among --processes {processes}. "
+            f"Give a multiple of {processes}."
+        )
+    return wanted
+
+
+def _with_gpus(share: MachineShare, gpus: Gpus, units: range, *, is_shared: bool) -> MachineShare:
+    names = [gpus.names[unit] for unit in units]
+    if len(names) > 1 and any(name.startswith("MIG-") for name in names):
+        raise UsageError(
+            f"--gpus_per_trial: a process would get {len(names)} GPUs, but one that uses a MIG instance can use "
+            f"no other. Give one for each process, or list only whole GPUs in {gpus.variable}."
+        )
+    # The first process would otherwise take most of a shared GPU's memory.
+    defaults = _unless_set({"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} if is_shared else {})
+    environment = {**share.environment, **defaults, gpus.variable: ",".join(names)}
+    return MachineShare(environment, kind="GPU", units=tuple(units))
+
+
+def shares(
+    workers: int | None, most: int, gpus_per_trial: int | str | None = None, processes: int = 1
+) -> list[MachineShare]:
+    """Shares for `workers` workers, or for as many as suit the machine, but for no more than `most`.
+
+    Each worker has `processes` consecutive shares. `gpus_per_trial` is a number, "all", or None for one for each process.
+    """
     can_pin = hasattr(os, "sched_getaffinity")
     cores = sorted(os.sched_getaffinity(0)) if can_pin else list(range(os.cpu_count() or 1))
-    usable = int(min(len(cores), _core_limit()))
-    gpus = visible_gpus()
-    if workers is None and gpus:
-        workers = len(gpus)
-    elif workers is None and _may_use_accelerator("libtpu", "jax_plugins") and _has_other_accelerator():
-        workers = 1
-    elif workers is None:
-        workers = min(usable, psutil.virtual_memory().available // _MEMORY_PER_WORKER)
-    count = max(min(workers, most), 1)
+    usable = int(min(len(cores), cgroups.core_limit()))
+    gpus, chips = visible_gpus(), tpu_chips()
+    if per_trial := _gpus_of_a_trial(gpus, gpus_per_trial, processes):
+        room = len(gpus.names) // per_trial
+    else:
+        room = 1 if chips else min(usable, cgroups.memory()[1] // _MEMORY_PER_PROCESS) // processes
+    count = max(min(room if workers is None else workers, most), 1) * processes
+    if chips and count > 1:
+        raise UsageError(
+            f"{f'--processes {processes}' if processes > 1 else f'--workers {workers}'}: only one process at a "
+            "time can use this machine's TPU. Leave the flag out, or set JAX_PLATFORMS=cpu to use the cores."
+        )
 
     def share(index: int) -> MachineShare:
-        defaults = dict.fromkeys(_THREAD_VARIABLES, str(max(usable // count, 1))) if count > 1 else {}
-        if gpus and count > len(gpus):  # The first would otherwise take most of the shared GPU's memory.
-            defaults["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-        environment = {name: value for name, value in defaults.items() if name not in os.environ}
-        if gpus:
-            environment["CUDA_VISIBLE_DEVICES"] = gpus[index % len(gpus)]
-        own = cores[index * len(cores) // count : (index + 1) * len(cores) // count]
-        is_pinned = can_pin and not gpus and 1 < count <= len(cores)
-        return MachineShare(environment, tuple(own) if is_pinned else ())
+        threads = dict.fromkeys(_THREAD_VARIABLES, str(max(usable // count, 1))) if count > 1 else {}
+        plain = MachineShare(_unless_set(threads), units=tuple(_part(usable, index, count)))
+        if per_trial:
+            places = room * processes
+            units = _part(room * per_trial, index % places, places)
+            return _with_gpus(plain, gpus, units, is_shared=count > places)
+        if chips:
+            return replace(plain, kind="TPU chip", units=tuple(range(chips)))
+        own = tuple(cores[place] for place in _part(len(cores), index, count))
+        return replace(plain, cores=own) if can_pin and 1 < count <= len(cores) else plain
 
     return [share(index) for index in range(count)]
 
 
-def _has_other_accelerator() -> bool:
-    """A TPU or an AMD GPU, which one process takes whole."""
-    return any(map(os.path.exists, ("/dev/accel0", "/dev/vfio/0", "/dev/kfd")))
+def describe(shares: Sequence[MachineShare], processes: int = 1) -> str:
+    """A sentence on what each trial gets, such as "2 workers, each with 2 GPUs."."""
+    starts = range(0, len(shares), processes)
+    trials = [
+        {unit for share in shares[start : start + processes] for unit in share.units} for start in starts
+    ]
+    workers, kind = _counted(len(trials), "worker"), shares[0].kind
+    in_all, fewest, most = len(set().union(*trials)), min(map(len, trials)), max(map(len, trials))
+    if sum(map(len, trials)) > in_all:
+        group = f" of {processes} processes" if processes > 1 else ""
+        return f"{workers}{group}, which share {_counted(in_all, kind)}."
+    group = f"{processes} processes and " if processes > 1 else ""
+    amount = f"{fewest} or " * (fewest < most) + _counted(most, kind)
+    return f"{workers}, {'each ' * (len(trials) > 1)}with {group}{amount}."
