@@ -1,7 +1,9 @@
 """JAX's state, read without importing JAX or starting its backend: a job may want to configure it first."""
 
+import contextlib
 import sys
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 _hidden: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -73,13 +75,33 @@ def is_tracing() -> bool:
 
 
 def is_distributed() -> bool:
-    return is_imported() and private("distributed.global_state.client") is not None
+    return is_imported() and coordinator() is not None
+
+
+def coordinator() -> Any:
+    """The client of `jax.distributed`'s coordination service, or None. JAX must be imported."""
+    return private("distributed.global_state.client")
 
 
 def mesh() -> Any:
     """What `jax.set_mesh` has set, or None."""
     found = private("mesh.get_concrete_mesh")() if is_imported() else None
     return None if found is None or found.empty else found
+
+
+def set_mesh(new: Any) -> None:
+    jax = sys.modules["jax"]
+    (getattr(jax, "set_mesh", None) or jax.sharding.set_mesh)(new)  # JAX 0.6 has only the second.
+
+
+@contextlib.contextmanager
+def without_mesh() -> Iterator[None]:
+    """Lets the block compute on any devices. Under a mesh, JAX refuses arrays that are on others."""
+    with contextlib.ExitStack() as stack:
+        if (before := mesh()) is not None:
+            set_mesh(None)
+            stack.callback(set_mesh, before)
+        yield
 
 
 def forget_failed_effects() -> None:

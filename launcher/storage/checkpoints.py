@@ -4,8 +4,10 @@ Each checkpoint is one file, and its name holds its serial number, step and metr
 need only a listing of the folder, even on an object store, and there is no index that could go stale.
 """
 
+import collections
 import contextlib
 import dataclasses
+import functools
 import math
 import operator
 import re
@@ -16,10 +18,12 @@ from typing import Any, Literal
 import numpy as np
 
 from launcher.errors import UsageError
+from launcher.storage.exchange import Exchange
 from launcher.storage.files import atomic
 from launcher.storage.files.hdf5 import BadFile, open_h5
 from launcher.storage.files.paths import Location, absolute, list_names
 from launcher.storage.files.primary_process import is_first_process
+from launcher.storage.gathering import Gathered, with_gathered
 from launcher.storage.metrics import run_log
 from launcher.storage.pytrees import encoding
 from launcher.storage.pytrees.nodes import build
@@ -27,6 +31,9 @@ from launcher.storage.pytrees.templates import fill
 
 _NAME = re.compile(r"(\d+)_step(-?\d+)(?:_(min|max)(nan|-?inf|-?\d+(?:\.\d+)?(?:e[+-]\d+)?))?\.h5")
 _UNFINISHED = re.compile(r"\.\d+_step.*\.tmp")
+# The files that process 0 restored last, which it does not prune until the other processes have read them.
+# Only a few are kept, because in a program where process 0 restores alone, the others never reply.
+_announced: collections.deque[tuple[Path, Exchange]] = collections.deque(maxlen=4)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,35 +79,48 @@ class Checkpoints:
         self._damaged: set[str] = set()
 
     def save(self, step: int, state: Any, metric: float | None = None, metadata: Any = None) -> None:
-        """Saves the pytrees `state` and `metadata`, in place of any checkpoint of the same step."""
+        """Saves the pytrees `state` and `metadata`, in place of any checkpoint of the same step.
+
+        Only process 0 writes. If an array is sharded across processes, every process must make the call.
+        """
         step = _whole_number(step, "step")
         metric = None if metric is None else _real_number(metric)
-        rows = run_log.before_checkpoint(step)
-        if self._directory is None or not is_first_process():
+        if self._directory is None:
+            run_log.before_checkpoint(step)
             return
-        names = list_names(self._directory)
+        encoder = encoding.Encoder(tree=state, metadata=metadata)
+        with_gathered(encoder.split, functools.partial(self._write, self._directory, step, metric, encoder))
+
+    def _write(
+        self, directory: Path, step: int, metric: float | None, encoder: encoding.Encoder, gathered: Gathered
+    ) -> None:
+        if not is_first_process():
+            return
+        rows = run_log.before_checkpoint(step)
+        names = list_names(directory)
         entries = _parse(names)
         if metric is not None:
             self._check_mode(entries)
         for name in filter(_UNFINISHED.fullmatch, names):  # Temporary files of a killed save.
-            atomic.remove(self._directory / name)
+            atomic.remove(directory / name)
         serial = entries[-1].serial + 1 if entries else 0
         name = f"{serial:06d}_step{step}{'' if metric is None else f'_{self._mode}{metric!r}'}.h5"
-        about = {"step": step, "metric": metric, "rows": rows}
-        trees = {"tree": state, "metadata": metadata, "checkpoint": about}
-        encoding.write_trees(self._directory / name, trees)
+        encoder.add(checkpoint={"step": step, "metric": metric, "rows": rows})
+        encoder.write(directory / name, gathered)
 
         undamaged = [entry for entry in entries if entry.name not in self._damaged]
         readable = _newest_per_step(undamaged + _parse([name]))
         kept = {*readable[-self._keep :], *_ranked(readable)[:1]}
         for entry in entries:
-            if entry not in kept:
-                atomic.remove(self._directory / entry.name)
+            if entry not in kept and not _is_being_restored(directory / entry.name):
+                atomic.remove(directory / entry.name)
 
     def restore(
         self, which: Literal["latest", "best"] | int = "latest", like: Any = None
     ) -> Checkpoint | None:
         """Loads a checkpoint, or returns None if nothing has been saved.
+
+        In a `jax.distributed` program, process 0 chooses the checkpoint, and the others wait for its choice.
 
         Args:
             which: 'latest', 'best' or a step. If the latest or best is damaged, warns and loads the next.
@@ -110,11 +130,24 @@ class Checkpoints:
             which = _whole_number(which, "which")
         elif which not in ("latest", "best"):
             raise UsageError(f"which must be 'latest', 'best' or a step, not {which!r}.")
-        while self._directory is not None and (entries := _parse(list_names(self._directory))):
+        if self._directory is None:
+            return None
+        exchange = Exchange(f"restore {which!r} from {self._directory}")
+        if not is_first_process():
+            return _load_announced(self._directory, exchange, like)
+        with exchange.announcing_failure():
+            name, checkpoint = self._choose(self._directory, which, like) or (None, None)
+        exchange.announce(name)
+        if name and exchange.awaits_replies():
+            _announced.append((self._directory / name, exchange))
+        return checkpoint
+
+    def _choose(self, directory: Path, which: str | int, like: Any) -> tuple[str, Checkpoint] | None:
+        while entries := _parse(list_names(directory)):
             try:
-                return self._first_readable(self._directory, self._candidates(entries, which), like)
+                return self._first_readable(directory, self._candidates(entries, which), like)
             except FileNotFoundError:
-                if entries == _parse(list_names(self._directory)):  # If not, it was just pruned: retry.
+                if entries == _parse(list_names(directory)):  # If not, it was just pruned: retry.
                     raise
         return None
 
@@ -134,7 +167,9 @@ class Checkpoints:
         steps = sorted({entry.step for entry in entries})
         raise UsageError(f"{self._directory} has no checkpoint of step {which}. It has steps {steps}.")
 
-    def _first_readable(self, directory: Path, candidates: list[_CheckpointFile], like: Any) -> Checkpoint:
+    def _first_readable(
+        self, directory: Path, candidates: list[_CheckpointFile], like: Any
+    ) -> tuple[str, Checkpoint]:
         faults: list[str] = []
         for entry in candidates:
             try:
@@ -144,8 +179,8 @@ class Checkpoints:
                 faults.append(str(error))
                 continue
             if faults:
-                warnings.warn(f"{' '.join(faults)} Restored step {checkpoint.step} instead.", stacklevel=3)
-            return checkpoint
+                warnings.warn(f"{' '.join(faults)} Restored step {checkpoint.step} instead.", stacklevel=4)
+            return entry.name, checkpoint
         raise BadFile(
             f"No checkpoint could be restored. {' '.join(faults)} To start afresh, move {directory} away."
         )
@@ -157,6 +192,24 @@ class Checkpoints:
                 f"The checkpoints in {self._directory} were ranked with mode={mode!r}, not {self._mode!r}. "
                 f"Use Checkpoints(directory, mode={mode!r}), or another folder."
             )
+
+
+def _is_being_restored(path: Path) -> bool:
+    return any(file == path and exchange.awaits_replies() for file, exchange in list(_announced))
+
+
+def _load_announced(directory: Path, exchange: Exchange, like: Any) -> Checkpoint | None:
+    if (name := exchange.outcome()) is None:
+        return None
+    try:
+        return _load(directory / name, like)
+    except FileNotFoundError:
+        raise UsageError(
+            f"Process 0 restored {directory / name}, which this process cannot find. "
+            "Keep checkpoints on storage that all processes share, and make the same restore calls in each."
+        ) from None
+    finally:
+        exchange.reply()
 
 
 def _load(path: Path, like: Any) -> Checkpoint:

@@ -3,9 +3,13 @@
 import sys
 
 
+def is_in_group() -> bool:
+    """Whether `jax.distributed` is initialised. Imports no JAX, and starts no backend."""
+    # While another thread is importing JAX, the module exists but lacks its attributes.
+    distributed = getattr(sys.modules.get("jax"), "distributed", None)
+    return distributed is not None and distributed.is_initialized()
+
+
 def is_first_process() -> bool:
     """Whether this is process 0, or the only one. Imports no JAX, and starts no single-process backend."""
-    jax = sys.modules.get("jax")
-    # While another thread is importing JAX, the module exists but lacks its attributes.
-    distributed = getattr(jax, "distributed", None)
-    return jax is None or distributed is None or not distributed.is_initialized() or jax.process_index() == 0
+    return not is_in_group() or sys.modules["jax"].process_index() == 0

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from launcher.errors import UsageError
+from launcher.jax_compat import internals
 from launcher.storage.files.hdf5 import BadFile
 from launcher.storage.files.primary_process import is_first_process
 from launcher.storage.metrics import history
@@ -35,7 +36,8 @@ class Recorder:
         self._file = None if path is None else GrowingFile(path)
         self._unreadable: str | None = None
         try:
-            self._history = history.History({} if path is None else history.read(path))
+            # Process 0 alone continues the log and counts its steps. Another might read it in mid-write.
+            self._history = history.History(history.read(path) if path and is_first_process() else {})
         except BadFile as error:  # It may be the job's own file, so it is moved only if the job logs.
             self._history, self._unreadable = history.History({}), str(error)
         self._declared = Columns()
@@ -191,13 +193,20 @@ def _copy(name: str, value: Any) -> Any:
     jax = sys.modules.get("jax")
     if jax is not None and not isinstance(value, jax.core.Tracer) and not _is_ready(value):
         try:
-            copy = _device_copy()(value)  # The job may donate or delete the original before it is fetched.
+            # The job may donate or delete the original before it is fetched.
+            copy = _device_copy()(value) if value.is_fully_addressable else _copy_own_replica(value)
         except ValueError:  # It is on other devices than the current mesh.
             return to_host(name, value)
         if not isinstance(copy, jax.core.Tracer):
             copy.copy_to_host_async()
             return copy
     return to_host(name, value)
+
+
+def _copy_own_replica(array: Any) -> Any:
+    """Copying the whole array would be a program for all processes, and in the others it may be ready already."""
+    with internals.without_mesh():
+        return _device_copy()(array.addressable_data(0))
 
 
 @functools.cache

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 from launcher.errors import UsageError
+from launcher.storage.files.primary_process import is_in_group
+from launcher.storage.gathering import gather, is_split
 from launcher.storage.metrics.columns import has_huge_integers
 from launcher.storage.pytrees.nodes import split
 from launcher.storage.results.leaves import ENCODES, TEXT, Leaf, NoDatasetForm, is_array, pack, to_leaf
@@ -15,7 +17,11 @@ from launcher.storage.results.write import leaves
 
 
 def flatten(values: Mapping[Any, Any], skip: Callable[[str], bool] | None = None) -> dict[str, Any]:
-    """The leaves of `values` by '/'-joined name, without None. A list of numbers or arrays is one leaf."""
+    """The leaves of `values` by '/'-joined name, without None. A list of numbers or arrays is one leaf.
+
+    Arrays that are sharded across processes are gathered here, in the caller's thread, where all processes agree
+    on the order of collectives.
+    """
     row: dict[str, Any] = {}
 
     def visit(prefix: str, items: Any) -> None:
@@ -31,7 +37,16 @@ def flatten(values: Mapping[Any, Any], skip: Callable[[str], bool] | None = None
                 row[name] = value
 
     visit("", values.items())
+    if is_in_group():
+        for name in sorted(row):  # A dict that was built from a set has another order in each process.
+            row[name] = _gathered(name, row[name])
     return row
+
+
+def _gathered(name: str, value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(_gathered(name, item) for item in value)
+    return gather(repr(name), value) if is_split(value) else value
 
 
 @functools.lru_cache(maxsize=4096, typed=True)

@@ -12,7 +12,7 @@ import os
 import struct
 import sys
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable
 from typing import Any
 
 import h5py
@@ -22,6 +22,7 @@ from launcher.errors import UsageError
 from launcher.storage.files.atomic import atomic_write, sync_directory
 from launcher.storage.files.hdf5 import BadFile, raising_bad_file
 from launcher.storage.files.paths import Location, as_path
+from launcher.storage.gathering import Gathered, is_split
 from launcher.storage.pytrees import nodes
 from launcher.storage.pytrees.nodes import Array, Branch, CodePlaceholder, Constant, Node, child_path
 
@@ -30,32 +31,46 @@ MARK = "launcher_pytree_format"
 _EARLY_WRITEBACK_BYTES = 1 << 20
 
 
-def write_trees(path: Location, trees: Mapping[str, Any]) -> None:
-    """Saves the trees in one file, atomically. At most one array is copied at a time."""
-    with atomic_write(path) as temporary, h5py.File(temporary, "w", libver="v108", locking=False) as file:
-        encoder = _Encoder(file)
-        structure = {name: encoder.encode(tree, name) for name, tree in trees.items()}
-        # Escaping to ASCII would join two lone surrogates into one character.
-        text = json.dumps(structure, ensure_ascii=False).encode("utf-8", "surrogatepass")
-        file["structure"] = np.frombuffer(text, np.uint8)
-        file.attrs.update({MARK: FORMAT, "crc32": zlib.crc32(text)})
-    sync_directory(as_path(path).parent)
+class Encoder:
+    """The content of one file. Trees are checked as they are added, and no array is copied before `write`."""
 
-
-class _Encoder:
-    def __init__(self, file: h5py.File) -> None:
-        self._descriptor = file.id.get_vfd_handle()
-        self._arrays = file.create_group("arrays")
-        self._count = 0
+    def __init__(self, **trees: Any) -> None:
+        self.split: list[tuple[str, Any]] = []
+        """The arrays that are sharded across processes, which `write` must be given."""
+        self._split_entries: list[dict[str, Any]] = []
+        self._local: list[tuple[dict[str, Any], Callable[[], np.ndarray]]] = []
         self._open_containers: set[int] = set()
+        self._structure: dict[str, Any] = {}
+        self.add(**trees)
 
-    def encode(self, value: Any, path: str, in_model: bool = False) -> dict[str, Any]:
+    def add(self, **trees: Any) -> None:
+        self._structure.update({name: self._encode(tree, name) for name, tree in trees.items()})
+
+    def write(self, path: Location, gathered: Gathered) -> None:
+        """Saves the trees atomically. At most one array is copied at a time."""
+        with atomic_write(path) as temporary, h5py.File(temporary, "w", libver="v108", locking=False) as file:
+            store = _ArrayWriter(file).store
+            for index, data in gathered:
+                self._split_entries[index].update(store(data))
+                del data  # Before the next one is gathered.
+            for entry, fetch in self._local:
+                entry.update(store(fetch()))
+            # Escaping to ASCII would join two lone surrogates into one character.
+            text = json.dumps(self._structure, ensure_ascii=False).encode("utf-8", "surrogatepass")
+            file["structure"] = np.frombuffer(text, np.uint8)
+            file.attrs.update({MARK: FORMAT, "crc32": zlib.crc32(text)})
+        sync_directory(as_path(path).parent)
+
+    def _encode(self, value: Any, path: str, in_model: bool = False) -> dict[str, Any]:
         jax = sys.modules.get("jax")
         if jax is not None and isinstance(value, jax.Array | jax.core.Tracer):
             return self._jax_array(value, path)
         if isinstance(value, np.ndarray | np.generic) and not hasattr(value, "mask"):
-            kind = "numpy" if isinstance(value, np.ndarray) else "scalar"
-            return {"array": kind, **self._store(np.asarray(value), path)}
+            data = np.asarray(value)
+            _check_dtype(data.dtype, path)
+            entry = {"array": "numpy" if isinstance(value, np.ndarray) else "scalar"}
+            self._local.append((entry, lambda: data))
+            return entry
         if constant := _encode_constant(value):
             return constant
         if parts := nodes.split(value):
@@ -74,9 +89,9 @@ class _Encoder:
         in_model = in_model or branch.kind == "custom"
         encoded: dict[str, Any] = {"branch": branch.kind, "name": branch.name}
         if branch.kind not in ("list", "tuple"):
-            encoded["keys"] = [self.encode(key, f"a key of {path}") for key in branch.keys]
+            encoded["keys"] = [self._encode(key, f"a key of {path}") for key in branch.keys]
         encoded["children"] = [
-            self.encode(child, child_path(path, branch, key), in_model)
+            self._encode(child, child_path(path, branch, key), in_model)
             for key, child in zip(branch.keys, branch.children, strict=True)
         ]
         self._open_containers.remove(id(value))
@@ -89,21 +104,35 @@ class _Encoder:
             raise UsageError(f"Cannot save {path}, which is being traced. Save outside jit, vmap and grad.")
         if array.is_deleted():
             raise UsageError(f"Cannot save {path}, which was deleted or donated. Save the newer state.")
-        if not (array.is_fully_addressable or array.is_fully_replicated):
-            raise UsageError(
-                f"Cannot save {path}, parts of which are in other processes. Gather it first with "
-                "jax.experimental.multihost_utils.process_allgather."
-            )
+        entry: dict[str, Any]
         if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
-            data = np.asarray(jax.device_get(jax.random.key_data(array)))
-            impl = str(jax.random.key_impl(array))
-            return {"array": "key", "impl": impl, "key_shape": array.shape, **self._store(data, path)}
-        return {"array": "jax", "weak": array.weak_type, **self._store(_fetch(array), path)}
+            entry = {"array": "key", "impl": str(jax.random.key_impl(array)), "key_shape": array.shape}
+            array = jax.random.key_data(array)
+        else:
+            _check_dtype(array.dtype, path)
+            entry = {"array": "jax", "weak": array.weak_type}
+        if is_split(array):
+            self.split.append((path, array))
+            self._split_entries.append(entry)
+        else:
+            self._local.append((entry, functools.partial(_fetch, array)))
+        return entry
 
-    def _store(self, data: np.ndarray, path: str) -> dict[str, Any]:
-        if data.dtype.hasobject or _decode_dtype(dtype := _encode_dtype(data.dtype)) != data.dtype:
-            raise UsageError(f"Cannot save {path}, an array of {data.dtype}. Convert it with tolist().")
-        entry = {"dtype": dtype, "shape": data.shape}
+
+def _check_dtype(dtype: np.dtype, path: str) -> None:
+    if dtype.hasobject or _decode_dtype(_encode_dtype(dtype)) != dtype:
+        raise UsageError(f"Cannot save {path}, an array of {dtype}. Convert it with tolist().")
+
+
+class _ArrayWriter:
+    def __init__(self, file: h5py.File) -> None:
+        self._descriptor = file.id.get_vfd_handle()
+        self._arrays = file.create_group("arrays")
+        self._count = 0
+
+    def store(self, data: np.ndarray) -> dict[str, Any]:
+        """Writes a dataset, and returns what the structure says of it."""
+        entry = {"dtype": _encode_dtype(data.dtype), "shape": data.shape}
         if not data.nbytes:
             return entry
         data = np.asarray(data, order="C")

@@ -174,7 +174,11 @@ def build_array(node: Array, sharding: Any = None) -> Any:
 
     import jax
 
+    # For devices of other processes, device_put would send all the data to each of them, to compare it.
+    is_global = sharding is not None and not sharding.is_fully_addressable
     if node.kind == "key":
+        if is_global:
+            return jax.random.wrap_key_data(_from_own_shards(data, sharding), impl=node.dtype)
         key = jax.random.wrap_key_data(jax.numpy.asarray(data), impl=node.dtype)
         return key if sharding is None else jax.device_put(key, sharding)
     if jax.dtypes.canonicalize_dtype(data.dtype) != data.dtype:
@@ -184,10 +188,17 @@ def build_array(node: Array, sharding: Any = None) -> Any:
             stacklevel=2,
         )
         return data
-    array = jax.device_put(data, sharding)
+    array = _from_own_shards(data, sharding) if is_global else jax.device_put(data, sharding)
     if not node.weak:
         return array
     # A weak type promotes differently, so a resumed job would compute other numbers without it.
     from jax.extend.core.primitives import convert_element_type_p
 
     return convert_element_type_p.bind(array, new_dtype=array.dtype, weak_type=True, sharding=None)
+
+
+def _from_own_shards(data: np.ndarray, sharding: Any) -> Any:
+    import jax
+
+    # Copies, since a CPU device would use a view in place, and keep all of `data` alive.
+    return jax.make_array_from_callback(data.shape, sharding, lambda index: np.array(data[index]))

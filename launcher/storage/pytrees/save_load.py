@@ -1,9 +1,11 @@
 """`save_pytree` and `load_pytree`, which round-trip a pytree exactly, without pickle."""
 
+import functools
 from typing import Any
 
 from launcher.storage.files.hdf5 import open_h5, raising_bad_file
 from launcher.storage.files.paths import Location, as_path
+from launcher.storage.gathering import with_gathered
 from launcher.storage.pytrees import encoding, other_formats
 from launcher.storage.pytrees.nodes import build
 from launcher.storage.pytrees.templates import fill
@@ -13,8 +15,10 @@ def save_pytree(path: Location, tree: Any) -> None:
     """Saves `tree` as one HDF5 file, which replaces `path` atomically.
 
     Containers, their order and keys, None, Python scalars, strings, dtypes and typed keys are all kept.
+    If an array is sharded across processes, every process must make the call, and process 0 writes.
     """
-    encoding.write_trees(path, {"tree": tree})
+    encoder = encoding.Encoder(tree=tree)
+    with_gathered(encoder.split, functools.partial(encoder.write, path))
 
 
 def load_pytree(path: Location, like: Any = None, *, allow_pickle: bool = False) -> Any:

@@ -148,9 +148,20 @@ def _from_jax(jax: Any, value: Any) -> Leaf:
     if value.is_deleted():
         raise NoDatasetForm("the array was deleted, or donated to a jitted function")
     if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
-        data = np.asarray(jax.random.key_data(value))
-        return Leaf(data, data.dtype, {"key_impl": str(jax.random.key_impl(value))})
+        return _from_key(jax, value, np.asarray(jax.random.key_data(value)))
     return _from_array(np.asarray(value))
+
+
+def from_gathered(array: Any, data: np.ndarray) -> Leaf:
+    """The leaf of an array that is sharded across processes, given its gathered `data`."""
+    import jax
+
+    is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+    return _from_key(jax, array, data) if is_key else _from_array(data)
+
+
+def _from_key(jax: Any, key: Any, data: np.ndarray) -> Leaf:
+    return Leaf(data, data.dtype, {"key_impl": str(jax.random.key_impl(key))})
 
 
 def _from_torch(torch: Any, value: Any) -> Leaf:

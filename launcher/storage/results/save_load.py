@@ -1,6 +1,7 @@
 """Saves and loads results as one HDF5 dataset per leaf. Values stay exact, but container types are lost."""
 
 import dataclasses
+import functools
 import itertools
 import os
 from collections.abc import Iterator, Mapping
@@ -12,9 +13,11 @@ import numpy as np
 from launcher.errors import UsageError
 from launcher.storage.files.hdf5 import BadFile, open_h5, raising_bad_file
 from launcher.storage.files.paths import Location, as_path
+from launcher.storage.files.primary_process import is_in_group
+from launcher.storage.gathering import Gathered, NamedArrays, check_same_arrays, is_split, with_gathered
 from launcher.storage.pytrees import encoding
 from launcher.storage.results.compression import check_compaction
-from launcher.storage.results.leaves import ENCODES, Leaf
+from launcher.storage.results.leaves import ENCODES, Leaf, from_gathered
 from launcher.storage.results.read import read_group
 from launcher.storage.results.tree import Tree, to_tree
 from launcher.storage.results.write import FORMAT, FORMAT_ATTR, leaves, write_tree
@@ -33,6 +36,12 @@ class Saved:
     skipped: dict[str, str]  # Why each of these could not be stored.
 
 
+@dataclasses.dataclass(frozen=True)
+class _Result:
+    tree: Tree
+    skipped: dict[str, str]
+
+
 def save_h5py(
     path: Location,
     value: Any,
@@ -42,6 +51,8 @@ def save_h5py(
     keep_bits: int | None = None,
 ) -> None:
     """Saves `value` atomically, as one dataset per leaf. Containers become groups and None is dropped.
+
+    If an array is sharded across processes, every process must make the call, and process 0 writes.
 
     Args:
         path: A local path, or an s3:// or gs:// URL. Missing folders are created.
@@ -65,7 +76,40 @@ def save_h5py(
     tree, skipped = to_tree(value, pack_lists=pack_lists)
     if skipped:
         refuse(skipped)
-    write_tree(target, tree, {}, compression, keep_bits, lambda name, reason: refuse({name: reason}))
+    split = _split_arrays(tree)
+
+    def write(gathered: Gathered) -> None:
+        _fill_in(tree, split, gathered)
+        write_tree(target, tree, {}, compression, keep_bits, lambda name, reason: refuse({name: reason}))
+
+    with_gathered(split, write)
+
+
+def gather_result(result: Any) -> object:
+    """Brings a job's return value to process 0, which can then give it to `save_results` by itself.
+
+    Every process of a group must call this. It raises in all of them if an array cannot be gathered.
+    """
+    tree, skipped = to_tree(result, pack_lists=True)
+    split = _split_arrays(tree)
+    if is_in_group():  # Also without split arrays, since a job may return them in process 0 only.
+        check_same_arrays(split)
+    with_gathered(split, functools.partial(_fill_in, tree, split))
+    return _Result(tree, skipped)
+
+
+def _split_arrays(tree: Tree) -> NamedArrays:
+    return [(name, leaf.array) for name, leaf in leaves(tree) if is_split(leaf.array)]
+
+
+def _fill_in(tree: Tree, split: NamedArrays, gathered: Gathered) -> None:
+    for index, data in gathered:
+        path, array = split[index]
+        *parents, name = path.split("/")
+        group: Any = tree
+        for parent in parents:
+            group = group[parent]
+        group[name] = from_gathered(array, data)
 
 
 def save_results(
@@ -76,9 +120,18 @@ def save_results(
     compression: str | None = None,
     keep_bits: int | None = None,
 ) -> Saved:
-    """Saves a job's return value, skipping what cannot be stored. Packs lists, and puts `attrs` on the root."""
+    """Saves a job's return value, skipping what cannot be stored. Packs lists, and puts `attrs` on the root.
+
+    This never communicates. In a group of processes, `value` is what `gather_result` returned in process 0.
+    """
     check_compaction(compression, keep_bits)
-    tree, skipped = to_tree(value, pack_lists=True)
+    result = value if isinstance(value, _Result) else _Result(*to_tree(value, pack_lists=True))
+    tree, skipped = result.tree, result.skipped
+    if split := _split_arrays(tree):
+        raise UsageError(
+            f"Cannot save {split[0][0]}, parts of which are in other processes. "
+            "Have every process call gather_result, and save what it returns in process 0."
+        )
     write_tree(as_path(path), tree, attrs, compression, keep_bits, refused=skipped.__setitem__)
     metrics = dict(itertools.islice(_scalars(tree), _MAX_METRICS))
     return Saved(metrics, [name for name, leaf in leaves(tree) if not _is_finite(leaf)], skipped)

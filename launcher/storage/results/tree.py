@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from launcher.storage.gathering import is_split
 from launcher.storage.pytrees.nodes import key_name
 from launcher.storage.results.leaves import Leaf, NoDatasetForm, enum_value, is_array, is_clean, pack, to_leaf
 
@@ -35,7 +36,10 @@ _Child = tuple[Any, Any, _Role]
 
 
 def to_tree(value: Any, *, pack_lists: bool) -> tuple[Tree, dict[str, str]]:
-    """Returns the storable part of `value`, and the reason for each path that was left out."""
+    """Returns the storable part of `value`, and the reason for each path that was left out.
+
+    The leaf of an array that is sharded across processes holds that array itself, still to be gathered.
+    """
     walk = _Walk(pack_lists)
     walk.visit(value, (), _Role.DATA)
     return walk.tree, walk.skipped
@@ -63,7 +67,7 @@ class _Walk:
             return self._place(path, packed)
         children = _children(value)
         if children is None:
-            return self._place(path, to_leaf(value))
+            return self._place(path, Leaf(value, value.dtype) if is_split(value) else to_leaf(value))
         if id(value) in self._ancestors:
             raise NoDatasetForm("it contains itself")
         if max(len(self._ancestors), len(path)) >= _MAX_DEPTH:
