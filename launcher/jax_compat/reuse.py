@@ -5,6 +5,7 @@ of each kind, and hands that to JAX in place of the later ones.
 """
 
 import inspect
+import sys
 import threading
 import weakref
 from collections import OrderedDict
@@ -22,6 +23,7 @@ from launcher.jax_compat.lifting import CannotLift, Lifted, lift
 from launcher.jax_compat.subprograms import with_more_inputs
 
 _MOST_PROGRAMS = 1024
+_LISTINGS = ("live_arrays", "live_buffers")
 _PARAMETERS = {
     "args",
     "jaxpr",
@@ -47,6 +49,16 @@ def _own_copy(value: Any) -> Any:
     return internals.hidden(jax.device_put(np.array(value)))
 
 
+def _without_constants(listing: Callable[[Any], list[Any]]) -> Callable[[Any], list[Any]]:
+    """Some jobs free memory by deleting all that a backend lists. The launcher's own count still needs all of it."""
+
+    def method(backend: Any) -> list[Any]:
+        arrays = listing(backend)
+        return arrays if sys._getframe(1).f_globals is vars(internals) else internals.visible(arrays)
+
+    return method
+
+
 class Reuse:
     """Stands in for the function through which JAX compiles and makes a program's first call."""
 
@@ -58,7 +70,8 @@ class Reuse:
             raise UnsupportedJax(
                 f"JAX {jax.__version__} calls its programs in a way that launcher does not know."
             )
-        self._live_arrays = jax.live_arrays
+        self._backend = private("lib.xla_client.Client")
+        self._listings = {name: found for name, found in vars(self._backend).items() if name in _LISTINGS}
         self._first_of_kind: OrderedDict[Hashable, Any] = OrderedDict()
         self._lifted: weakref.WeakKeyDictionary[Any, Lifted | None] = weakref.WeakKeyDictionary()
         self._lock = threading.Lock()
@@ -67,11 +80,13 @@ class Reuse:
 
     def install(self) -> None:
         self._pjit._pjit_call_impl_python = self._call
-        # Some jobs free memory by deleting all that this lists.
-        jax.live_arrays = lambda *args, **options: internals.visible(self._live_arrays(*args, **options))
+        for name, listing in self._listings.items():
+            setattr(self._backend, name, _without_constants(listing))
 
     def remove(self) -> None:
-        self._pjit._pjit_call_impl_python, jax.live_arrays = self._ordinary, self._live_arrays
+        self._pjit._pjit_call_impl_python = self._ordinary
+        for name, listing in self._listings.items():
+            setattr(self._backend, name, listing)
 
     def _shared(self, program: Any) -> Any:
         if (key := fingerprint(program)) is None:

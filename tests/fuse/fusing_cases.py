@@ -1,10 +1,12 @@
 """The job of test_fusing.py. Its parameter `case` names the function below that a trial runs."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
 import logging
 import math
+import numbers
 import random
 import time
 
@@ -66,6 +68,14 @@ def asks_isinstance(x, **_):
     return jnp.sin(x) if isinstance(x, float) else jnp.cos(x)
 
 
+def asks_for_a_number(x, **_):
+    return jnp.sin(x) if isinstance(x, numbers.Real) else jnp.cos(x)
+
+
+def asks_the_type(x, **_):
+    return jnp.sin(x) if type(x) is float else jnp.cos(x)
+
+
 def reads_the_clock(x, **_):
     return {"time": time.time(), "y": jnp.sin(x)}
 
@@ -79,6 +89,37 @@ def swallows_errors(x, **_):
         return {"result": float(jnp.sin(x))}
     except Exception:
         return {"result": 0.0}
+
+
+def swallows_what_the_ends_do_not_show(x, **_):
+    y = jnp.sin(x)
+    with contextlib.suppress(Exception):
+        if jnp.equal(x, 0.5):
+            y = -y
+    return y
+
+
+def looks_up_a_number(x, **_):
+    try:
+        return {0.5: 2.0}[x] * jnp.sin(x)
+    except (KeyError, TypeError):
+        return jnp.sin(x)
+
+
+def looks_for_nans(x, **_):
+    with jax.debug_nans(True):
+        return jnp.sqrt(jnp.where(jnp.equal(x, 0.5), -1.0, 1.0)) > 0
+
+
+OPEN_FILE = open("lines.txt", "a", buffering=1)  # noqa: SIM115
+
+
+def writes_to_an_open_file(x, **_):
+    print(jnp.cos(x), file=OPEN_FILE)
+
+
+def prints_in_a_function_traced_before(x, **_):
+    jax.jit(jax.debug.print, static_argnums=0)("{}", jnp.ones(2) * x)
 
 
 @dataclasses.dataclass

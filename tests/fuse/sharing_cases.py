@@ -168,6 +168,15 @@ def frees_all_arrays(x, **_):
     return step(jnp.ones(2))
 
 
+def frees_what_the_backend_lists(x, **_):
+    step, backend = jax.jit(lambda y: y * x + 4), jax.devices()[0].client
+    for listing in (backend.live_arrays, backend.live_buffers):
+        repeated(step, jnp.ones(2)).block_until_ready()
+        for array in listing():
+            array.delete()
+    return step(jnp.ones(2))
+
+
 def in_64_bits(x, n, **_):
     with jax.enable_x64(True):
         return repeated(jax.jit(lambda y: y * (x + 1e-12) + (n + 2**40)), jnp.ones(2))

@@ -40,9 +40,16 @@ WHOLE = {
 }
 # For each case that cannot be one program: part of the reason, and part of the line that it names.
 NOT_WHOLE = {
-    "asks_isinstance": ("'value' has other values", None),
+    "asks_isinstance": ("swept number outside JAX", "isinstance(x, float)"),
+    "asks_for_a_number": ("swept number outside JAX", "numbers.Real"),
+    "asks_the_type": ("'value' has other values", None),
     "reads_the_clock": ("'time' has other values", None),
-    "swallows_errors": ("'result' has other values", None),
+    "swallows_errors": ("needs real values", "float(jnp.sin(x))"),
+    "swallows_what_the_ends_do_not_show": ("needs real values", "if jnp.equal(x, 0.5)"),
+    "looks_up_a_number": ("swept number outside JAX", "{0.5: 2.0}[x]"),
+    "looks_for_nans": ("look for NaNs", "return jnp.sqrt("),
+    "writes_to_an_open_file": ("needs real values", "file=OPEN_FILE"),
+    "prints_in_a_function_traced_before": ("from compiled code", "jax.jit(jax.debug.print"),
     "chaotic_and_unseeded": ("has other values", None),
     "returns_a_model": ("cannot be copied", None),
     "python_numbers": ("swept number outside JAX", '"rest": 1 - x'),
@@ -135,6 +142,8 @@ def test_a_cache_that_a_failed_trace_has_filled_reaches_no_trial(fused, ordinary
 def test_tracing_writes_nothing_to_the_jobs_files(cases_project, fused, ordinary):
     written = np.loadtxt(cases_project.path / "wrote.txt")
     np.testing.assert_allclose(sorted(written), np.sin(sorted(XS * 2)), rtol=1e-6)
+    lines = np.loadtxt(cases_project.path / "lines.txt")
+    np.testing.assert_allclose(sorted(lines), sorted(np.cos(XS * 2)), rtol=1e-6)
 
 
 @pytest.mark.parametrize("case", ["floats_and_seeds", "nested", "inside_containers"])

@@ -33,6 +33,7 @@ SHARED = [
     "ints_and_keys",
     "callbacks",
     "frees_all_arrays",
+    "frees_what_the_backend_lists",
 ]
 UNSHARED = ["mutable_array", "mistaken"]
 TWO_DEVICES = {"XLA_FLAGS": "--xla_force_host_platform_device_count=2"}
@@ -131,11 +132,12 @@ def scale(x=3.3):
 
 
 def test_a_fused_run_in_the_program_leaves_later_runs_ordinary(project):
-    before = dict(jax.config.values), jax.live_arrays
+    backend = type(jax.devices()[0].client)
+    before = dict(jax.config.values), backend.live_arrays
     ordinary = launcher.run(scale, output_dir="before").results["y"]
     assert not np.array_equal(launcher.run(scale, fuse=True).results["y"], ordinary)
     np.testing.assert_array_equal(launcher.run(scale, output_dir="after").results["y"], ordinary)
-    assert (dict(jax.config.values), jax.live_arrays) == before
+    assert (dict(jax.config.values), backend.live_arrays) == before
 
 
 def test_later_calls_take_jaxs_fast_path(monkeypatch):
