@@ -27,6 +27,8 @@ from launcher.job import cached
 from launcher.job.code.provenance import device_variables, is_device_variable
 from launcher.job.code.user_code import Unloaded, UserCode, library_patch
 from launcher.job.loaded_job import Session, load_session
+from launcher.job.process import cpu_fallback
+from launcher.job.process.accelerators import visible_gpus
 from launcher.job.process.patching import replaced
 from launcher.job.process.state import ABSENT, Changes, forget_unheld_loggers
 from launcher.runs.spec import Setup
@@ -109,6 +111,7 @@ class Reloader:
         self._threads: set[threading.Thread] = set()
         self._held_loggers: set[str] = set()
         self._has_unloaded = False
+        self._was_given_gpu = bool(visible_gpus().names)
         self._refusal: NeedsNewProcess | None = None
         self.import_seconds = 0.0
         """The time spent on imports of the job, the first aside."""
@@ -262,6 +265,7 @@ class Reloader:
                 stack.enter_context(replaced(os, "putenv", change_variable))
                 stack.enter_context(replaced(os, "unsetenv", change_variable))
                 stack.enter_context(watching_reads(self._on_read))
+                stack.enter_context(cpu_fallback.refused(was_given_gpu=self._was_given_gpu))
                 if jax:
                     stack.enter_context(replaced(jax.config, "update", change_setting))
                 yield
@@ -273,6 +277,8 @@ class Reloader:
                 raise
         finally:
             self._in_job, self.is_warm = False, True
+            if cause := cpu_fallback.cause(was_given_gpu=self._was_given_gpu):
+                self._retire(cause)  # JAX tries only once in a process, and the next try may work.
         if self._refusal:  # The job caught it, or it was raised in a thread.
             raise self._refusal
 

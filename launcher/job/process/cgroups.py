@@ -1,4 +1,4 @@
-"""The cores and memory that this process may use. Containers and Slurm limit them, and the machine's totals hide that."""
+"""The cores and memory that this process may use. A container or a Slurm job has less than its machine."""
 
 import contextlib
 import math
