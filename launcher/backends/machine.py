@@ -1,15 +1,17 @@
 """Shares this machine's cores and devices among workers, without importing JAX to ask."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from launcher.errors import UsageError
+from launcher.jax_compat import platforms
 from launcher.job.process import cgroups
 from launcher.job.process.accelerators import Gpus, tpu_chips, visible_gpus
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 _MEMORY_PER_PROCESS = 2**30
+_PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,7 @@ def _with_gpus(share: MachineShare, gpus: Gpus, units: range, *, is_shared: bool
             f"no other. Give one for each process, or list only whole GPUs in {gpus.variable}."
         )
     # The first process would otherwise take most of a shared GPU's memory.
-    defaults = _unless_set({"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} if is_shared else {})
+    defaults = _unless_set({_PREALLOCATE: "false"} if is_shared else {})
     environment = {**share.environment, **defaults, gpus.variable: ",".join(names)}
     return MachineShare(environment, kind="GPU", units=tuple(units))
 
@@ -84,7 +86,7 @@ def shares(
 ) -> list[MachineShare]:
     """Shares for `workers` workers, or for as many as suit the machine, but for no more than `most`.
 
-    Each worker has `processes` consecutive shares. `gpus_per_trial` is a number, "all", or None for one for each process.
+    Each worker has `processes` consecutive shares. Without `gpus_per_trial`, each process gets one GPU.
     """
     can_pin = hasattr(os, "sched_getaffinity")
     cores = sorted(os.sched_getaffinity(0)) if can_pin else list(range(os.cpu_count() or 1))
@@ -130,3 +132,18 @@ def describe(shares: Sequence[MachineShare], processes: int = 1) -> str:
     group = f"{processes} processes and " if processes > 1 else ""
     amount = f"{fewest} or " * (fewest < most) + _counted(most, kind)
     return f"{workers}, {'each ' * (len(trials) > 1)}with {group}{amount}."
+
+
+def warn_if_held(warn: Callable[[str], None]) -> None:
+    """For a caller, such as a notebook, that has used the devices which its workers need."""
+    held = platforms.started()
+    # Workers inherit JAX_PLATFORMS, and not this setting.
+    remedy = "Restart it, and call jax.config.update('jax_platforms', 'cpu') before it uses JAX"
+    if "tpu" in held and tpu_chips():
+        warn(f"This process holds the TPU, so the workers cannot use it. {remedy}. Or use launcher.run.")
+    preallocates = os.environ.get(_PREALLOCATE, "").lower() not in ("false", "0")
+    if held & {"cuda", "rocm"} and preallocates and visible_gpus().names:
+        warn(
+            "This process holds the GPU, with 75% of its memory by default, so the workers may run out. "
+            f"{remedy}. Or start it with {_PREALLOCATE}=false."
+        )

@@ -1,6 +1,7 @@
 """Gives a worker what the program that called `launcher.sweep` had set up, as `launcher.run` would find it."""
 
 import inspect
+import pickle
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +9,8 @@ from typing import Any
 from absl import flags
 
 from launcher.config.hparams import Warn
+from launcher.jax_compat import internals
+from launcher.job.code.pickling import dumps
 from launcher.job.code.user_files import code_names
 from launcher.runs.spec import Caller
 
@@ -54,6 +57,7 @@ def describe_caller(job: Callable[..., Any] | str) -> Caller:
             if flag.value != flag.default and (flag.boolean or flag.serializer)
         },
         numbers=_numbers(job) if callable(job) else {},
+        mesh=None if (mesh := internals.mesh()) is None else dumps(mesh),
     )
 
 
@@ -65,6 +69,14 @@ def adopt_settings(caller: Caller) -> None:
         for name, value in caller.jax.items():
             if jax.config.values[name] != value:
                 jax.config.update(name, value)
+
+
+def adopt_mesh(caller: Caller) -> None:
+    """After the job is imported, since its module may configure the devices, or set a mesh that suits the worker."""
+    if caller.mesh and internals.mesh() is None:
+        import jax
+
+        jax.sharding.set_mesh(pickle.loads(caller.mesh))
 
 
 def adopt_flags(caller: Caller, function: Callable[..., Any], warn: Warn) -> None:

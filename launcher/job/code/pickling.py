@@ -16,7 +16,7 @@ import gin
 
 from launcher.config import registry
 from launcher.errors import UsageError
-from launcher.job.code import old_pickles
+from launcher.job.code import device_pickling, old_pickles
 from launcher.job.code.locate import imports_safely, job_of, lookup
 from launcher.job.code.user_files import CACHE_TYPE, is_user_file, module_file
 from launcher.runs.spec import Job
@@ -58,10 +58,10 @@ class _Pickler(cloudpickle.Pickler):
         if inspect.isfunction(value) and (inner := registry.undecorated(value)) and not _is_importable(value):
             entry = registry.registration(inner)
             return (_decorated, (inner, entry.name, _options(entry))) if entry else (_same, (inner,))
-        return super().reducer_override(value)
+        return device_pickling.reduced(value) or super().reducer_override(value)
 
 
-def _dumps(value: Any) -> bytes:
+def dumps(value: Any) -> bytes:
     buffer = io.BytesIO()
     _Pickler(buffer).dump(value)
     return buffer.getvalue()
@@ -77,7 +77,7 @@ def portable(function: Callable[..., Any]) -> Job:
     registrations = []
     for entry in entries:
         try:
-            _dumps(entry.wrapped)
+            dumps(entry.wrapped)
         except Exception:  # The job may not need this configurable. If it does, binding it gives an error.
             continue
         registrations.append((entry.wrapped, entry.name, _options(entry), entry.wrapped is entry.wrapper))
@@ -86,7 +86,7 @@ def portable(function: Callable[..., Any]) -> Job:
     imported = (name for name in modules if name != "__main__")
     own = [name for name in imported if is_user_file(module_file(sys.modules.get(name)) or "<frozen")]
     try:
-        payload = _dumps((function, registrations, registry.constants()))
+        payload = dumps((function, registrations, registry.constants()))
     except Exception as error:
         raise UsageError(
             f"{job.attribute} cannot be sent to the workers: {error}.\n"
