@@ -9,6 +9,7 @@ from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
 
 from launcher.backends.local import LocalBackend, local_workers
+from launcher.backends.machine import warn_if_held
 from launcher.driver.arguments import Hparams, Locations, setup_from
 from launcher.errors import say, warn
 from launcher.job.process import signals
@@ -82,6 +83,8 @@ def run_sweep(setup: Setup, points: Points, options: SweepOptions, search: Searc
     with signals.interruptible(), contextlib.ExitStack() as stack:
         if cluster := _cluster(setup.output_dir, options, search):
             stack.callback(_close, cluster)
+        elif not options.dry_run:
+            warn_if_held(warn)
         # A sweep on a cluster has one local worker too, which only checks its points.
         local = LocalBackend(local_workers(setup, options, 1 if cluster else most), warn_once)
         stack.callback(_close, local)

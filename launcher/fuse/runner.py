@@ -144,9 +144,10 @@ class _Group:
         runner.note_trace()
         with runner.job.running():
             trace = trace_job(session, plan.configuration, self._slots)
-        program = Program(trace, len(self._open))
-        runner.send(_PREPARING)
-        program.compile()
+            # Inside, since this may be what starts JAX's backend, and that must not fall back to the CPU.
+            program = Program(trace, len(self._open))
+            runner.send(_PREPARING)
+            program.compile()
         return trace, program
 
     def _run_all(self, trace: "Trace", program: "Program") -> list[int]:

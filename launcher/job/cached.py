@@ -21,7 +21,6 @@ from typing import Any, ParamSpec, TypeVar
 
 import cloudpickle
 import numpy as np
-import psutil
 
 from launcher.config import registry
 from launcher.config.active import watching_reads
@@ -30,12 +29,13 @@ from launcher.job.code.locate import captured_values, lookup
 from launcher.job.code.provenance import NUMERIC_SETTINGS
 from launcher.job.code.user_files import describe_code, is_user_file
 from launcher.job.current import watching_use
+from launcher.job.process import cgroups
 from launcher.seeds import generator_states
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-MOST_BYTES = psutil.virtual_memory().total // 2
+MOST_BYTES = cgroups.memory()[0] // 2
 MOST_UNUSED_BYTES = 2**29
 """Of values that the latest run did not use."""
 

@@ -10,7 +10,7 @@ from launcher.jax_compat import sharing
 from launcher.job.attempt import Attempt
 from launcher.job.code import tracebacks
 from launcher.job.current import RunContext, running
-from launcher.job.process import compile_clock, signals
+from launcher.job.process import compile_clock, cpu_fallback, signals
 from launcher.job.process.buffers import job_buffers
 from launcher.job.process.output import captured
 from launcher.job.process.pending_work import BackgroundWork
@@ -111,7 +111,7 @@ def execute(
     attempt: Attempt,
     *,
     echo: bool,
-    guard: Guard = contextlib.nullcontext,
+    guard: Guard = cpu_fallback.refused,
     on_wait: Callable[[str], None] = lambda text: None,
     on_failure: Callable[[BaseException], None] = lambda error: None,
     on_result: Callable[[Any], None] = lambda result: None,

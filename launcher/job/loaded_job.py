@@ -155,6 +155,7 @@ def load_session(
     on_import()
     if True in traced:  # The import has traced a function with no bindings, and the job must trace it again.
         sys.modules["jax"].clear_caches()
+    caller_settings.adopt_mesh(setup.caller)
     caller_settings.adopt_flags(setup.caller, function, warn)
     name = re.sub(r"\W", "", job.attribute.partition("#")[0].rpartition(".")[2])
     selector, configured = registry.register(function, name, job.module)

@@ -52,6 +52,8 @@ class Caller:
     flags: Mapping[str, str] = field(default_factory=dict)
     numbers: Mapping[str, str] = field(default_factory=dict)
     """The numeric globals that the job names."""
+    mesh: bytes | None = field(default=None, repr=False)
+    """What `jax.set_mesh` has set, pickled."""
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ import numpy.random  # noqa: F401 (saving its state around an import must not st
 from launcher.jax_compat import sharing
 from launcher.job.code.launch_copy import LaunchCopy
 from launcher.job.code.user_files import is_user_file, module_file, place
-from launcher.job.process import compile_clock, state
+from launcher.job.process import compile_clock, cpu_fallback, state
 from launcher.job.process.patching import replaced
 from launcher.job.process.state import Changes
 from launcher.runs.code import SESSION, Code
@@ -126,6 +126,7 @@ class UserCode:
                 if loader.name == "jax":
                     compile_clock.listen()
                     sharing.on_jax_import()
+                    cpu_fallback.on_jax_import()
 
         with (
             replaced(SourceFileLoader, "get_code", own_code),
