@@ -12,7 +12,7 @@ from launcher.job.code import tracebacks
 from launcher.job.code.user_files import is_user_file
 from launcher.job.current import RunContext, running
 from launcher.job.group.shared_attempt import SharedAttempt
-from launcher.job.process import compile_clock, signals
+from launcher.job.process import compile_clock, cpu_fallback, signals
 from launcher.job.process.buffers import job_buffers
 from launcher.job.process.output import captured
 from launcher.job.process.pending_work import BackgroundWork
@@ -126,7 +126,7 @@ def execute(
     attempt: Attempt,
     *,
     echo: bool,
-    guard: Guard = contextlib.nullcontext,
+    guard: Guard = cpu_fallback.refused,
     on_wait: Callable[[str], None] = lambda text: None,
     on_failure: Callable[[BaseException], None] = lambda error: None,
     on_result: Callable[[Any], None] = lambda result: None,
