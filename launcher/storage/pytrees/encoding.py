@@ -12,7 +12,7 @@ import os
 import struct
 import sys
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import h5py
@@ -48,7 +48,7 @@ class Encoder:
 
     def write(self, path: Location, gathered: Gathered) -> None:
         """Saves the trees atomically. At most one array is copied at a time."""
-        with atomic_write(path) as temporary, h5py.File(temporary, "w", libver="v108", locking=False) as file:
+        with atomic_write(path) as temporary, _new_file(temporary) as file:
             store = _ArrayWriter(file).store
             for index, data in gathered:
                 self._split_entries[index].update(store(data))
@@ -117,6 +117,18 @@ class Encoder:
         else:
             self._local.append((entry, functools.partial(_fetch, array)))
         return entry
+
+
+@contextlib.contextmanager
+def _new_file(path: Location) -> Iterator[h5py.File]:
+    file = h5py.File(path, "w", libver="v108", locking=False)
+    try:
+        yield file
+    except BaseException:
+        with contextlib.suppress(RuntimeError):  # After a failed write, closing fails too and would hide why.
+            file.close()
+        raise
+    file.close()
 
 
 def _check_dtype(dtype: np.dtype, path: str) -> None:
