@@ -187,7 +187,7 @@ _SETTINGS: dict[str, tuple[str, Callable[[], Any], Callable[[Any], Any]]] = {
         lambda: decimal.getcontext().prec,
         lambda digits: setattr(decimal.getcontext(), "prec", digits),
     ),
-    "the mesh": ("sys", internals.mesh, lambda mesh: sys.modules["jax"].set_mesh(mesh)),
+    "the mesh": ("sys", internals.mesh, internals.set_mesh),
     "torch's default type": (
         "torch",
         lambda: sys.modules["torch"].get_default_dtype(),

@@ -75,9 +75,11 @@ def split(value: Any) -> tuple[Branch, Callable[[list[Any]], Any]] | None:
 
 def _split_registered(value: Any, name: str) -> tuple[Branch, Callable[[list[Any]], Any]] | None:
     jax = sys.modules.get("jax")  # Nothing can be registered with a JAX that is not imported.
-    if jax is None or value is None or not jax.tree_util.is_tree_node(type(value)):
+    if jax is None or value is None:
         return None
     pairs, structure = jax.tree_util.tree_flatten_with_path(value, is_leaf=lambda child: child is not value)
+    if pairs and not pairs[0][0]:  # The empty path: `value` is itself a leaf.
+        return None
     names = (key_name(path[0]) for path, _ in pairs)
     keys = [key if type(key) in (str, int) else str(key) for key in names]
     if len(set(keys)) < len(keys):

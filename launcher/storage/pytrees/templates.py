@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from launcher.errors import UsageError
+from launcher.jax_compat import internals
 from launcher.storage.pytrees import nodes
 from launcher.storage.pytrees.nodes import Array, Branch, CodePlaceholder, Constant, Node, child_path
 
@@ -157,8 +158,8 @@ def _sharding(like: Any, path: str) -> Any:
     if sharding is None or not isinstance(wanted, jax.sharding.AbstractMesh):
         return sharding
     # The mesh that jax.eval_shape gives has axes, but no devices.
-    mesh = jax.sharding.get_mesh()
-    if not wanted.empty and not mesh.empty and mesh.shape_tuple == wanted.shape_tuple:
+    mesh = internals.mesh()
+    if not wanted.empty and mesh is not None and mesh.shape_tuple == wanted.shape_tuple:
         return sharding.update(mesh=mesh)
     if all(axis is None for axis in sharding.spec):
         return None
