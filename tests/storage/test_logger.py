@@ -115,11 +115,11 @@ def test_a_changed_dtype_widens(path, writes):
 
 
 def bytes_written():
-    fields = dict(line.split(": ") for line in Path("/proc/thread-self/io").read_text().splitlines())
+    fields = dict(line.split(": ") for line in Path("/proc/self/io").read_text().splitlines())
     return int(fields["wchar"])
 
 
-@pytest.mark.skipif(not os.path.exists("/proc/thread-self/io"), reason="needs Linux's count of written bytes")
+@pytest.mark.skipif(not os.path.exists("/proc/self/io"), reason="needs Linux's count of written bytes")
 def test_writing_after_every_row_writes_each_row_a_fixed_number_of_times(path):
     before = bytes_written()
     with H5Logger(path) as logger:

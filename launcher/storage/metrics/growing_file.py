@@ -24,11 +24,14 @@ import numpy as np
 
 from launcher.errors import UsageError
 from launcher.storage.files import atomic, object_store
+from launcher.storage.files.hdf5_writer import H5Writer
 from launcher.storage.files.paths import is_remote, list_names
 
 FORMAT = 1
 MARK = "launcher_log_format"
 _VERSIONS = {MARK: FORMAT, "launcher_plain_format": 1}  # h5_to_dict checks the second.
+# Track free space across opens, or a value that is set often would bloat the file.
+_NEW_FILE = {"track_order": True, "fs_strategy": "fsm", "fs_persist": True}
 _SPARE_FROM_BYTES = 1 << 17  # Copying less than this costs no more than the rest of an update.
 _CHUNK_BYTES = 1 << 12
 _MAX_CHUNK_BYTES = 1 << 24
@@ -66,15 +69,15 @@ class GrowingFile:
                 _discard(spare)
                 if self.exists:
                     shutil.copyfile(local, temporary)
-            with self._open(temporary) as file:
-                for change in (*lacks, *changes):
-                    _apply(file, change)
+            self._write(temporary, [*lacks, *changes])
+            has_spare = False
             with contextlib.suppress(OSError):  # Without hard links every update makes a copy.
                 if self.exists and local.stat().st_size >= _SPARE_FROM_BYTES:
                     os.link(local, spare)
+                    has_spare = True
         # Without this, a power cut could undo the rename and expose the copy that the next update modifies.
         atomic.sync_directory(local.parent)
-        self._spare_lacks = list(changes)
+        self._spare_lacks = list(changes) if has_spare else None
         if is_remote(self._path):
             object_store.upload(local, self._path)
         self.exists = True
@@ -98,19 +101,18 @@ class GrowingFile:
                 _discard(local.parent / name)
         return local
 
-    @contextlib.contextmanager
-    def _open(self, temporary: Path) -> Iterator[h5py.File]:
-        if not self.exists:
-            # Track free space across opens, or a value that is set often would bloat the file.
-            space = {"fs_strategy": "fsm", "fs_persist": True}
-            with h5py.File(temporary, "w", locking=False, track_order=True, **space) as file:
+    def _write(self, temporary: Path, changes: Sequence[Change]) -> None:
+        def apply_all(file: h5py.File) -> None:
+            if not self.exists:
                 file.attrs.update({**_VERSIONS, "writer": np.bytes_(self._token)})
-                yield file
-            return
-        with h5py.File(temporary, "r+", locking=False) as file:
-            if file.attrs.get("writer") != self._token.encode():
+            elif file.attrs.get("writer") != self._token.encode():
                 raise UsageError(f"Another writer has replaced {self._path}. Give each logger its own file.")
-            yield file
+            for change in changes:
+                writer.check()
+                _apply(file, change)
+
+        with H5Writer(temporary, "r+") if self.exists else H5Writer(temporary, "w", **_NEW_FILE) as writer:
+            writer.write(apply_all)
 
 
 def keep_as_old(path: Path) -> None:

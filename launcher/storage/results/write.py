@@ -1,27 +1,22 @@
 """Writes a tree of leaves as an HDF5 file, atomically.
 
-HDF5 does not recover from a failed write: the file cannot be closed, and the process may crash as it exits.
-So HDF5 must never see one. A small file is built in memory, and a large one is written through a file object
-that hides errors from HDF5, to be raised afterwards.
+HDF5 must never see a failed write. So a small file is built in memory, and a large one goes through `H5Writer`.
 """
 
-import concurrent.futures
 import contextlib
 import functools
-import io
 import itertools
 import math
 import os
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import h5py
 import numpy as np
 from h5py import h5a, h5d, h5f, h5g, h5p, h5s, h5t
 
 from launcher.storage.files.atomic import atomic_write, write_bytes
+from launcher.storage.files.hdf5_writer import H5Writer
 from launcher.storage.results.compression import can_round, round_mantissa
 from launcher.storage.results.leaves import TEXT, Leaf, is_clean
 from launcher.storage.results.tree import Tree, describe
@@ -69,87 +64,25 @@ def write_tree(
     if sum(leaf.array.nbytes for _, leaf in leaves(tree)) <= _IN_MEMORY_BYTES:
         write_bytes(path, _build_in_memory(fill))
     else:
-        with atomic_write(path) as temporary:
-            _build_on_disk(temporary, fill)
+        options = {"libver": ("earliest", "v110"), "track_order": True}
+        with atomic_write(path) as temporary, H5Writer(temporary, "w", **options) as writer:
+            writer.write(lambda file: fill(file.id, writer.check))
 
 
-@contextlib.contextmanager
-def _new_file(access: Any) -> Iterator[Any]:
+def _build_in_memory(fill: Callable[..., None]) -> bytes:
     creation = h5p.create(h5p.FILE_CREATE)
     creation.set_link_creation_order(_CREATION_ORDER)
     creation.set_obj_track_times(False)
+    access = h5p.create(h5p.FILE_ACCESS)
+    access.set_fapl_core(64 << 10, backing_store=False)
     access.set_libver_bounds(h5f.LIBVER_EARLIEST, h5f.LIBVER_V110)
     access.set_fclose_degree(h5f.CLOSE_STRONG)
     # HDF5 identifies open files by name, even in memory, so each needs a unique one.
     file = h5f.create(os.urandom(16).hex().encode(), h5f.ACC_TRUNC, fcpl=creation, fapl=access)
-    try:
-        yield file
-    finally:
-        file.close()
-
-
-def _build_in_memory(fill: Callable[..., None]) -> bytes:
-    access = h5p.create(h5p.FILE_ACCESS)
-    access.set_fapl_core(64 << 10, backing_store=False)
-    with _new_file(access) as file:
+    with contextlib.closing(file):
         fill(file, lambda: None)
         h5f.flush(file)
         return bytes(file.get_file_image())
-
-
-class _QuietFile(io.FileIO):
-    """Reports success to HDF5 whatever happens, and remembers the first failure."""
-
-    failure: OSError | None = None
-
-    def write(self, data: Any) -> int:
-        rest = memoryview(data)
-        size = rest.nbytes
-        try:
-            while rest and not self.failure:
-                rest = rest[super().write(rest) :]
-        except OSError as error:
-            self.failure = error
-        return size
-
-    def truncate(self, size: int | None = None) -> int:
-        try:
-            return super().truncate(size)
-        except OSError as error:
-            self.failure = self.failure or error
-            return size or 0
-
-
-def _build_on_disk(path: Path, fill: Callable[..., None]) -> None:
-    abandoned = threading.Event()
-
-    def build() -> None:
-        def check() -> None:
-            if quiet.failure:
-                raise quiet.failure
-            if abandoned.is_set():
-                raise concurrent.futures.CancelledError
-
-        # A property list that still holds a Python object when the interpreter exits crashes it.
-        with _QuietFile(path, "r+") as quiet, contextlib.closing(h5p.create(h5p.FILE_ACCESS)) as access:
-            access.set_fileobj_driver(h5py.h5fd.fileobj_driver, quiet)
-            try:
-                with _new_file(access) as file:
-                    fill(file, check)
-            finally:
-                check()
-
-    # On the main thread, Ctrl-C would be raised inside the file object, and HDF5 would see a failed write.
-    with concurrent.futures.ThreadPoolExecutor(1) as thread:
-        try:
-            try:
-                future = thread.submit(build)
-            except RuntimeError:  # No thread can start in an exit handler.
-                thread.shutdown(cancel_futures=True)
-                return build()
-            future.result()
-        finally:
-            abandoned.set()
 
 
 class _Writer:
