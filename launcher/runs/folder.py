@@ -86,14 +86,14 @@ def _is_temporary(name: str) -> bool:
     return name.startswith(".") and name.endswith(".tmp")
 
 
-def set_aside(folder: Path, *, resume: bool) -> None:
-    """Moves the folder's attempt to `previous/<n>/`. The caller holds the lock.
+def set_aside(folder: Path, *, resume: bool) -> Record | None:
+    """Moves the folder's attempt to `previous/<n>/`, and returns its record. The caller holds the lock.
 
     With `resume`, an attempt that did not finish leaves its checkpoints, metrics and own files in place.
     """
     names = [name for name in list_names(folder) if name != PREVIOUS and not name.startswith(LOCK)]
     if not names:
-        return
+        return None
     last = max((int(name) for name in list_names(folder / PREVIOUS) if name.isdecimal()), default=0)
     # Move the record first, so that a `done` record is never left without its results. So if files are here
     # without a record, the last move was killed halfway, and they belong in the folder that it made.
@@ -105,13 +105,34 @@ def set_aside(folder: Path, *, resume: bool) -> None:
     record = earlier_record(target)
     if record and record["status"] == "running":
         write_record(target, {**record, "status": "killed"})
-    stay = resume and is_resumable(record)
+    # If a killed move has taken part of the progress, the job must not resume from the rest.
+    stay = resume and is_resumable(record) and not has_progress(target)
     for name in names:
         if _is_temporary(name):
             remove(folder / name)
         elif is_per_attempt(name) or not stay:
-            taken = (target / name).exists()
-            move(folder / name, target / (f"{name}.{uuid.uuid4().hex[:8]}" if taken else name))
+            _move_keeping_both(folder / name, target / name)
+    return record
+
+
+def _is_folder(path: Path) -> bool:
+    return path.is_dir() and not os.path.islink(path)
+
+
+def _move_keeping_both(source: Path, target: Path) -> None:
+    """Overwrites nothing. If it is killed, another call finishes the move."""
+    if target.exists() and not (_is_folder(source) and _is_folder(target)):
+        target = target.with_name(f"{target.name}.{uuid.uuid4().hex[:8]}")
+    try:
+        move(source, target)
+    except OSError:
+        if not _is_folder(source):
+            raise
+        # Part of the folder is there already, or the file system, like gcsfuse, can rename only files.
+        target.mkdir(exist_ok=True)
+        for name in list_names(source):
+            _move_keeping_both(source / name, target / name)
+        remove(source)
 
 
 def has_progress(folder: Path) -> bool:

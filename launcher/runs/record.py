@@ -10,6 +10,7 @@ from typing import Any
 from launcher.config.values import Text
 from launcher.errors import UsageError
 from launcher.storage.files.atomic import write_bytes
+from launcher.storage.files.stale_handles import retrying_stale
 
 FORMAT = 1
 RECORD = "run.json"
@@ -101,7 +102,7 @@ def read_record(folder: Path) -> Record | None:
     """The record in `folder` as it was written, or None if there is none."""
     path = folder / RECORD
     try:
-        data = path.read_bytes()
+        data = retrying_stale(path.read_bytes)
     except (FileNotFoundError, NotADirectoryError):
         return None
     return parse_record(data, path)

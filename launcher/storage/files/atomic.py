@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import fcntl
 import os
 import shutil
 import tempfile
@@ -10,6 +11,8 @@ from pathlib import Path
 
 from launcher.storage.files import object_store
 from launcher.storage.files.paths import Location, as_path, is_remote
+
+_CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.ENOTTY)
 
 
 @contextlib.contextmanager
@@ -40,12 +43,22 @@ def _replacing(path: Path) -> Iterator[tuple[str, int]]:
     # The name is cut so that a target at the file system's length limit still has a temporary file.
     temporary = os.path.join(parent, f".{name[:48]}.{os.urandom(8).hex()}.tmp")
     try:
-        yield temporary, open_creating_parents(temporary, os.O_WRONLY | os.O_EXCL)
-        os.replace(temporary, target)
-    except BaseException as error:
+        with errors_naming(path, instead_of=temporary):
+            yield temporary, open_creating_parents(temporary, os.O_WRONLY | os.O_EXCL)
+            os.replace(temporary, target)
+    except BaseException:
         with contextlib.suppress(OSError):
             os.unlink(temporary)
-        if isinstance(error, OSError) and error.errno and str(error.filename or temporary) == temporary:
+        raise
+
+
+@contextlib.contextmanager
+def errors_naming(path: Location, instead_of: str | None = None) -> Iterator[None]:
+    """Adds `path` to an error of the system that names no file, as that of a write does not."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and (error.filename is None or str(error.filename) == instead_of):
             raise OSError(error.errno, error.strerror, str(path)) from None
         raise
 
@@ -112,24 +125,34 @@ def sync_directory(path: Location) -> None:
     if is_remote(path):
         return
     # A folder may be writable and yet not readable, and then it cannot be opened to be synced.
-    with contextlib.suppress(PermissionError):
+    with contextlib.suppress(PermissionError), errors_naming(path):
         _sync_path(as_path(path))
 
 
 def open_creating_parents(path: Path | str, flags: int) -> int:
     """A descriptor of the local file `path`, which is created with its folders if need be."""
-    try:
+    with contextlib.suppress(FileNotFoundError):
         return os.open(path, flags | os.O_CREAT, 0o666)
-    except FileNotFoundError:
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-        return os.open(path, flags | os.O_CREAT, 0o666)
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    return os.open(path, flags | os.O_CREAT, 0o666)
 
 
 def _sync(descriptor: int) -> None:
-    try:
+    # On macOS, fsync leaves the data in the drive's cache.
+    if hasattr(fcntl, "F_FULLFSYNC"):
+        with _if_supported():
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+    with _if_supported():
         os.fsync(descriptor)
+
+
+@contextlib.contextmanager
+def _if_supported() -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # Some mounts have no fsync.
+        if error.errno not in _CANNOT_SYNC:
             raise
 
 

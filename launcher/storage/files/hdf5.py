@@ -11,7 +11,9 @@ import h5py
 
 from launcher.errors import UsageError
 from launcher.storage.files.atomic import local_copy
+from launcher.storage.files.locks import NO_FLOCK
 from launcher.storage.files.paths import Location, as_path
+from launcher.storage.files.stale_handles import retrying_stale
 
 _LOOKALIKES = {
     b"\x93NUMPY": "a NumPy .npy file",
@@ -37,6 +39,9 @@ def raising_bad_file(path: Location) -> Iterator[None]:
     except (OSError, LookupError, ValueError, TypeError, RuntimeError, EOFError) as error:
         if isinstance(error, OSError) and error.errno:  # A disk or network error: the file may be fine.
             raise
+        for code in (errno.EIO, errno.ESTALE):  # In a KeyError or a RuntimeError, only the text tells.
+            if f"errno = {code}," in str(error):
+                raise OSError(code, os.strerror(code), str(path)) from None
         raise BadFile(f"{path} is truncated or damaged: {error}") from None
 
 
@@ -46,7 +51,7 @@ def open_h5(path: Location) -> h5py.File:
     # A temporary download is deleted on return, but stays readable through the open file.
     with local_copy(path) as local:
         try:
-            return _open(local)
+            return retrying_stale(lambda: _open(local))
         except OSError as error:
             if error.errno == errno.EAGAIN:
                 raise OSError(
@@ -62,7 +67,7 @@ def _open(path: Path) -> h5py.File:
     try:
         return h5py.File(path, "r")
     except OSError as error:
-        if error.errno in (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP) or "locking" in str(error):
+        if error.errno in NO_FLOCK or "locking" in str(error):
             return h5py.File(path, "r", locking=False)
         raise
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from launcher.errors import UsageError
 from launcher.storage.files import atomic, object_store
 from launcher.storage.files.paths import is_remote
+from launcher.storage.files.stale_handles import retrying_stale
 
 FORMAT = 1
 HEARTBEAT_SECONDS = 15.0
@@ -112,14 +113,19 @@ def _is_held_by(path: Path, holder: _Holder) -> bool:
 def _create(path: Path, data: bytes) -> None:
     if is_remote(path):
         object_store.create(path, data)
-    else:
-        with open(atomic.open_creating_parents(path, os.O_WRONLY | os.O_EXCL), "wb") as file:
+        return
+    descriptor = atomic.open_creating_parents(path, os.O_WRONLY | os.O_EXCL)
+    try:
+        with atomic.errors_naming(path), open(descriptor, "wb") as file:
             file.write(data)
+    except OSError:
+        atomic.remove(path)  # An empty lease would count as held until it expires.
+        raise
 
 
 def _read(path: Path) -> _Holder | None:
     try:
-        if holder := _decode(path, path.read_bytes()):
+        if holder := _decode(path, retrying_stale(path.read_bytes)):
             return holder
         # The file is still being written, or its writer died. Its age decides whether it counts as held.
         return _Holder("", object_store.modified(path) if is_remote(path) else path.stat().st_mtime)

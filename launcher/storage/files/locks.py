@@ -16,8 +16,10 @@ from pathlib import Path
 from launcher.storage.files import leases
 from launcher.storage.files.atomic import open_creating_parents
 from launcher.storage.files.paths import Location, absolute, is_remote
+from launcher.storage.files.stale_handles import retrying_stale
 
-_NO_FLOCK = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EINVAL)
+_ENOTSUPP = 524  # Meant to stay inside Linux, so it has no name in Python. Cray's DVS returns it.
+NO_FLOCK = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL, _ENOTSUPP)
 _PATIENCE_SECONDS = 60
 
 # An flock lasts while any copy of its descriptor is open, so a forked child closes the copies it inherits.
@@ -62,9 +64,9 @@ def try_lock(path: Location) -> Lock | None:
     if is_remote(path):
         return _try_lease(path)
     try:
-        lock = _try_flock(path)
+        lock = retrying_stale(lambda: _try_flock(path))
     except OSError as error:
-        if error.errno not in _NO_FLOCK:
+        if error.errno not in NO_FLOCK:
             raise
         return _try_lease(_lease_path(path))
     if lock is None:
@@ -82,19 +84,22 @@ def is_locked(path: Location) -> bool:
     path = absolute(path)
     if is_remote(path):
         return leases.is_held(path)
+    return retrying_stale(lambda: _is_flocked(path)) or leases.is_held(_lease_path(path))
+
+
+def _is_flocked(path: Path) -> bool:
     try:
         descriptor = _open(lambda: os.open(path, os.O_RDONLY))
     except (FileNotFoundError, NotADirectoryError):
-        return leases.is_held(_lease_path(path))
+        return False
     try:
-        if not _flock(descriptor, fcntl.LOCK_SH):
-            return True
+        return not _flock(descriptor, fcntl.LOCK_SH)
     except OSError as error:
-        if error.errno not in _NO_FLOCK:
+        if error.errno not in NO_FLOCK:
             raise
+        return False
     finally:
         _close(descriptor)
-    return leases.is_held(_lease_path(path))
 
 
 def _lease_path(path: Path) -> Path:
@@ -163,4 +168,5 @@ def _close(descriptor: int) -> None:
         with contextlib.suppress(OSError):
             fcntl.flock(descriptor, fcntl.LOCK_UN)
         _descriptors.discard(descriptor)
-        os.close(descriptor)
+        with contextlib.suppress(OSError):  # It is closed all the same, and the file has no data to lose.
+            os.close(descriptor)

@@ -8,6 +8,7 @@ from typing import cast
 
 from launcher.errors import UsageError
 from launcher.extras import require
+from launcher.storage.files.stale_handles import retrying_stale
 
 Location = str | os.PathLike
 
@@ -83,6 +84,6 @@ def list_names(directory: Location) -> list[str]:
 def read_text(path: Path) -> str | None:
     """A file's text for display, with invalid bytes replaced. None if the file cannot be read."""
     try:
-        return path.read_bytes().decode(errors="replace")
+        return retrying_stale(path.read_bytes).decode(errors="replace")
     except OSError:
         return None

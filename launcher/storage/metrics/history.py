@@ -11,6 +11,7 @@ import h5py
 import numpy as np
 
 from launcher.storage.files.hdf5 import BadFile, open_h5, raising_bad_file
+from launcher.storage.files.stale_handles import retrying_stale
 from launcher.storage.metrics import growing_file
 from launcher.storage.metrics.columns import Columns
 from launcher.storage.results.leaves import TEXT
@@ -21,6 +22,10 @@ _ANY_STEP = np.zeros((), np.int64)
 
 def read(path: Path) -> dict[str, Metric]:
     """Every metric in the file; none if there is no file."""
+    return retrying_stale(lambda: _read(path))
+
+
+def _read(path: Path) -> dict[str, Metric]:
     try:
         file = open_h5(path)
     except (FileNotFoundError, NotADirectoryError):
