@@ -1,6 +1,7 @@
 """The persistent compilation cache that a user's workers share."""
 
 import contextlib
+import importlib
 import os
 import sys
 import time
@@ -11,6 +12,9 @@ from typing import Any
 import platformdirs
 
 MOST_BYTES = 2**30
+_ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
+_SECONDS_UNSETTLED = 60
+"""For so long a whole entry can still be cut short by a power cut, or a file server's clock may lag."""
 _OWN_SETTINGS = ("JAX_COMPILATION_CACHE_DIR", "JAX_ENABLE_COMPILATION_CACHE")
 _DEFAULTS = {"JAX_COMPILATION_CACHE_DIR": None, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": 1}
 
@@ -65,19 +69,42 @@ def in_this_process() -> Iterator[None]:
         prune()
 
 
+def _is_damaged(entry: str) -> bool:
+    """Whether JAX would fail to decompress it. JAX writes entries in place, and never replaces a truncated one."""
+    data = Path(entry).read_bytes()
+    for library in ("compression.zstd", "zstandard") if data.startswith(_ZSTD_MAGIC) else ("zlib",):
+        try:
+            importlib.import_module(library).decompress(data)
+        except ImportError:
+            continue
+        except Exception:  # Each library has an error class of its own.
+            return True
+        break
+    return False
+
+
 def prune(most_bytes: int = MOST_BYTES) -> None:
-    """Deletes the entries that were used longest ago. JAX's own limit would read the whole folder at each write."""
+    """Deletes damaged entries, and those used longest ago. JAX's own limit would read the folder at each write."""
     if (path := directory()) is None:
         return
+    # Only entries that are newer than this file are read. To delete one that is still being written is harmless.
+    stamp, start, checked_until = path.with_suffix(".checked"), time.time(), 0.0
+    with contextlib.suppress(OSError):
+        checked_until = stamp.stat().st_mtime
     entries = []
-    for entry in os.scandir(path):
+    # On a GPU, XLA keeps its autotuning results in a subfolder.
+    for file in (os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names):
         with contextlib.suppress(OSError):
-            status = entry.stat()
-            if not status.st_size and time.time() - status.st_mtime > 60:  # Its writer was killed.
-                os.unlink(entry.path)
-            entries.append((max(status.st_atime, status.st_mtime), status.st_size, entry.path))
+            status = os.stat(file)
+            if file.endswith("-cache") and status.st_mtime >= checked_until and _is_damaged(file):
+                os.unlink(file)
+            else:
+                entries.append((max(status.st_atime, status.st_mtime), status.st_size, file))
     for _, size, file in sorted(entries, reverse=True):
         most_bytes -= size
         if most_bytes < 0:
             with contextlib.suppress(OSError):
                 os.unlink(file)
+    with contextlib.suppress(OSError):
+        stamp.touch()
+        os.utime(stamp, (start, start - _SECONDS_UNSETTLED))
