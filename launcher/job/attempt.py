@@ -2,12 +2,13 @@
 
 import contextlib
 import json
+import os
 import tempfile
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from launcher.config.active import Usage, operative_text, unseeded, unused_bindings
 from launcher.config.render import config_text, hparams_of
@@ -17,11 +18,14 @@ from launcher.runs import folder
 from launcher.runs.code import OLDER_CODE, Code, changed_files
 from launcher.runs.record import FORMAT, Record, now, to_json, write_record
 from launcher.runs.spec import Trial
-from launcher.storage.files.atomic import move, sync_directory, write_bytes
+from launcher.storage.files.atomic import errors_naming, move, sync_directory, write_bytes
 from launcher.storage.files.locks import Lock, try_lock
 from launcher.storage.files.paths import is_remote
 
-_RESERVE = bytes(64 * 1024)
+T = TypeVar("T")
+_ROOM_FOR_RECORD = _ROOM_FOR_RESULTS = 64 * 1024
+_RESERVE = bytes(_ROOM_FOR_RECORD + _ROOM_FOR_RESULTS)
+"""A file that is given up at the end, in case the job's logs have filled the disk."""
 _LONGEST_MESSAGE = 2000
 _ENDED = ("done", "failed", "killed")
 
@@ -57,7 +61,9 @@ class Attempt:
         self._config = config_text(plan.configuration)
         self._operative = ""
         self._remarks: list[str] = []
+        self._unsaved_files: set[str] = set()
         self._resumed_across: list[str] = []
+        self._has_saved = False
         self.resumes = False
         """Whether the job finds what an earlier attempt saved."""
         self.has_abandoned = False
@@ -103,17 +109,17 @@ class Attempt:
             ended = earlier and earlier["status"] in _ENDED and not folder.is_void(earlier)
             if trial and earlier and ended and earlier.get("attempt") != trial.replaces:
                 raise AlreadyEnded(earlier)
-            resume = trial is None or trial.resume
             attempt = cls(session, plan, lock)
-            attempt.resumes = resume and folder.is_resumable(earlier) and folder.has_progress(path)
-            folder.set_aside(path, resume=resume)
+            earlier = folder.set_aside(path, resume=trial is None or trial.resume)
+            attempt.resumes = earlier is not None and folder.has_progress(path)
             if earlier and (path / folder.CHECKPOINTS).exists():
                 attempt._note_resumption(earlier)
             attempt.note_process()
             write_record(path, attempt.record)
             write_bytes(path / folder.CONFIG, _encoded(attempt._config))
-            if attempt._reserve:  # Deleted at the end, so that a full disk still has room for the record.
-                attempt._reserve.write_bytes(_RESERVE)
+            if attempt._reserve:
+                with errors_naming(path):
+                    attempt._reserve.write_bytes(_RESERVE)
         except BaseException:
             lock.release()
             raise
@@ -134,7 +140,12 @@ class Attempt:
         try:
             yield
         except Exception as error:
-            self.record["unsaved"][name] = f"{type(error).__name__}: {error}"
+            self.note_unsaved(name, error)
+
+    def note_unsaved(self, name: str, error: Exception) -> None:
+        """Records that the file `name`, which is not the result, is missing or incomplete."""
+        self._unsaved_files.add(name)
+        self.record["unsaved"][name] = f"{type(error).__name__}: {error}"
 
     def note_process(self) -> None:
         """Records the code, packages, devices and settings, which a job can add to."""
@@ -179,7 +190,7 @@ class Attempt:
 
     def save(self, result: Any) -> None:
         """Writes `results.h5`. If the folder cannot take it, it is rescued to the temporary directory."""
-        from launcher.storage.results.save_load import save_results
+        from launcher.storage.results.save_load import Saved, save_results
 
         attrs = {
             "id": self.plan.id,
@@ -188,20 +199,37 @@ class Attempt:
             "config": self._config,
             "operative_config": self._operative,
         }
-        try:
+
+        def save_as(path: Path) -> Saved:
+            return save_results(path, result, attrs=attrs, **self.record["storage"])
+
+        def save_here() -> Saved:
             for name in (folder.RESULTS, folder.CONFIG, folder.OPERATIVE_CONFIG):
                 self._keep_jobs_file(name)
-            saved = save_results(self.folder / folder.RESULTS, result, attrs=attrs, **self.record["storage"])
+            return save_as(self.folder / folder.RESULTS)
+
+        try:
+            saved = self._using_reserve(save_here, leaving=_ROOM_FOR_RECORD)
         except OSError as error:
-            rescued = Path(tempfile.gettempdir()) / f"launcher-{self.plan.id}-{self.record['attempt'][:8]}.h5"
             try:
-                save_results(rescued, result, attrs=attrs, **self.record["storage"])
+                name = f"launcher-{self.plan.id}-{self.record['attempt'][:8]}.h5"
+                save_as(rescued := Path(tempfile.gettempdir()) / name)
             except OSError:
                 raise error from None
             raise OSError(f"{error}. The results were saved as {rescued} instead.") from None
+        self._has_saved = True
         self.record["metrics"].update(saved.metrics)
         self.record["unsaved"].update(saved.skipped)
         self.record["non_finite"] = list(saved.non_finite)
+
+    def _using_reserve(self, write: Callable[[], T], leaving: int) -> T:
+        """Calls `write`. If that fails, frees the reserve but for `leaving` bytes, and calls it once more."""
+        with contextlib.suppress(OSError):
+            return write()
+        if self._reserve:
+            with contextlib.suppress(OSError):
+                os.truncate(self._reserve, leaving)
+        return write()
 
     @property
     def breaks_strictness(self) -> bool:
@@ -216,7 +244,10 @@ class Attempt:
             for item in self.record["unused"]
         )
         unsaved = (
-            f"Result '{path}' was not saved: {reason}" for path, reason in self.record["unsaved"].items()
+            f"{self.folder / name} is missing or incomplete, which does not affect the result. {reason}"
+            if name in self._unsaved_files
+            else f"Result '{name}' was not saved: {reason}"
+            for name, reason in self.record["unsaved"].items()
         )
         return [*unused, *unsaved, *self._remarks]
 
@@ -225,12 +256,14 @@ class Attempt:
         record = self.record
         with self._lock:
             if self._reserve:
-                self._reserve.unlink(missing_ok=True)
-            try:
+                with contextlib.suppress(OSError):
+                    self._reserve.unlink()
+            with self.tolerating(folder.OPERATIVE_CONFIG):
                 write_bytes(self.folder / folder.OPERATIVE_CONFIG, _encoded(self._operative))
+            try:  # Or a power cut could leave a `done` record without its results.
                 sync_directory(self.folder)
             except OSError as failure:
-                error = error or failure
+                error = error or self._locating_results(failure)
             if isinstance(error, KeyboardInterrupt):
                 record.update(status="interrupted", returned=False)
             elif error is not None:
@@ -243,5 +276,17 @@ class Attempt:
             else:
                 record.update(status="done", returned=True)
             record.update(ended=now(), seconds=round(time.monotonic() - self._start, 4))
-            write_record(self.folder, record)
+            try:
+                self._using_reserve(lambda: write_record(self.folder, record), leaving=0)
+            except OSError as failure:
+                raise self._locating_results(failure) from None
         return record
+
+    def _locating_results(self, failure: OSError) -> OSError:
+        if self._has_saved:
+            return OSError(f"{failure}. The results are in {self.folder / folder.RESULTS}.")
+        if error := self.record[
+            "error"
+        ]:  # It may say where they were rescued to, and the log may not have it.
+            return OSError(f"{failure}. The run had failed: {error['message']}")
+        return failure

@@ -1,19 +1,42 @@
-"""Sends what a job prints, from Python or from C, to its log."""
+"""Sends what a job prints, from Python or from C, to its log. A log that cannot grow does not stop the job."""
 
 import contextlib
 import ctypes
+import functools
 import os
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from subprocess import DEVNULL, PIPE, Popen, TimeoutExpired
+from subprocess import PIPE, Popen, TimeoutExpired
 from typing import Any, TextIO
 
+from launcher.job.process.patching import replaced
 from launcher.storage.files.atomic import atomic_write, write_bytes
 from launcher.storage.files.paths import is_remote
 
 _LIBC = ctypes.CDLL(None)
+_C_STREAMS = [
+    ctypes.c_void_p.in_dll(_LIBC, name)
+    for name in (("__stdoutp", "__stderrp") if sys.platform == "darwin" else ("stdout", "stderr"))
+]
+
+
+class _Loss:
+    """The first failure to write the log. A block that this guards ends at an OSError, and raises nothing."""
+
+    first: OSError | None = None
+
+    def note(self, error: OSError) -> None:
+        self.first = self.first or error.with_traceback(None)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if isinstance(error, OSError):
+            self.note(error)
+        return isinstance(error, OSError)
 
 
 def _flush() -> None:
@@ -41,32 +64,67 @@ def _descriptors(stdout: int, stderr: int) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _through_tee(log: Path, tee: str) -> Iterator[None]:
+def _ignoring_failed_output(loss: _Loss) -> Iterator[None]:
+    """For when stdout and stderr are files. C code goes on after a failed write, and this makes Python do so."""
+    os_write = os.write
+
+    def write(descriptor: int, data: Any, /) -> int:
+        if descriptor not in (1, 2):
+            return os_write(descriptor, data)
+        rest = whole = memoryview(data).cast("B")
+        with loss:
+            while rest:
+                rest = rest[os_write(descriptor, rest) :]
+        return len(whole)
+
+    for c_stream in _C_STREAMS:
+        _LIBC.clearerr(c_stream)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(replaced(os, "write", write))
+        # Below the streams and not in their place, since loggers and progress bars hold on to them.
+        for descriptor, stream in enumerate((sys.__stdout__, sys.__stderr__), 1):
+            if buffer := getattr(stream, "buffer", None):
+                raw = getattr(buffer, "raw", buffer)
+                stack.enter_context(replaced(raw, "write", functools.partial(write, descriptor)))
+        try:
+            yield
+        finally:
+            _flush()
+            if any(map(_LIBC.ferror, _C_STREAMS)):
+                loss.note(OSError("Output from C code could not be written. Is the disk full?"))
+
+
+@contextlib.contextmanager
+def _through_tee(log: Path, tee: str, loss: _Loss) -> Iterator[None]:
     """Copies the output with `tee` processes, which still deliver it when the job crashes or blocks."""
     _flush()
+    # If tee ended, the job's next write would fail. So it has one output that always works, and like Python it
+    # ignores the signals for a closed pipe and for a file that is too large.
+    command = [tee, "-a", str(log), os.devnull]
     copiers = [
-        Popen([tee, "-a", log], stdin=PIPE, stdout=number, stderr=DEVNULL, start_new_session=True)
+        Popen(command, stdin=PIPE, stdout=number, stderr=PIPE, start_new_session=True, restore_signals=False)
         for number in (1, 2)
     ]
-    pipes = [copier.stdin for copier in copiers if copier.stdin]
     try:
-        with _descriptors(*(pipe.fileno() for pipe in pipes)):
+        with _descriptors(*(copier.stdin.fileno() for copier in copiers if copier.stdin)):
             yield
     finally:
-        for pipe in pipes:
-            pipe.close()
         for copier in copiers:
-            # A process that the job left running may keep the pipe open.
-            with contextlib.suppress(TimeoutExpired):
-                copier.wait(1)
+            try:
+                complaints = copier.communicate(timeout=1)[1]
+            except TimeoutExpired as lingering:  # A process that the job left running keeps the pipe open.
+                complaints = lingering.stderr or b""
+            for line in complaints.decode(errors="replace").splitlines():
+                if log.name in line:
+                    loss.note(OSError(line.rpartition(": ")[2]))
 
 
 class _Copying:
-    def __init__(self, stream: TextIO, log: TextIO) -> None:
-        self._stream, self._log = stream, log
+    def __init__(self, stream: TextIO, log: TextIO, loss: _Loss) -> None:
+        self._stream, self._log, self._loss = stream, log, loss
 
     def write(self, text: str) -> int:
-        with contextlib.suppress(OSError, ValueError):
+        with self._loss, contextlib.suppress(ValueError):
             self._log.write(text)
         return self._stream.write(text)
 
@@ -75,43 +133,73 @@ class _Copying:
 
 
 @contextlib.contextmanager
-def _uploaded_from_stdout(log: Path) -> Iterator[None]:
+def _uploaded_from_stdout(log: Path, loss: _Loss) -> Iterator[None]:
     """For a log on an object store. A worker's stdout is a file that its owner can upload if the worker is killed."""
     _flush()
     os.ftruncate(1, 0)
     os.lseek(1, 0, os.SEEK_SET)
     try:
-        yield
+        with _ignoring_failed_output(loss):
+            yield
     finally:
-        _flush()
-        write_bytes(log, os.pread(1, os.fstat(1).st_size, 0))
+        with loss:
+            write_bytes(log, os.pread(1, os.fstat(1).st_size, 0))
+
+
+def _to_append(path: Path) -> TextIO:
+    return open(path, "a", buffering=1, encoding="utf-8", errors="backslashreplace")
 
 
 @contextlib.contextmanager
-def captured(log: Path, *, echo: bool) -> Iterator[TextIO | None]:
-    """Appends all output to `log`, and with `echo` shows it too. Yields the terminal, if there is one."""
+def _opened(log: Path, loss: _Loss) -> Iterator[TextIO]:
+    """A local file to append to, which is the null device if the log cannot be opened."""
+    with contextlib.ExitStack() as stack:
+        try:
+            local = stack.enter_context(atomic_write(log)) if is_remote(log) else log
+            file = stack.enter_context(_to_append(local))
+        except OSError as error:
+            loss.note(error)
+            file = stack.enter_context(_to_append(Path(os.devnull)))
+        try:
+            yield file
+        finally:
+            with loss:
+                stack.close()
+
+
+@contextlib.contextmanager
+def _redirected(log: Path, echo: bool, loss: _Loss) -> Iterator[TextIO | None]:
     if is_remote(log) and not echo:
-        with _uploaded_from_stdout(log):
+        with _uploaded_from_stdout(log, loss):
             yield None
         return
-    with contextlib.ExitStack() as stack:
-        if is_remote(log):
-            log = stack.enter_context(atomic_write(log))
-        file = open(log, "a", buffering=1, encoding="utf-8", errors="backslashreplace")  # noqa: SIM115
-        stack.callback(_close, file)
+    with _opened(log, loss) as file, contextlib.ExitStack() as stack:
         terminal = None
-        if not echo:
+        if not echo:  # Directly, since to start a copier would cost a short trial a good part of its time.
             stack.enter_context(_descriptors(file.fileno(), file.fileno()))
+            stack.enter_context(_ignoring_failed_output(loss))
         elif sys.stdout is sys.__stdout__ and sys.stderr is sys.__stderr__ and (tee := shutil.which("tee")):
             terminal = stack.enter_context(open(os.dup(2), "w")) if os.isatty(2) else None
             sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-            stack.enter_context(_through_tee(log, tee))
+            stack.enter_context(_through_tee(Path(file.name), tee, loss))
         else:  # A notebook has streams of its own, which the descriptors do not lead to.
-            stack.enter_context(contextlib.redirect_stdout(_Copying(sys.stdout, file)))
-            stack.enter_context(contextlib.redirect_stderr(_Copying(sys.stderr, file)))
+            stack.enter_context(contextlib.redirect_stdout(_Copying(sys.stdout, file, loss)))
+            stack.enter_context(contextlib.redirect_stderr(_Copying(sys.stderr, file, loss)))
         yield terminal
 
 
-def _close(file: TextIO) -> None:
-    with contextlib.suppress(OSError):  # On a full disk the record must still be written.
-        file.close()
+@contextlib.contextmanager
+def captured(
+    log: Path, *, echo: bool, on_loss: Callable[[OSError], None] | None = None
+) -> Iterator[TextIO | None]:
+    """Appends all output to `log`, and with `echo` shows it too. Yields the terminal, if there is one.
+
+    If some output did not reach the log, the reason is given to `on_loss` after the block, or else is raised then.
+    """
+    loss = _Loss()
+    with _redirected(log, echo, loss) as terminal:
+        yield terminal
+    if loss.first:
+        if on_loss is None:
+            raise loss.first
+        on_loss(loss.first)
