@@ -48,7 +48,8 @@ def finish(attempt: Attempt, trace: Trace, program: Program, result: Any) -> Rec
     try:
         attempt.note_usage(trace.usage, returned=True)
         attempt.save(result)
-        _write_log(attempt, "".join(f"{line}\n" for line in attempt.remarks()))
+        with attempt.tolerating(LOG):
+            _write_log(attempt, "".join(f"{line}\n" for line in attempt.remarks()))
     except Exception as failure:
         error = failure
     return attempt.end(error)

@@ -1,6 +1,7 @@
 """Calls a job the ordinary way: seeded, configured, logged and cleaned up after."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any, TextIO
@@ -80,6 +81,8 @@ def _call(attempt: Attempt, terminal: TextIO | None, guard: Guard, on_wait: Call
             attempt.record.update(fused=True, fusion={"way": "shared programs"})
         with attempt.tolerating(folder.METRICS):
             attempt.record["metrics"].update(journal.close())
+            if journal.failure:
+                raise journal.failure
         with attempt.tolerating(folder.OPERATIVE_CONFIG):
             attempt.note_usage(usage, returned=returned)
             attempt.note_process()
@@ -128,11 +131,16 @@ def execute(
     record = None
     try:
         with job_buffers(lambda: attempt.session.sources.modules().values()) as buffers:
-            with captured(attempt.folder / folder.LOG, echo=echo) as terminal:
+            on_loss = functools.partial(attempt.note_unsaved, folder.LOG)
+            with captured(attempt.folder / folder.LOG, echo=echo, on_loss=on_loss) as terminal:
                 error = _save(attempt, lambda: _call(attempt, terminal, guard, on_wait), on_result)
+                said = attempt.remarks()
             if error is None:
                 attempt.record["held_bytes"] = buffers.spare_held()
             record = attempt.end(KeyboardInterrupt() if isinstance(error, NeedsNewProcess) else error)
+            for remark in attempt.remarks():  # The log is closed, and a worker's owner shows them all.
+                if echo and remark not in said:
+                    _say(remark)
             if isinstance(error, KeyboardInterrupt):
                 raise error  # So that the cleanup does not wait for computations.
             if error is not None:

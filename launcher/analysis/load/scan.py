@@ -16,6 +16,7 @@ from launcher.runs.record import RECORD, DamagedRecord, Record, parse_record, re
 from launcher.runs.run import Run
 from launcher.storage.files.locks import is_locked
 from launcher.storage.files.paths import Location, absolute, as_path, is_remote, list_names
+from launcher.storage.files.stale_handles import retrying_stale
 
 Report = Callable[[str], None]
 """A callback that warns the user, for instance of a run that was skipped."""
@@ -107,7 +108,7 @@ def without_collections() -> Iterator[None]:
 def _try_reading(folder: Path, local: str | None = None, shared: _Shared | None = None) -> Run | str | None:
     """The run in `folder`, a message if it is unreadable, or None if it is only just starting."""
     try:
-        record = read_record(folder) if local is None else _read_local_record(local)
+        record = read_record(folder) if local is None else retrying_stale(lambda: _read_local_record(local))
         if record is None:
             lost = (folder / RESULTS).exists() and not is_locked(folder / LOCK) and not read_record(folder)
             return f"{folder} has results but no {RECORD}." if lost else None

@@ -44,6 +44,8 @@ class Recorder:
         self._checkpoint_step: int | None = None
         self._since_checkpoint: set[str] | None = None  # Metrics logged since then, until one repeats.
         self._last_warning = ""
+        self.failure: Exception | None = None
+        """Why the last write failed, if it did."""
         # Two locks, so that logging never waits for a write. Reentrant, for a save in a signal handler.
         self._memory_lock, self._disk_lock = threading.RLock(), threading.RLock()
         self._is_writing = False
@@ -166,7 +168,9 @@ class Recorder:
             try:
                 self._is_writing = True
                 self._write(self._unsaved[:])
+                self.failure = None
             except Exception as error:  # The job's checkpoints and result matter more than its log.
+                self.failure = error
                 self._warn_once(f"Could not write {self._path}; the rows are kept for the next try. {error}")
             finally:
                 self._is_writing = False

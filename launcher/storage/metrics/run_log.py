@@ -51,6 +51,11 @@ class RunLog:
         recorder = self._in_use() if self._pid == os.getpid() else None
         return {} if recorder is None else recorder.close()
 
+    @property
+    def failure(self) -> Exception | None:
+        """After `close`: why some rows are not in the file."""
+        return self._recorder.failure if self._recorder else None
+
     def _start(self) -> "Recorder":
         from launcher.storage.metrics.recorder import Recorder
 

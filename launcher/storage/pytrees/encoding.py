@@ -4,11 +4,9 @@ The dataset `structure` is UTF-8 JSON that describes one or more named trees and
 Each array is a dataset in the group `arrays`. Both carry a CRC-32, since HDF5 checks only its own metadata.
 """
 
-import contextlib
 import enum
 import functools
 import json
-import os
 import struct
 import sys
 import zlib
@@ -21,31 +19,38 @@ import numpy as np
 from launcher.errors import UsageError
 from launcher.storage.files.atomic import atomic_write, sync_directory
 from launcher.storage.files.hdf5 import BadFile, raising_bad_file
+from launcher.storage.files.hdf5_writer import H5Writer
 from launcher.storage.files.paths import Location, as_path
 from launcher.storage.pytrees import nodes
 from launcher.storage.pytrees.nodes import Array, Branch, CodePlaceholder, Constant, Node, child_path
 
 FORMAT = 1
 MARK = "launcher_pytree_format"
-_EARLY_WRITEBACK_BYTES = 1 << 20
+_BATCH_BYTES = 1 << 20  # Smaller arrays are written together, since each write changes threads.
 
 
 def write_trees(path: Location, trees: Mapping[str, Any]) -> None:
     """Saves the trees in one file, atomically. At most one array is copied at a time."""
-    with atomic_write(path) as temporary, h5py.File(temporary, "w", libver="v108", locking=False) as file:
-        encoder = _Encoder(file)
+    with atomic_write(path) as temporary, H5Writer(temporary, "w", libver="v108") as writer:
+        encoder = _Encoder(writer)
         structure = {name: encoder.encode(tree, name) for name, tree in trees.items()}
         # Escaping to ASCII would join two lone surrogates into one character.
         text = json.dumps(structure, ensure_ascii=False).encode("utf-8", "surrogatepass")
-        file["structure"] = np.frombuffer(text, np.uint8)
-        file.attrs.update({MARK: FORMAT, "crc32": zlib.crc32(text)})
+
+        def finish(file: h5py.File) -> None:
+            encoder.write_batch(file)
+            file["structure"] = np.frombuffer(text, np.uint8)
+            file.attrs.update({MARK: FORMAT, "crc32": zlib.crc32(text)})
+
+        writer.write(finish)
     sync_directory(as_path(path).parent)
 
 
 class _Encoder:
-    def __init__(self, file: h5py.File) -> None:
-        self._descriptor = file.id.get_vfd_handle()
-        self._arrays = file.create_group("arrays")
+    def __init__(self, writer: H5Writer) -> None:
+        self._writer = writer
+        self._batch: dict[str, np.ndarray] = {}
+        self._batch_bytes = 0
         self._count = 0
         self._open_containers: set[int] = set()
 
@@ -109,15 +114,18 @@ class _Encoder:
         data = np.asarray(data, order="C")
         name = str(self._count)
         self._count += 1
-        stored = _storable(data)
-        self._arrays.create_dataset(name, stored.shape, stored.dtype).id.write(
-            h5py.h5s.ALL, h5py.h5s.ALL, stored
-        )
-        if data.nbytes >= _EARLY_WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
-            # Start the disk write now, so that it overlaps the checksum and the next array.
-            with contextlib.suppress(OSError):
-                os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+        self._batch[name] = _storable(data)
+        self._batch_bytes += data.nbytes
+        if self._batch_bytes >= _BATCH_BYTES:
+            self._writer.write(self.write_batch)
+            self._writer.start_writeback()  # It overlaps the checksum and the next array.
         return {**entry, "dataset": name, "crc32": _checksum(data)}
+
+    def write_batch(self, file: h5py.File) -> None:
+        arrays = file.require_group("arrays")
+        for name, data in self._batch.items():
+            arrays.create_dataset(name, data.shape, data.dtype).id.write(h5py.h5s.ALL, h5py.h5s.ALL, data)
+        self._batch, self._batch_bytes = {}, 0
 
 
 def _fetch(array: Any) -> np.ndarray:
