@@ -4,15 +4,13 @@ The dataset `structure` is UTF-8 JSON that describes one or more named trees and
 Each array is a dataset in the group `arrays`. Both carry a CRC-32, since HDF5 checks only its own metadata.
 """
 
-import contextlib
 import enum
 import functools
 import json
-import os
 import struct
 import sys
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import h5py
@@ -21,6 +19,7 @@ import numpy as np
 from launcher.errors import UsageError
 from launcher.storage.files.atomic import atomic_write, sync_directory
 from launcher.storage.files.hdf5 import BadFile, raising_bad_file
+from launcher.storage.files.hdf5_writer import H5Writer
 from launcher.storage.files.paths import Location, as_path
 from launcher.storage.gathering import Gathered, is_split
 from launcher.storage.pytrees import nodes
@@ -28,7 +27,7 @@ from launcher.storage.pytrees.nodes import Array, Branch, CodePlaceholder, Const
 
 FORMAT = 1
 MARK = "launcher_pytree_format"
-_EARLY_WRITEBACK_BYTES = 1 << 20
+_BATCH_BYTES = 1 << 20  # Smaller arrays are written together, since each write changes threads.
 
 
 class Encoder:
@@ -48,17 +47,22 @@ class Encoder:
 
     def write(self, path: Location, gathered: Gathered) -> None:
         """Saves the trees atomically. At most one array is copied at a time."""
-        with atomic_write(path) as temporary, _new_file(temporary) as file:
-            store = _ArrayWriter(file).store
+        with atomic_write(path) as temporary, H5Writer(temporary, "w", libver="v108") as writer:
+            arrays = _ArrayWriter(writer)
             for index, data in gathered:
-                self._split_entries[index].update(store(data))
+                self._split_entries[index].update(arrays.store(data))
                 del data  # Before the next one is gathered.
             for entry, fetch in self._local:
-                entry.update(store(fetch()))
+                entry.update(arrays.store(fetch()))
             # Escaping to ASCII would join two lone surrogates into one character.
             text = json.dumps(self._structure, ensure_ascii=False).encode("utf-8", "surrogatepass")
-            file["structure"] = np.frombuffer(text, np.uint8)
-            file.attrs.update({MARK: FORMAT, "crc32": zlib.crc32(text)})
+
+            def finish(file: h5py.File) -> None:
+                arrays.write_batch(file)
+                file["structure"] = np.frombuffer(text, np.uint8)
+                file.attrs.update({MARK: FORMAT, "crc32": zlib.crc32(text)})
+
+            writer.write(finish)
         sync_directory(as_path(path).parent)
 
     def _encode(self, value: Any, path: str, in_model: bool = False) -> dict[str, Any]:
@@ -119,28 +123,16 @@ class Encoder:
         return entry
 
 
-@contextlib.contextmanager
-def _new_file(path: Location) -> Iterator[h5py.File]:
-    file = h5py.File(path, "w", libver="v108", locking=False)
-    try:
-        yield file
-    except BaseException:
-        with contextlib.suppress(RuntimeError):  # After a failed write, closing fails too and would hide why.
-            file.close()
-        raise
-    file.close()
-
-
 def _check_dtype(dtype: np.dtype, path: str) -> None:
     if dtype.hasobject or _decode_dtype(_encode_dtype(dtype)) != dtype:
         raise UsageError(f"Cannot save {path}, an array of {dtype}. Convert it with tolist().")
 
 
 class _ArrayWriter:
-    def __init__(self, file: h5py.File) -> None:
-        self._descriptor = file.id.get_vfd_handle()
-        self._arrays = file.create_group("arrays")
-        self._count = 0
+    def __init__(self, writer: H5Writer) -> None:
+        self._writer = writer
+        self._batch: dict[str, np.ndarray] = {}
+        self._batch_bytes = self._count = 0
 
     def store(self, data: np.ndarray) -> dict[str, Any]:
         """Writes a dataset, and returns what the structure says of it."""
@@ -150,15 +142,18 @@ class _ArrayWriter:
         data = np.asarray(data, order="C")
         name = str(self._count)
         self._count += 1
-        stored = _storable(data)
-        self._arrays.create_dataset(name, stored.shape, stored.dtype).id.write(
-            h5py.h5s.ALL, h5py.h5s.ALL, stored
-        )
-        if data.nbytes >= _EARLY_WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
-            # Start the disk write now, so that it overlaps the checksum and the next array.
-            with contextlib.suppress(OSError):
-                os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+        self._batch[name] = _storable(data)
+        self._batch_bytes += data.nbytes
+        if self._batch_bytes >= _BATCH_BYTES:
+            self._writer.write(self.write_batch)
+            self._writer.start_writeback()  # It overlaps the checksum and the next array.
         return {**entry, "dataset": name, "crc32": _checksum(data)}
+
+    def write_batch(self, file: h5py.File) -> None:
+        arrays = file.require_group("arrays")
+        for name, data in self._batch.items():
+            arrays.create_dataset(name, data.shape, data.dtype).id.write(h5py.h5s.ALL, h5py.h5s.ALL, data)
+        self._batch, self._batch_bytes = {}, 0
 
 
 def _fetch(array: Any) -> np.ndarray:
