@@ -11,7 +11,7 @@ from launcher.runs.spec import Setup, Trial
 class Backend(Protocol):
     """A place where tasks run. A backend inherits from this, and must define the abstract members."""
 
-    description = ""
+    description: str = ""
     """A sentence on what each trial gets, if the backend decides that."""
 
     def adopt(self, trials: Sequence[Trial]) -> dict[str, str]:

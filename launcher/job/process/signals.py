@@ -4,7 +4,7 @@ A job that reads `stopping`, or has a handler of its own, first gets time to end
 table and called by ours, so that the launcher always knows that a run was asked to stop.
 """
 
-import _signal  # type: ignore[import-not-found]
+import _signal
 import contextlib
 import os
 import signal
@@ -185,7 +185,7 @@ def interruptible() -> Iterator[None]:
     numbers = set(_STOPS)
     if "SLURM_JOB_ID" in os.environ:  # Unhandled, these would end the process.
         warnings = signal.SIGUSR1, signal.SIGUSR2
-        numbers.update(each for each in warnings if signal.getsignal(each) == signal.SIG_DFL)  # type: ignore[misc]
+        numbers.update(each for each in warnings if signal.getsignal(each) == signal.SIG_DFL)
     hook, sys.unraisablehook = sys.unraisablehook, _on_unraisable
     _State.displaced = {number: signal.signal(number, _on_signal) for number in numbers}
     _signal.signal, _signal.getsignal = (
