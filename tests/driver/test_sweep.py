@@ -120,7 +120,7 @@ def test_an_interrupted_rerun_of_all_does_not_promise_to_go_on(project):
     project.launcher(*args)
     Path("stop").touch()
     errors = project.launcher(*args, "--rerun=all", status=130).stderr
-    assert errors.splitlines()[0].endswith("runs: 3 to run (3 done before).")
+    assert "runs: 3 to run (3 done before). 1 worker" in errors.splitlines()[0]
     assert "would start over" in errors and "goes on from here" not in errors
     errors = project.launcher(*args, status=130).stderr
     assert "2 already done, 1 to run (1 interrupted)" in errors and "goes on from here" in errors

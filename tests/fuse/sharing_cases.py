@@ -169,7 +169,7 @@ def frees_all_arrays(x, **_):
 
 
 def frees_what_the_backend_lists(x, **_):
-    step, backend = jax.jit(lambda y: y * x + 4), jax.devices()[0].client
+    step, backend = jax.jit(lambda y: jnp.sinh(y * x) + 4), jax.devices()[0].client
     for listing in (backend.live_arrays, backend.live_buffers):
         repeated(step, jnp.ones(2)).block_until_ready()
         for array in listing():

@@ -28,7 +28,7 @@ JOB = """
 
 
 def is_whole(record):
-    return record["fusion"]["way"] == "whole job"
+    return (record["fusion"] or {}).get("way") == "whole job"
 
 
 @pytest.fixture

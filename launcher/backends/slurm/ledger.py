@@ -68,7 +68,7 @@ class Report:
             file.write(f"\n{json.dumps({'kind': kind, **fields})}\n")
 
     def finished(self, event: Finished) -> None:
-        names = ("status", "attempt", "cause", "remarks", "elsewhere", *_TIMES)
+        names = ("status", "attempt", "cause", "remarks", "elsewhere", *(_TIMES if event.seconds else ()))
         self.write("finished", id=event.trial.id, **{name: getattr(event, name) for name in names})
 
     def read(self) -> list[dict[str, Any]]:
