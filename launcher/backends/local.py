@@ -9,8 +9,9 @@ from launcher.backends import compilation_cache, machine
 from launcher.backends.source_files import read_sources
 from launcher.backends.worker.group import make_worker
 from launcher.backends.worker.handle import Worker, stop, wait
-from launcher.backends.worker.messages import Check
+from launcher.backends.worker.messages import Check, JobFiles
 from launcher.runs.events import Event, Task
+from launcher.runs.gin_choice import chosen_files
 from launcher.runs.spec import Job, Setup
 from launcher.sweeps.backend import Backend
 from launcher.sweeps.options import SweepOptions
@@ -40,6 +41,8 @@ class LocalBackend(Backend):
         self._workers, self._warn = workers, warn
         self._pruned = time.monotonic()
         self._submitted = False
+        self.setup = self._in_use = workers[0].setup
+        """Complete after `resolve`, but for the Gin files that points choose, which `check` adds."""
         shares = [share for worker in workers for share in worker.shares]
         self.description = machine.describe(shares, len(workers[0].shares))
 
@@ -57,16 +60,42 @@ class LocalBackend(Backend):
         now, sources = time.time(), read_sources(setup, lambda message: None).files
         sources.update({os.path.realpath(file): text for file, text in found.sources.items()})
         setup = replace(setup, sources=sources, sources_taken=now)
-        for worker in self._workers:
-            worker.use(setup)
+        self.start(setup)
+        self.setup = setup
         return setup
+
+    def start(self, setup: Setup) -> None:
+        if setup is not self._in_use:
+            self._in_use = setup
+            for worker in self._workers:
+                worker.use(setup)
+
+    def _add(self, found: JobFiles) -> None:
+        """Adds the Gin files that a point has chosen to the setup, with the modules that they import."""
+        setup, sources = self.setup, {os.path.realpath(file): text for file, text in found.sources.items()}
+        if found.gin_texts.keys() - setup.gin_texts.keys():
+            self.setup = replace(
+                setup,
+                gin_texts={**found.gin_texts, **setup.gin_texts},
+                modules={**found.modules, **setup.modules},
+                sources={**sources, **(setup.sources or {})},
+            )
 
     def _idle(self) -> Worker:
         return next(worker for worker in self._workers if not worker.busy)
 
     def check(self, points: Points, groups: bool) -> list[tuple[str, str]]:
         """The planner's `Check`. One of the workers must be idle."""
-        return self._idle().check(Check(points, groups), self._warn)
+        by_choice: dict[tuple[str, ...], list[int]] = {}
+        for index, point in enumerate(points):
+            by_choice.setdefault(chosen_files(point), []).append(index)
+        answers: dict[int, tuple[str, str]] = {}
+        for indices in by_choice.values():
+            checked = self._idle().check(Check([points[index] for index in indices], groups), self._warn)
+            answers.update(zip(indices, checked.points, strict=True))
+            if checked.found:
+                self._add(checked.found)
+        return [answers[index] for index in range(len(points))]
 
     @property
     def size(self) -> int:

@@ -24,6 +24,8 @@ def _rows(configuration: "Configuration") -> Iterator[tuple[str, str, str, str]]
     from launcher.config import registry
     from launcher.config.convert.annotations import describe
     from launcher.config.literals import gin_text
+    from launcher.config.objects.shapes import EMPTY, shape_of
+    from launcher.config.values import DEFAULT
 
     names, bindings = configuration.names, configuration.bindings
     selectors = sorted(registry.selectors(), key=lambda selector: selector != names.job)
@@ -34,16 +36,26 @@ def _rows(configuration: "Configuration") -> Iterator[tuple[str, str, str, str]]
     for key in dict.fromkeys(keys):
         if key == registry.Key.macro("seed"):
             continue
-        parameter = None if key.is_macro else registry.parameters(key.selector).get(key.parameter)
-        kind = default = bound = ""
-        if parameter is not None:
-            if parameter.annotation is not parameter.empty:
-                kind = textwrap.shorten(describe(parameter.annotation), 30, placeholder=" ...")
-            shown = " ".join(getattr(parameter.default, "__name__", repr(parameter.default)).split())
-            default = "required" if registry.is_required(parameter) else shown[:40]
-        if key in bindings and not configuration.is_seed(key):
-            bound = gin_text(bindings[key].value, names.short)
-        yield names.spell(key), kind, default, bound
+        shape = shape_of(key)
+        value = bindings[key].value if key in bindings and not configuration.is_seed(key) else DEFAULT
+        whole = [((), shape, value)]
+        fields = (
+            [each for each in shape.leaves(value) if each[0]] if shape.fields and not key.is_macro else []
+        )
+        for path, part, given in fields if fields and shape.kind else whole + fields:
+            kind = default = ""
+            if part.annotation is not EMPTY:
+                kind = textwrap.shorten(describe(part.annotation), 30, placeholder=" ...")
+            if part.default is not EMPTY:
+                default = " ".join(getattr(part.default, "__name__", repr(part.default)).split())[:40]
+            elif (
+                shape.kind
+                if path
+                else not key.is_macro and key.parameter in registry.parameters(key.selector)
+            ):
+                default = "required"
+            bound = "" if given is DEFAULT else gin_text(given, names.short)
+            yield ".".join([names.spell(key), *path]), kind, default, bound
     yield "seed", "int", "", str(configuration.seed)
 
 

@@ -16,8 +16,12 @@ from launcher.cli import job_flags
 from launcher.sweeps.options import SweepOptions
 
 _SPACES = {
-    "grid": "Every combination of 'lr: [1e-3, 1e-2], seed: range(4)'. Also linspace(a, b, n), geomspace(a, b, n).",
+    "grid": (
+        "Every combination of 'lr: [1e-3, 1e-2], seed: range(4)'. Also linspace(a, b, n), geomspace(a, b, n), "
+        "and 'gin_file: [a.gin, b.gin]'."
+    ),
     "zip": "Lists that vary together: 'width: [32, 64], depth: [2, 4]'.",
+    "case": "A grid for one choice: 'opt: @sgd, momentum: [0, 0.9]'. Repeated, the cases add up.",
     "random": "Draws, with --samples: 'lr: loguniform(1e-4, 1e-1)'. Also uniform(a, b), randint(a, b), choice(x, y).",
     "points": "A file of trials: a YAML list or JSON Lines of mappings. - is stdin.",
 }

@@ -1,6 +1,7 @@
 """Puts a configuration into Gin for the length of a job, and sees what the job makes of it."""
 
 import contextlib
+import copy
 import math
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -15,10 +16,11 @@ from launcher.config import registry
 from launcher.config.configuration import Configuration
 from launcher.config.gin_files import DYNAMIC, Statement
 from launcher.config.hparams import SEED
-from launcher.config.literals import Unstorable, stored
+from launcher.config.literals import Unstorable, gin_text, stored
+from launcher.config.objects.shapes import EMPTY, Shape, shape_of
 from launcher.config.registry import Key
 from launcher.config.render import gin_file
-from launcher.config.values import Macro, Reference, map_leaves
+from launcher.config.values import DEFAULT, Macro, Reference, is_plain, leaves, map_leaves
 from launcher.errors import did_you_mean
 
 Call = tuple[str, str]
@@ -35,13 +37,42 @@ def to_gin(value: Any) -> Any:
     def leaf(item: Any) -> Any:
         if isinstance(item, Reference):
             return internals.ConfigurableReference(item.name, item.evaluate)
-        return internals.ParserDelegate().macro(item.name) if isinstance(item, Macro) else item
+        is_macro = isinstance(item, Macro) and item is not DEFAULT
+        return internals.ParserDelegate().macro(item.name) if is_macro else item
 
     return map_leaves(leaf, value)
 
 
+@dataclass(frozen=True, eq=False)
+class _Unbuilt:
+    """Gin copies a bound value for each call, and so evaluates its references. This one becomes its object then."""
+
+    shape: Shape
+    value: Any
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return self.shape.build(copy.deepcopy(self.value, memo))
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self.value == other)  # `gin.config_str` writes only what reads back equal.
+
+
+def installed_value(key: Key, value: Any) -> Any:
+    """What Gin's table holds for a binding."""
+    shape = shape_of(key)
+    has_fields = shape.holds_objects and type(value) in (dict, list, tuple, Macro)
+    if has_fields or any(leaf is DEFAULT for leaf in leaves(value)):
+        return _Unbuilt(shape, to_gin(value))
+    return to_gin(value)
+
+
 def from_gin(value: Any) -> Any:
     def leaf(item: Any) -> Any:
+        if isinstance(item, _Unbuilt):
+            return from_gin(item.value)
         if not isinstance(item, internals.ConfigurableReference):
             return item
         scope, selector = item.config_key
@@ -107,7 +138,7 @@ def ambient_contexts() -> list[internals.ParseContext]:
 
 def bind_all(values: Mapping[Key, Any]) -> None:
     """Binds `values` in Gin's present configuration, all of them or none."""
-    for key, value in {key: to_gin(value) for key, value in values.items()}.items():
+    for key, value in {key: installed_value(key, value) for key, value in values.items()}.items():
         registry.bind(key, value)
 
 
@@ -135,6 +166,8 @@ class _Arguments(dict[str, Any]):
     def __getitem__(self, name: str) -> Any:
         if sys._getframe(1).f_code.co_name == "query_parameter":  # `gin.finalize` and `config_str` look too.
             self.usage.queried.add(Key(*self.call, name))
+            if isinstance(value := super().__getitem__(name), _Unbuilt):
+                return copy.deepcopy(value)
         return super().__getitem__(name)
 
 
@@ -205,7 +238,11 @@ def activated(configuration: Configuration) -> Iterator[Usage]:
         name: _as_it_is_now(parameter.default)
         for name, parameter in registry.parameters(configuration.job).items()
     }
-    installed = {key: to_gin(binding.value) for key, binding in configuration.bindings.items()}
+    # The job gets a copy of a default config object, so that it cannot change the next run's.
+    own = (Key("", configuration.job, name) for name in registry.parameters(configuration.job))
+    values = {key: DEFAULT for key in own if shape_of(key).has_object}
+    values.update({key: binding.value for key, binding in configuration.bindings.items()})
+    installed = {key: installed_value(key, value) for key, value in values.items()}
     for key, value in installed.items():
         arguments = table.setdefault(key[:2], _Arguments())
         arguments.call, arguments.usage, arguments[key.parameter] = key[:2], usage, value
@@ -243,7 +280,32 @@ def activated(configuration: Configuration) -> Iterator[Usage]:
 
 def _is_default(selector: str, name: str, value: Any) -> bool:
     parameter = registry.parameters(selector).get(name) if registry.matching(selector) else None
-    return parameter is not None and parameter.default is value
+    is_copy = isinstance(value, _Unbuilt) and value.value is DEFAULT
+    return parameter is not None and (is_copy or parameter.default is value)
+
+
+def _unbound_fields(configuration: Configuration, usage: Usage) -> dict[str, Any]:
+    """The fields that kept their defaults, in the job's parameters and in other bound ones."""
+    values: dict[Key, Any] = {
+        Key("", configuration.job, name): DEFAULT for name in usage.defaults[configuration.job]
+    }
+    used = usage.used()
+    values.update({key: each.value for key, each in configuration.bindings.items() if key in used})
+    return {
+        ".".join([configuration.names.spell(key), *path]): field.default
+        for key, value in values.items()
+        if (shape := shape_of(key)).kind or (shape.fields and not is_plain(shape.default))
+        for path, field, bound in shape.leaves(value)
+        if path and bound is DEFAULT and field.default is not EMPTY
+    }
+
+
+def _note(name: str, default: Any, configuration: Configuration) -> str:
+    try:
+        return f"{name} = {gin_text(_outline(default), configuration.names.short)}"
+    except Unstorable:
+        text = getattr(default, "__name__", None) or repr(_outline(default))
+        return f"{name} = {' '.join(str(text).split()):.200}"
 
 
 def unused_bindings(configuration: Configuration, usage: Usage) -> list[dict[str, str]]:
@@ -276,7 +338,8 @@ def unseeded(configuration: Configuration, usage: Usage) -> list[str]:
     if not configuration.seed or SEED in usage.used():
         return []
     calls = (call for call, arguments in usage.calls.items() if "seed" in arguments)
-    return [configuration.names.spell(Key(*call, "seed")) for call in calls if call[1] != configuration.job]
+    keys = [configuration.names.spell(Key(*call, "seed")) for call in calls if call[1] != configuration.job]
+    return keys + [name for name in _unbound_fields(configuration, usage) if name.endswith(".seed")]
 
 
 def operative_text(configuration: Configuration, usage: Usage) -> str:
@@ -284,7 +347,7 @@ def operative_text(configuration: Configuration, usage: Usage) -> str:
     values = {
         key: configuration.bindings[key].value for key in usage.queried if key in configuration.bindings
     }
-    notes = []
+    notes = [_note(*field, configuration) for field in _unbound_fields(configuration, usage).items()]
     for (scope, selector), arguments in usage.calls.items():
         if selector == registry.CONSTANT or not registry.matching(selector):
             continue

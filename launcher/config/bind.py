@@ -27,7 +27,7 @@ def bind_hparams(hparams: Mapping[str, Any] | str) -> None:
     resolver = Resolver(names, messages.append, recorded=False)
     present = {each.key: Binding(each.value, each.origin) for each in ambient_statements()}
     typed = as_typed(hparams)
-    bindings = resolver.resolve(typed, Configuration(resolver, present).macros, "--hparams")
+    bindings = resolver.resolve(typed, Configuration(resolver, present).macros, "--hparams", present)
     uses = uses_of_macros({**present, **bindings})
     values = {key: binding.value for key, binding in bindings.items()}
     for key, binding in bindings.items():

@@ -7,15 +7,14 @@ from typing import Any
 
 from launcher.config import registry
 from launcher.config.gin_files import Statement
-from launcher.config.hparams import SEED, Binding, Resolver, converted, is_plain, macros_in
+from launcher.config.hparams import REQUIRED, SEED, Binding, Resolver, converted, macros_in, sets_fields
 from launcher.config.macros import convert_macro, uses_of_macros
 from launcher.config.names import Names, links
+from launcher.config.objects.shapes import shape_of
 from launcher.config.registry import Key
-from launcher.config.values import Macro, Reference, map_leaves
+from launcher.config.values import Macro, Reference, is_plain, map_leaves
 from launcher.errors import UsageError, did_you_mean
 from launcher.seeds import check_seed
-
-_REQUIRED = Macro("gin.REQUIRED")
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,15 +50,22 @@ class Configuration:
         return replace(self, bindings=bindings)
 
     def with_statements(self, statements: Iterable[Statement]) -> "Configuration":
-        def binding(statement: Statement) -> Binding:
-            convert = partial(converted, key=statement.key, names=self.names, warn=self.resolver.warn)
-            value = self._convert_or_warn(convert, statement.value, statement.origin)
-            return Binding(value, statement.origin)
-
-        return self._overridden((statement.key, binding(statement)) for statement in statements)
+        bindings = dict(self.bindings)
+        for each in statements:
+            before = bindings.pop(each.key, None)
+            if sets_fields(each.key, each.path, each.value) and is_plain(each.value):
+                try:
+                    binding = self.resolver.with_fields(each.key, each.path, each.value, each.origin, before)
+                except UsageError as error:
+                    raise UsageError(f"{each.origin}: {error}") from None
+            else:
+                convert = partial(converted, key=each.key, names=self.names, warn=self.resolver.warn)
+                binding = Binding(self._convert_or_warn(convert, each.value, each.origin), each.origin)
+            bindings[each.key] = binding
+        return replace(self, bindings=bindings)
 
     def with_hparams(self, hparams: Mapping[str, Any], origin: str) -> "Configuration":
-        return self._overridden(self.resolver.resolve(hparams, self.macros, origin).items())
+        return self._overridden(self.resolver.resolve(hparams, self.macros, origin, self.bindings).items())
 
     def _convert_or_warn(self, convert: Callable[[Any], Any], value: Any, origin: str) -> Any:
         """Converts a value from a Gin file with `convert`, and only warns if it has the wrong type.
@@ -133,7 +139,7 @@ class Configuration:
         elif isinstance(bindings[own].value, Macro) and given.get(own) == seed:
             takes_seed = False  # Keep the user's macro, or it would be reported as unused.
         else:
-            takes_seed = own in given or bindings[own].value == _REQUIRED
+            takes_seed = own in given or bindings[own].value == REQUIRED
         if takes_seed:
             bindings[own] = Binding(Macro("seed"), origin)
         return replace(self, bindings=bindings, seed=seed)
@@ -157,8 +163,11 @@ class Configuration:
         """Raises one error that lists all missing required values, before the job can fail on the first."""
         missing = list(self._missing("", self.job, ()))
         for key, binding in self.bindings.items():
+            missing += (
+                ".".join([self.names.spell(key), *path]) for path in shape_of(key).missing(binding.value)
+            )
             for name in macros_in(binding.value):
-                if name == _REQUIRED.name:
+                if name == REQUIRED.name:
                     missing.append(self.names.spell(key))
                 elif Key.macro(name) not in self.bindings and not registry.matching_constants(name):
                     hint = did_you_mean(f"%{name}", (f"%{k.scope}" for k in self.bindings if k.is_macro))

@@ -31,6 +31,8 @@ class Statement:
     key: Key
     value: Any
     origin: str
+    path: tuple[str, ...] = ()
+    """The field of the parameter that it sets, if it does not set all of it."""
 
 
 class _Delegate(config_parser.ParserDelegate):
@@ -203,8 +205,11 @@ class GinReader:
     ) -> Statement:
         scope, name, parameter, value, _ = statement
         own = context if context in self.names.dynamic else None
-        if parameter:
+        path: tuple[str, ...] = ()
+        if parameter and (found := self.names.field(scope, f"{name}.{parameter}", own)):
+            key, path = found
+        elif parameter:
             key = self.names.parameter(scope, self.names.selector(name, own), parameter)
         else:
             key = Key.macro(f"{scope}/{name}" if scope else name)
-        return Statement(key, map_leaves(partial(self.names.link, context=own), value), origin)
+        return Statement(key, map_leaves(partial(self.names.link, context=own), value), origin, path)

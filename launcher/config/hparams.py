@@ -1,25 +1,29 @@
 """Turns hparams into bindings: each key resolved, each value converted for its parameter."""
 
+import contextlib
 import enum
 import os
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from launcher.config import registry
+from launcher.config.convert.converters import raw_value
+from launcher.config.convert.to_parameter import Warn as Warn
 from launcher.config.convert.to_parameter import convert
-from launcher.config.literals import GIN_LEAVES, stored
+from launcher.config.literals import stored
 from launcher.config.names import Names, links
+from launcher.config.objects.fields import assignments, converted_to, with_field
+from launcher.config.objects.shapes import Path, Shape, shape_of
 from launcher.config.registry import Key
-from launcher.config.values import Macro, Reference, Typed, leaves, map_leaves, untyped
+from launcher.config.values import DEFAULT, Macro, Reference, Typed, is_plain, map_leaves, untyped
 from launcher.errors import UsageError
 from launcher.seeds import check_seed
 
 SEED = Key.macro("seed")
+REQUIRED = Macro("gin.REQUIRED")
 _LINK = re.compile(r"@(?P<reference>[A-Za-z_][\w./]*)(?P<call>\(\))?|%(?P<macro>[A-Za-z_][\w./]*)")
-
-Warn = Callable[[str], None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +33,10 @@ class Binding:
     origin: str
     given: Any = None
     """For a macro set by an hparam, its unconverted value. It is converted once the macro's uses are known."""
+    whole: Any = DEFAULT
+    """If fields have been set in the value: what it was before."""
+    by_field: bool = False
+    """Whether it was given field by field, and so is best shown that way."""
 
 
 def macros_in(value: Any) -> set[str]:
@@ -51,8 +59,24 @@ def converted(value: Any, key: Key, names: Names, warn: Warn) -> Any:
         member = registry.constant_value(untyped(value).name)
         if isinstance(member, enum.Enum) and type(member) in (parameter.annotation, type(parameter.default)):
             return member
-    default = parameter.empty if registry.is_required(parameter) else parameter.default
-    return convert(value, key=names.spell(key), annotation=parameter.annotation, default=default, warn=warn)
+    return converted_to(shape_of(key), value, names.spell(key), warn)
+
+
+def sets_fields(key: Key, path: Path, value: Any) -> bool:
+    """Whether `value` changes a part of the parameter, and leaves the rest as it is."""
+    return bool(path) or (shape_of(key).kind is not None and type(raw_value(value)) is dict)
+
+
+@contextlib.contextmanager
+def _locating(value: Any, origin: str) -> Iterator[None]:
+    """Adds to an error where `value` was typed."""
+    try:
+        yield
+    except UsageError as error:
+        where = value.where if isinstance(value, Typed) and value.where not in str(error) else ""
+        first, newline, rest = str(error).removeprefix(f"{origin}: ").partition("\n")
+        place = f"\n{where.strip(chr(10))}" if where else ""
+        raise UsageError(f"{origin}: {first}{place}{newline}{rest}") from None
 
 
 class Resolver:
@@ -65,27 +89,45 @@ class Resolver:
         self.names = names
         self.warn = warn
         self._recorded = recorded
-        self._keys: dict[tuple[str, bool], list[Key]] = {}
+        self._keys: dict[tuple[str, bool], list[tuple[Key, Path]]] = {}
 
-    def resolve(self, hparams: Mapping[str, Any], macros: Collection[str], origin: str) -> dict[Key, Binding]:
-        """The bindings that `hparams` stands for, given the macros known so far."""
+    def resolve(
+        self, hparams: Mapping[str, Any], macros: Collection[str], origin: str, earlier: Mapping[Key, Binding]
+    ) -> dict[Key, Binding]:
+        """The bindings that `hparams` stands for, given the macros and the bindings so far."""
         macros = {*macros, *(name for value in hparams.values() for name in macros_in(value))}
         macros.update(text[1:] for text in hparams if isinstance(text, str) and text.startswith("%"))
-        bindings: dict[Key, Binding] = {}
-        spelled: dict[Key, str] = {}
+        given: dict[tuple[Key, Path], tuple[str, Any]] = {}
         for text, value in self._flattened(hparams, macros, origin):
-            try:
-                for key in self._keys_of(text, macros):
-                    if key in spelled:
-                        raise UsageError(f"'{spelled[key]}' and '{text}' are the same binding. Keep one.")
-                    spelled[key] = text
-                    bindings[key] = self._binding(key, value, origin, macros, is_seed=text == "seed")
-            except UsageError as error:
-                where = value.where if isinstance(value, Typed) and value.where not in str(error) else ""
-                first, newline, rest = str(error).removeprefix(f"{origin}: ").partition("\n")
-                place = f"\n{where.strip(chr(10))}" if where else ""
-                raise UsageError(f"{origin}: {first}{place}{newline}{rest}") from None
+            with _locating(value, origin):
+                for key, start in self._places(text, macros):
+                    for path, item in assignments(shape_of(key), value, start):
+                        if (key, path) in given:
+                            other = given[key, path][0]
+                            raise UsageError(f"'{other}' and '{text}' are the same binding. Keep one.")
+                        given[key, path] = text, item
+        bindings: dict[Key, Binding] = {}
+        # A whole dict goes before its entries.
+        for (key, path), (text, value) in sorted(given.items(), key=lambda pair: len(pair[0][1])):
+            with _locating(value, origin):
+                if text == "seed":
+                    seed = convert(value, key="seed", annotation=int, warn=self.warn)
+                    bindings[key] = Binding(seed if isinstance(seed, Macro) else check_seed(seed), origin)
+                else:
+                    before = bindings.get(key) or earlier.get(key)
+                    bindings[key] = self._binding(key, path, value, origin, macros, before)
         return bindings
+
+    def with_fields(self, key: Key, path: Path, value: Any, origin: str, before: Binding | None) -> Binding:
+        """The binding `before`, with `value` at `path` in it."""
+        if key.is_macro:
+            raise UsageError(f"a macro has no fields. Bind all of {self.names.spell(key)}.")
+        shape, current = shape_of(key), before.value if before else DEFAULT
+        current = DEFAULT if isinstance(current, Macro) and current == REQUIRED else current
+        whole = before.whole if before and before.by_field else current
+        for inner, item in assignments(shape, value, path):
+            current = with_field(shape, current, whole, inner, item, self.names.spell(key), self.warn)
+        return Binding(map_leaves(self.names.link, current), origin, None, whole, by_field=True)
 
     def _flattened(
         self, hparams: Mapping[str, Any], macros: Collection[str], origin: str
@@ -109,10 +151,12 @@ class Resolver:
             else:
                 yield text, value
 
-    def _keys_of(self, text: str, macros: Collection[str]) -> list[Key]:
+    def _places(self, text: str, macros: Collection[str]) -> list[tuple[Key, Path]]:
         asked = text, text in macros
-        if asked not in self._keys:
-            self._keys[asked] = self._seed_keys(macros) if text == "seed" else [self.names.key(text, macros)]
+        if asked not in self._keys and text == "seed":
+            self._keys[asked] = [(key, ()) for key in self._seed_keys(macros)]
+        elif asked not in self._keys:
+            self._keys[asked] = [self.names.place(text, macros)]
         return self._keys[asked]
 
     def _seed_keys(self, macros: Collection[str]) -> list[Key]:
@@ -120,17 +164,19 @@ class Resolver:
             return [self.names.key("seed", macros)] if self.names.candidates("seed", macros) else [SEED]
         return [SEED, Key("", job, "seed")] if "seed" in registry.parameters(job) else [SEED]
 
-    def _binding(self, key: Key, value: Any, origin: str, macros: Collection[str], is_seed: bool) -> Binding:
-        if is_seed:
-            seed = convert(value, key="seed", annotation=int, warn=self.warn)
-            return Binding(seed if isinstance(seed, Macro) else check_seed(seed), origin)
-        if isinstance(value, Typed):
-            given = value
-        else:
-            given = map_leaves(lambda leaf: self._from_python(leaf, key, macros), value)
-            if not self._recorded and not is_plain(given):
+    def _binding(
+        self, key: Key, path: Path, value: Any, origin: str, macros: Collection[str], before: Binding | None
+    ) -> Binding:
+        given = value
+        if not isinstance(value, Typed):
+            shape = shape_of(key).at(path)
+            given = map_leaves(lambda leaf: self._from_python(leaf, key, shape, macros), value)
+            if self._recorded or is_plain(given):
+                given = stored(given)
+            elif not path:
                 return Binding(map_leaves(self.names.link, untyped(given)), origin)
-            given = stored(given)
+        if sets_fields(key, path, given):
+            return self.with_fields(key, path, given, origin, before)
         result = map_leaves(self.names.link, converted(given, key, self.names, self.warn))
         is_object = isinstance(value, enum.Enum | os.PathLike | set | complex) or hasattr(value, "shape")
         if is_object and not key.is_macro and type(result) in (str, list):
@@ -141,7 +187,7 @@ class Resolver:
             )
         return Binding(result, origin, given if key.is_macro else None)
 
-    def _from_python(self, leaf: Any, key: Key, macros: Collection[str]) -> Any:
+    def _from_python(self, leaf: Any, key: Key, shape: Shape, macros: Collection[str]) -> Any:
         """Interprets a value given from Python, where `@relu` and `%LR` can only be written as strings.
 
         Such a string is a reference or a macro if one of that name exists and the parameter is not a `str`.
@@ -152,18 +198,12 @@ class Resolver:
             return as_constant(leaf)
         if not isinstance(leaf, str) or not (match := _LINK.fullmatch(leaf)):
             return leaf
-        parameter = registry.parameters(key.selector).get(key.parameter)
-        if parameter and (parameter.annotation in (str, str | None) or isinstance(parameter.default, str)):
+        if shape.annotation in (str, str | None) or isinstance(shape.default, str):
             return leaf
         if name := match["macro"]:
-            if name in macros or registry.matching_constants(name):
+            if name in macros or name == DEFAULT.name or registry.matching_constants(name):
                 return Macro(name)
         elif self.names.find(match["reference"].rpartition("/")[2]):
             return Reference(match["reference"], bool(match["call"]))
         self.warn(f"{self.names.spell(key)}: {leaf!r} names no configurable or macro, so it stays text.")
         return leaf
-
-
-def is_plain(value: Any) -> bool:
-    """Whether `value` holds only what Gin's syntax can express, and no arbitrary objects."""
-    return all(type(leaf) in GIN_LEAVES for leaf in leaves(value))

@@ -9,10 +9,9 @@ from typing import Any
 
 from launcher.config import registry
 from launcher.config.names import NAN
-from launcher.config.values import Macro, Reference, Typed, map_leaves, marked
+from launcher.config.objects.instances import is_config_class
+from launcher.config.values import GIN_LEAVES, Macro, Reference, map_leaves, marked
 from launcher.errors import UsageError
-
-GIN_LEAVES = (type(None), bool, int, float, str, bytes, Reference, Macro, Typed)
 
 
 class Unstorable(UsageError):
@@ -42,6 +41,11 @@ def stored(value: Any) -> Any:
         return stored(value.tolist())
     if callable(value) and (entry := registry.registration(value)):
         return Reference(entry.selector)
+    if is_config_class(kind):
+        raise Unstorable(
+            f"{value!r:.80} cannot be recorded in config.gin. Give the fields that are to differ from the "
+            "parameter's default, as in {'cfg.lr': 0.1} or {'cfg': {'lr': 0.1}}."
+        )
     raise Unstorable(
         f"{value!r:.80} cannot be recorded in config.gin. Give numbers, text, lists, tuples and dicts; for any "
         "other object, register the function that makes it with gin.register and give '@name' or '@name()'."

@@ -9,8 +9,9 @@ from typing import Any
 from gin import config as internals
 
 from launcher.config import registry
+from launcher.config.objects.shapes import Path, shape_of
 from launcher.config.registry import Key
-from launcher.config.values import Macro, Reference, leaves
+from launcher.config.values import DEFAULT, Macro, Reference, leaves
 from launcher.errors import UsageError, did_you_mean
 
 NAN = Macro("launcher.nan")
@@ -19,7 +20,7 @@ NAN = Macro("launcher.nan")
 
 def links(value: Any) -> list[Reference | Macro]:
     """The references and macros in `value`."""
-    return [leaf for leaf in leaves(value) if isinstance(leaf, Reference | Macro)]
+    return [leaf for leaf in leaves(value) if isinstance(leaf, Reference | Macro) and leaf != DEFAULT]
 
 
 def _either(options: Iterable[str]) -> str:
@@ -118,9 +119,65 @@ class Names:
         lowered = {text.lower() for text in bare.values()}
         close = difflib.get_close_matches(name.lower(), sorted(lowered), n=2, cutoff=0.5)
         offers = [self.spell(key) for text in close for key in known if bare[key].lower() == text][:3]
+        offers = self._fields_named(name, known)[:3] or offers
         hint = f" Did you mean {_either(offers)}?" if offers else ""
         hint = hint or did_you_mean(name, map(self.short, registry.selectors()))
         return UsageError(f"no parameter '{given}'.{hint}{self._listing}")
+
+    def _fields_named(self, name: str, keys: Iterable[Key]) -> list[str]:
+        found = (
+            ".".join([self.spell(key), *path[: path.index(name) + 1]])
+            for key in keys
+            for path, _, _ in shape_of(key).leaves(DEFAULT)
+            if name in path
+        )
+        return list(dict.fromkeys(found))
+
+    def field(
+        self, scope: str, dotted: str, context: internals.ParseContext | None = None
+    ) -> tuple[Key, Path] | None:
+        """For `train.cfg.opt.lr`, the key `train.cfg` and the path in it. None if no parameter has that place."""
+        parts = dotted.split(".")
+        for count in reversed(range(1, len(parts))):
+            if selector := self.find(".".join(parts[:count]), context):
+                is_last = count == len(parts) - 1
+                if parts[count] in registry.parameters(selector) or registry.takes_any_keyword(selector):
+                    return (
+                        None
+                        if is_last
+                        else (self.parameter(scope, selector, parts[count]), (*parts[count + 1 :],))
+                    )
+        return None
+
+    def place(self, text: str, macros: Collection[str]) -> tuple[Key, Path]:
+        """As `key`, but `text` may go on into the parameter's fields. A configurable's name comes first."""
+        try:
+            return self.key(text, macros), ()
+        except UsageError:
+            scope, slash, dotted = text.rpartition("/")
+            first, *path = parts = dotted.split(".")
+            if not path or not all(part.isidentifier() for part in [*parts, *filter(None, scope.split("/"))]):
+                raise
+            if found := self.field(scope, dotted):
+                return found
+            bare = f"{scope}{slash}{first}"
+            candidates = self.candidates(bare, macros)
+            if candidates and (not self.find(first) or shape_of(candidates[0]).fields):
+                return self.key(bare, macros), tuple(path)
+            if self.find(first):
+                if path[1:]:
+                    self.key(f"{bare}.{path[0]}", macros)
+            elif self._fields_named(first, self._all_keys(scope)) or self._is_near_object(first):
+                self.key(bare, macros)  # Its error has the better suggestion.
+            raise
+
+    def _is_near_object(self, name: str) -> bool:
+        objects = [key.parameter for key in self._all_keys("") if shape_of(key).fields]
+        return bool(difflib.get_close_matches(name, objects))
+
+    def _all_keys(self, scope: str) -> list[Key]:
+        owners = sorted(registry.selectors(), key=lambda selector: selector != self.job)
+        return [Key(scope, owner, name) for owner in owners for name in registry.parameters(owner)]
 
     def candidates(self, text: str, macros: Collection[str]) -> list[Key]:
         """What the bare key `text` can mean: a macro, or else the job's parameter, or else any configurable's."""
@@ -153,9 +210,7 @@ class Names:
             return candidates[0]
         if self.job and registry.takes_any_keyword(self.job):
             return self.parameter(scope, self.job, last)
-        owners = sorted(registry.selectors(), key=lambda selector: selector != self.job)
-        known = [Key(scope, owner, name) for owner in owners for name in registry.parameters(owner)]
-        raise self._unknown(text, last, [*map(Key.macro, sorted({*macros, "seed"})), *known])
+        raise self._unknown(text, last, [*map(Key.macro, sorted({*macros, "seed"})), *self._all_keys(scope)])
 
     def link(self, leaf: Any, context: internals.ParseContext | None = None) -> Any:
         """Expands the name of a reference or a Gin constant in full. Other leaves pass through."""
@@ -164,8 +219,8 @@ class Names:
             return Reference(f"{scope}{slash}{self.selector(name, context)}", leaf.evaluate)
         if not isinstance(leaf, Macro):
             return leaf
-        if leaf == NAN:
-            return math.nan
+        if leaf in (NAN, DEFAULT):
+            return math.nan if leaf == NAN else DEFAULT
         matches = registry.matching_constants(leaf.name)
         if len(matches) > 1:
             raise UsageError(f"the constant '{leaf}' is ambiguous. Write {_either(matches)}.")

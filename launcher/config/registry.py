@@ -36,6 +36,8 @@ ATTRIBUTES = {
     )
 }
 """With `TABLES` and the bindings, all that a program can change in Gin."""
+CACHES: list[Callable[[], None]] = []
+"""What `clear_caches` calls, for other modules' caches of parameters."""
 
 
 class Key(NamedTuple):
@@ -102,7 +104,7 @@ def _evaluated(annotation: Any, namespace: dict[str, Any]) -> Any:
 
 
 @functools.lru_cache(maxsize=1024)
-def _signature(target: Any) -> dict[str, inspect.Parameter]:
+def signature_of(target: Any) -> dict[str, inspect.Parameter]:
     declaration = _declaration(target)
     try:
         declared = list(inspect.signature(declaration).parameters.values())
@@ -120,7 +122,7 @@ def _signature(target: Any) -> dict[str, inspect.Parameter]:
 
 
 def signature(selector: str) -> dict[str, inspect.Parameter]:
-    return _signature(configurable(selector).wrapped)
+    return signature_of(configurable(selector).wrapped)
 
 
 def is_allowed(selector: str, name: str) -> bool:
@@ -128,15 +130,18 @@ def is_allowed(selector: str, name: str) -> bool:
     return name in entry.allowlist if entry.allowlist else name not in (entry.denylist or ())
 
 
-def parameters(selector: str) -> dict[str, inspect.Parameter]:
-    """The named parameters that Gin can bind."""
+def named(declared: dict[str, inspect.Parameter]) -> dict[str, inspect.Parameter]:
+    """Those that can be passed by keyword."""
     return {
         name: parameter
-        for name, parameter in signature(selector).items()
-        if parameter.kind not in (*_VARIADIC, parameter.POSITIONAL_ONLY)
-        and name != "self"
-        and is_allowed(selector, name)
+        for name, parameter in declared.items()
+        if parameter.kind not in (*_VARIADIC, parameter.POSITIONAL_ONLY) and name != "self"
     }
+
+
+def parameters(selector: str) -> dict[str, inspect.Parameter]:
+    """The named parameters that Gin can bind."""
+    return {name: each for name, each in named(signature(selector)).items() if is_allowed(selector, name)}
 
 
 def takes_any_keyword(selector: str) -> bool:
@@ -191,7 +196,9 @@ def unbind(key: Key) -> None:
 def clear_caches() -> None:
     """They would keep the functions of a job that is gone, with their defaults."""
     internals._ARG_SPEC_CACHE.clear()
-    _signature.cache_clear()
+    signature_of.cache_clear()
+    for clear in CACHES:
+        clear()
 
 
 @contextlib.contextmanager

@@ -40,6 +40,13 @@ def hparams_of(configuration: Configuration) -> dict[str, Any]:
     return {**dict(sorted(hparams.items())), "seed": configuration.seed}
 
 
+def by_field(configuration: Configuration) -> list[str]:
+    """The keys of the record's hparams whose values are shown field by field."""
+    return sorted(
+        configuration.names.spell(key) for key, each in configuration.bindings.items() if each.by_field
+    )
+
+
 def config_text(configuration: Configuration) -> str:
     return gin_file(configuration, {key: binding.value for key, binding in configuration.bindings.items()})
 

@@ -28,6 +28,13 @@ class Macro:
     def __repr__(self) -> str:
         return f"%{self.name}"
 
+    def __reduce__(self) -> Any:
+        return "DEFAULT" if self is DEFAULT else (Macro, (self.name,))  # So that copies keep its identity.
+
+
+DEFAULT = Macro("launcher.default")
+"""Stands for the default of a parameter, or of an entry of one."""
+
 
 @dataclass(frozen=True)
 class Typed:
@@ -56,6 +63,9 @@ class Text:
         return repr(self.text)
 
 
+GIN_LEAVES = (type(None), bool, int, float, str, bytes, Reference, Macro, Typed)
+
+
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(map_leaves(function, item) for item in value)
@@ -69,6 +79,20 @@ def leaves(value: Any) -> list[Any]:
     found: list[Any] = []
     map_leaves(found.append, value)
     return found
+
+
+def is_plain(value: Any) -> bool:
+    """Whether `value` holds only what Gin's syntax can express, and no arbitrary objects."""
+    return all(type(leaf) in GIN_LEAVES for leaf in leaves(value))
+
+
+def entries_of(key: str, value: Any) -> dict[str, Any]:
+    """The innermost entries of nested dicts, by dotted keys. A dict whose keys are not all names stays whole."""
+    if type(value) is dict and value and all(type(name) is str and name.isidentifier() for name in value):
+        return {
+            inner: leaf for name in value for inner, leaf in entries_of(f"{key}.{name}", value[name]).items()
+        }
+    return {key: value}
 
 
 def is_link(value: Any) -> bool:

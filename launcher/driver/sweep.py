@@ -5,7 +5,7 @@ Nothing here imports JAX, or the job.
 
 import contextlib
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any
 
 from launcher.backends.local import LocalBackend, local_workers
@@ -14,6 +14,7 @@ from launcher.driver.arguments import Hparams, Locations, setup_from
 from launcher.errors import say, warn
 from launcher.job.process import signals
 from launcher.runs.folder import earlier_record, true_record, writable_output_dir
+from launcher.runs.gin_choice import chosen_files
 from launcher.runs.run import Run
 from launcher.runs.spec import Setup
 from launcher.storage.files.paths import Location, as_path, list_names
@@ -26,6 +27,7 @@ from launcher.sweeps.progress import Progress
 from launcher.sweeps.sampler import FixedSampler, Sampler
 from launcher.sweeps.spaces.search import Search, parse_search
 from launcher.sweeps.spaces.space import collect_points
+from launcher.sweeps.wasted import remark_on_repeats
 
 if TYPE_CHECKING:
     from launcher.analysis.study import Runs
@@ -75,6 +77,8 @@ def run_sweep(setup: Setup, points: Points, options: SweepOptions, search: Searc
 
         to_check, most = check_search(search, points, options), search.samples * len(points)
 
+    setup = replace(setup, gin_choice=chosen_files(to_check[0]))
+
     def warn_once(text: str) -> None:
         if text not in said:
             said.add(text)
@@ -98,10 +102,13 @@ def run_sweep(setup: Setup, points: Points, options: SweepOptions, search: Searc
         progress = Progress(sampler.trials_to_come, planner.output_dir, said=said)
         if sampler.trials_to_come and not options.dry_run:
             writable_output_dir(setup.output_dir)
-            backend.start(setup)
+            backend.start(local.setup)
             with progress:
                 loop = SweepLoop(sampler, backend, progress, options)
                 loop.run(leave=lambda: options.detach and not sampler.trials_to_come)
+            records = (earlier_record(planner.output_dir / id) for id in progress.remarked)
+            if remark := remark_on_repeats(filter(None, records)):
+                say(remark)
             if options.detach and options.rerun != "all":  # With --rerun all it would submit them again.
                 say("The same command without --detach waits for them.")
         return SweepResult(sampler.ids, not progress.failed, "" if options.dry_run else sampler.conclusion())
@@ -129,6 +136,7 @@ def sweep(
     keep_bits: int | None = None,
     grid: Any = (),
     zip: Any = (),
+    case: Any = (),
     random: Any = (),
     samples: int | None = None,
     points: Any = (),
@@ -169,7 +177,7 @@ def sweep(
     setup = setup_from("", keywords)
     searched = parse_search(search, minimize=minimize, maximize=maximize, samples=samples, random=random)
     draws = None if searched else samples
-    listed = collect_points(space, grid=grid, zip=zip, random=random, samples=draws, points=points)
+    listed = collect_points(space, grid=grid, zip=zip, case=case, random=random, samples=draws, points=points)
     # The choices of a search travel to the workers as the values of points do.
     choices = searched.options if searched else {}
     setup, (choices, *fit) = for_workers(setup, job, [choices, *listed])

@@ -40,7 +40,7 @@ def run_task(runner: TrialRunner, task: Task) -> None:
             runner.say("--fuse has no effect on a job that does not use JAX.")
         return
     try:
-        runner.job.fresh()
+        runner.job.fresh(task.trials[0].point)
         group = _Group(runner, task)
     except NeedsNewProcess:
         return runner.send(Returned((task,)))
@@ -137,10 +137,9 @@ class _Group:
         from launcher.fuse.trace import trace_job
 
         runner = self._runner
-        session = runner.job.fresh()
-        plan = runner.plan(
-            self._task.trials[0]
-        )  # Anew: the values in a plan belong to the import that made it.
+        session = runner.job.fresh(self._task.trials[0].point)
+        # Anew: the values in a plan belong to the import that made it.
+        plan = runner.plan(self._task.trials[0])
         runner.note_trace()
         with runner.job.running():
             trace = trace_job(session, plan.configuration, self._slots)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from launcher.config.active import Usage, operative_text, unseeded, unused_bindings
-from launcher.config.render import config_text, hparams_of
+from launcher.config.render import by_field, config_text, hparams_of
 from launcher.job.code.provenance import process_facts
 from launcher.job.loaded_job import Plan, Session
 from launcher.runs import folder
@@ -80,6 +80,9 @@ class Attempt:
             "job": {name: job[name] for name in job if name not in ("session", "shipped", "mirror")},
             "seed": plan.configuration.seed,
             "hparams": hparams_of(plan.configuration),
+            "by_field": by_field(plan.configuration),
+            "gin_files": [*setup.gin_files, *session.gin_choice],
+            "swept": list(plan.swept),
             "metrics": {},
             "non_finite": [],
             "unsaved": {},

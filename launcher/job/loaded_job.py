@@ -25,8 +25,11 @@ from launcher.job.code.locate import BUILT_IN, locate, portable_place
 from launcher.job.code.provenance import git_state
 from launcher.job.code.user_code import UserCode
 from launcher.job.code.user_files import module_file
+from launcher.runs.gin_choice import GIN_FILE, chosen_files
 from launcher.runs.spec import Job, Setup, run_id
 from launcher.storage.files.paths import as_path
+
+_SWEEP = "the sweep"
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,8 @@ class Plan:
 
     id: str
     configuration: Configuration
+    swept: tuple[str, ...] = ()
+    """The keys that the point sets."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +51,8 @@ class Session:
     """Takes its arguments from Gin."""
     base: Configuration
     sources: UserCode
+    gin_choice: tuple[str, ...] = ()
+    """The Gin files that `base` has from a point."""
 
     @functools.cached_property
     def output_dir(self) -> Path:
@@ -74,11 +81,27 @@ class Session:
             return selector if os.path.isabs(place) else f"{place}:{name}"
         return selector
 
+    def suits(self, point: Mapping[str, Any]) -> bool:
+        """Whether it was loaded with the Gin files that `point` chooses."""
+        return chosen_files(point) == self.gin_choice or not _chooses_files(self.base.job)
+
     def plan(self, point: Mapping[str, Any] | None = None) -> Plan:
-        configuration = (self.base.with_hparams(point, "the sweep") if point else self.base).settled()
+        hparams, swept = dict(point or {}), []
+        if GIN_FILE in hparams and _chooses_files(self.base.job):
+            assert self.suits(hparams)
+            del hparams[GIN_FILE]
+            swept.append(GIN_FILE)
+        configuration = (self.base.with_hparams(hparams, _SWEEP) if hparams else self.base).settled()
         configuration.check_complete()
         lines = canonical_lines(configuration, self._identities)
-        return Plan(run_id(self.job.name, configuration.seed, lines), configuration)
+        bindings = configuration.bindings
+        swept += [configuration.names.spell(key) for key in bindings if bindings[key].origin == _SWEEP]
+        return Plan(run_id(self.job.name, configuration.seed, lines), configuration, tuple(swept))
+
+
+def _chooses_files(selector: str) -> bool:
+    """A job that has a parameter called `gin_file` keeps that name."""
+    return GIN_FILE not in registry.parameters(selector)
 
 
 def _function_of(job: Job, given: Callable[..., Any] | None) -> tuple[Job, Callable[..., Any]]:
@@ -119,6 +142,8 @@ def _base_configuration(setup: Setup, job: Job, selector: str, warn: Warn) -> tu
     statements = list(reader.shipped(f"{job.name}.gin")) if job.name in BUILT_IN else []
     for file in setup.gin_files:
         statements += reader.file(file)
+    for file in setup.gin_choice:
+        statements += reader.file(file, GIN_FILE)
     for text in setup.gin_bindings:
         statements += reader.text(text, "--gin_param")
     # The program's own bindings are read last, since a module that a Gin file imports may add to them. They have the
@@ -160,10 +185,12 @@ def load_session(
     name = re.sub(r"\W", "", job.attribute.partition("#")[0].rpartition(".")[2])
     selector, configured = registry.register(function, name, job.module)
     _check_signature(job, selector)
+    if not _chooses_files(selector):
+        setup = replace(setup, gin_choice=())
     with registry.redefinable():
         base, reader = _base_configuration(setup, job, selector, warn)
     sources.code()  # Read the sources now, before the user can edit them.
     launch = setup.launch if "git" in setup.launch else {**setup.launch, "git": git_state(job.root)}
     modules = {name: file for name, module in sources.modules().items() if (file := module_file(module))}
     settled = replace(setup, job=job, gin_texts=reader.texts, modules=modules, launch=launch)
-    return Session(settled, job, configured, base, sources)
+    return Session(settled, job, configured, base, sources, setup.gin_choice)

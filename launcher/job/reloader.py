@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from types import FrameType, ModuleType
 from typing import Any
@@ -31,6 +31,7 @@ from launcher.job.process import cpu_fallback
 from launcher.job.process.accelerators import visible_gpus
 from launcher.job.process.patching import replaced
 from launcher.job.process.state import ABSENT, Changes, forget_unheld_loggers
+from launcher.runs.gin_choice import chosen_files
 from launcher.runs.spec import Setup
 
 _BACKEND_SETTINGS = ("platform", "_devices", "jax_cpu_", "jax_pjrt_", "jax_xla_backend", "mock_")
@@ -152,10 +153,10 @@ class Reloader:
             self._code.launch_copy.fill(setup.sources, setup.sources_taken, self._warn)
         if session is None:
             if not self.is_warm:
-                self.fresh()
+                self.session  # noqa: B018 (imports it)
             return
         texts = self._code.texts().items()
-        if session.setup.gin_texts == setup.gin_texts and all(
+        if session.setup.gin_texts.items() <= setup.gin_texts.items() and all(
             self._code.launch_copy.read(file) == text for file, text in texts
         ):
             self._session = replace(session, setup=setup)
@@ -179,10 +180,12 @@ class Reloader:
             self._check_import()
         return self._session
 
-    def fresh(self) -> Session:
-        """An import of the job that has not been called."""
-        if self._has_run:
+    def fresh(self, point: Mapping[str, Any]) -> Session:
+        """An import of the job that has not been called, with the Gin files that `point` chooses."""
+        if self._has_run or (self._session and not self._session.suits(point)):
             self.unload()
+        if self._session is None:
+            self._setup = replace(self._setup, gin_choice=chosen_files(point))
         return self.session
 
     def _check_import(self) -> None:

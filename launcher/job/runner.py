@@ -104,7 +104,7 @@ class TrialRunner:
         """Runs one trial the ordinary way. False if it needs a new process."""
         start = time.monotonic()
         try:
-            self.job.fresh()
+            self.job.fresh(trial.point)
             plan = self.plan(trial)
         except NeedsNewProcess:
             return False

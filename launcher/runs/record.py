@@ -19,7 +19,17 @@ STATUSES = ("running", "done", "failed", "interrupted", "killed")
 Record = dict[str, Any]
 
 _JSON_SCALARS = {str, int, bool, type(None)}
-_NEVER_TAGGED = {"command", "devices", "environment", "job", "packages", "storage"}
+_NEVER_TAGGED = {
+    "by_field",
+    "command",
+    "devices",
+    "environment",
+    "gin_files",
+    "job",
+    "packages",
+    "storage",
+    "swept",
+}
 """Fields of plain text and numbers. To look through them would slow every short trial."""
 _TAGS: dict[str, tuple[type, Callable[[Any], Any]]] = {
     "$float": (str, float),

@@ -1,6 +1,6 @@
 """`Run`, which reads one run's folder."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -34,6 +34,13 @@ def readings(name: str, keys: Collection[str], functions: Collection[str]) -> li
     return own or [key for key in matches if "/" not in key] or matches
 
 
+def fields_in(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """The entries of nested dicts at every depth, by dotted keys."""
+    for name, item in value.items() if type(value) is dict else ():
+        yield f"{key}.{name}", item
+        yield from fields_in(f"{key}.{name}", item)
+
+
 def followed(value: Any, bound: Mapping[str, Any]) -> Any:
     """`value`, or if it is a macro its value in the record's hparams `bound`, through any chain of macros."""
     for _ in bound:
@@ -56,12 +63,17 @@ def _expanded(value: Any, bound: Mapping[str, Any]) -> Any:
 
 
 class Hparams(dict[str, Any]):
-    """A run's bindings by their full keys. A bare key works too, wherever it is unambiguous."""
+    """A run's bindings by their full keys. A bare key or a field's works too, wherever it is unambiguous."""
 
     _function = ""
 
+    def _fields(self) -> dict[str, Any]:
+        return {name: value for key in self for name, value in fields_in(key, dict.__getitem__(self, key))}
+
     def _readings(self, name: object) -> list[str]:
-        return readings(name, self.keys(), [self._function]) if isinstance(name, str) else []
+        if not isinstance(name, str):
+            return []
+        return readings(name, self.keys(), [self._function]) or readings(name, self._fields(), [])
 
     def __missing__(self, name: str) -> Any:
         matches = self._readings(name)
@@ -72,7 +84,7 @@ class Hparams(dict[str, Any]):
                 f"{name!r} is not bound in this run. It has: {', '.join(self)}. "
                 f"The defaults that it used are in its {folder.OPERATIVE_CONFIG}."
             )
-        return self[matches[0]]
+        return dict.get(self, matches[0]) if matches[0] in self.keys() else self._fields()[matches[0]]
 
     def __contains__(self, name: object) -> bool:
         return len(self._readings(name)) == 1

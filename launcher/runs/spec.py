@@ -64,6 +64,8 @@ class Setup:
     """Text is a JOB as typed; loading it gives the `Job`."""
     output_dir: str
     gin_files: tuple[str, ...] = ()
+    gin_choice: tuple[str, ...] = ()
+    """The Gin files that a point's `gin_file` adds. The job is imported once for each choice."""
     gin_search_paths: tuple[str, ...] = ()
     gin_bindings: tuple[str, ...] = ()
     hparams: tuple[Mapping[str, Any], ...] = ()

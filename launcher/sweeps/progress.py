@@ -49,6 +49,8 @@ class Progress(contextlib.AbstractContextManager["Progress"]):
         self.total = total
         self.done = self.failed = 0
         self.running: set[str] = set()
+        self.remarked: list[str] = []
+        """The finished trials that came with a remark, such as one on an unused binding."""
         self._output_dir = output_dir
         self._said = set() if said is None else said
         self._start: float | None = None
@@ -104,6 +106,7 @@ class Progress(contextlib.AbstractContextManager["Progress"]):
             self.say_once(remark)
         if event.status == "done":
             self.done += 1
+            self.remarked += [trial.id] if event.remarks else []
         else:
             self.failed += not retrying
             cause = (event.cause or "").strip().partition("\n")[0]

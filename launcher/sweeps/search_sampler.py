@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from launcher.analysis.load.scan import scan
-from launcher.config.values import Typed, blurred
+from launcher.config.values import Typed, blurred, entries_of
 from launcher.errors import UsageError, did_you_mean, say, warn
 from launcher.runs.events import Task
 from launcher.runs.folder import earlier_record
+from launcher.runs.gin_choice import GIN_FILE, merged
 from launcher.runs.spec import Trial
 from launcher.storage.files.paths import list_names
 from launcher.sweeps.announce import announce
@@ -34,10 +35,16 @@ def check_search(search: Search, points: Points, options: SweepOptions) -> Point
         raise UsageError(
             "--search cannot be split with --shard, since its trials are not known ahead. Use --workers."
         )
-    if shared := sorted({key for point in points for key in point} & set(search.distributions)):
+    if shared := sorted({key for point in points for key in point} & set(search.distributions) - {GIN_FILE}):
         raise UsageError(f"{', '.join(shared)} is in --search and in another space. Keep it in one.")
     first, *others = map(search.point, search.examples())
-    return [*({**first, **point} for point in points), *({**other, **points[0]} for other in others)]
+    return [*(merged(first, point) for point in points), *(merged(other, points[0]) for other in others)]
+
+
+def _searchable(hparams: Mapping[str, Any]) -> dict[str, Any]:
+    """A record's hparams under all the keys that a search may have. Any option of `gin_file` is possible."""
+    entries = {name: leaf for key, value in hparams.items() for name, leaf in entries_of(key, value).items()}
+    return blurred({GIN_FILE: {}, **entries, **hparams})
 
 
 class _Scores:
@@ -111,7 +118,7 @@ class SearchSampler(Sampler):
         return list(self._owners)
 
     def _points_of(self, setting: Setting) -> Points:
-        return [{**self._search.point(setting), **point} for point in self._points]
+        return [merged(self._search.point(setting), point) for point in self._points]
 
     def _add_setting(self, setting: Setting, ids: list[str]) -> bool:
         """False if another setting has the same trials, as options such as 1 and 1.0 may."""
@@ -129,7 +136,9 @@ class SearchSampler(Sampler):
         present = {run.id for run in runs}
         points: list[Mapping[str, Any]] = []
         ids: list[str] = []
-        settings = (each for run in runs for each in self._search.readings(blurred(run._record["hparams"])))
+        settings = (
+            each for run in runs for each in self._search.readings(_searchable(run._record["hparams"]))
+        )
         for setting in dict.fromkeys(settings):
             own = self._points_of(setting)
             own_ids = self._planner.identify(own)

@@ -9,13 +9,15 @@ from typing import Any, Literal
 from launcher.analysis.load.defaults import Defaults
 from launcher.analysis.load.trust import Quality, error_text, quality_of
 from launcher.analysis.load.values import ABSENT, distinct_texts, factorize, listing
+from launcher.config.values import entries_of
 from launcher.errors import UsageError, did_you_mean
 from launcher.runs.code import changed_files
-from launcher.runs.run import Run, followed, function_name, readings
+from launcher.runs.gin_choice import GIN_FILE
+from launcher.runs.run import Run, fields_in, followed, function_name, readings
 
 Kind = Literal["hparams", "metrics", "run"]
 
-FACTS = ("id", "status", "stale", "non_finite", "job", "seconds", "started", "error")
+FACTS = ("id", "status", "stale", "non_finite", "job", "seconds", "started", "error", GIN_FILE)
 _RESERVED = {*FACTS[:5], "seed"}
 """These names always mean the fact or the seed. For other facts, an hparam or metric of that name wins."""
 
@@ -57,7 +59,7 @@ class Column:
 
     @property
     def is_setting(self) -> bool:
-        return self.kind == "hparams" or (self.kind, self.key) == ("run", "job")
+        return self.kind == "hparams" or (self.kind == "run" and self.key in ("job", GIN_FILE))
 
     @property
     def is_result(self) -> bool:
@@ -111,10 +113,27 @@ class Frame:
         return set(map(function_name, jobs.values()))
 
     def _readings(self, name: str, keys: Collection[str]) -> list[str]:
-        return readings(name, keys, self._functions)
+        """A field is meant only where no parameter is."""
+        whole = [key for key in keys if key not in self._fields]
+        return readings(name, whole, self._functions) or readings(name, keys, self._functions)
+
+    @cached_property
+    def _fields(self) -> dict[str, str]:
+        """For each field that has a column, the key of its parameter."""
+        keys = {key for record in self._records for key in record.get("by_field") or ()}
+        fields = {
+            name: key
+            for key in keys
+            for record in self._records
+            for name in entries_of(key, record["hparams"].get(key))
+            if name != key
+        }
+        return {**self._parent._fields, **fields} if self._parent else fields
 
     def _short(self, key: str, keys: Sequence[str], taken: set[str]) -> str:
         bare = key[1:] if key.startswith("%") else key.rpartition(".")[2]
+        if key in self._fields:
+            bare = key.removeprefix(f"{self._fields[key].rpartition('.')[0]}.")
         return bare if bare not in taken and "/" not in key and self._readings(bare, keys) == [key] else key
 
     @cached_property
@@ -124,6 +143,7 @@ class Frame:
         for record in self._records:
             bound.update(record["hparams"])
             metrics.update(record["metrics"])
+        bound.update({name: None for name, key in self._fields.items() if key in bound})
         # The seed comes last, so that the runs of one setting stand together.
         keys = sorted(bound, key=lambda key: (key == "seed", key.lstrip("%")))
         taken = {*metrics, *_RESERVED}
@@ -152,7 +172,7 @@ class Frame:
         macros = {key: key for key in columns if key.startswith("%")}
         if "seed" in columns:
             macros.setdefault("%seed", "seed")
-        redundant = set()
+        redundant = {key for key in {*self._fields.values(), *self._fields} if self._fields_say_all(key)}
         for macro, key in macros.items():
             is_bound = [value is not ABSENT for value in written[key]]
             users = [
@@ -170,6 +190,13 @@ class Frame:
                 redundant |= set(users)
         return [column for key, column in columns.items() if key not in redundant]
 
+    def _fields_say_all(self, key: str) -> bool:
+        """Whether `key` has fields with columns of their own, and is never bound to anything else, such as None."""
+        has_fields = any(name.startswith(f"{key}.") for name in self._fields)
+        return has_fields and all(
+            value is ABSENT or (type(value) is dict and value) for value in self._written(key)
+        )
+
     def _fills_gaps(self, key: str, is_bound: list[bool]) -> bool:
         values = self._columns["hparams"][key].values
         return any(value is not ABSENT and not bound for value, bound in zip(values, is_bound, strict=True))
@@ -177,10 +204,23 @@ class Frame:
     @cached_property
     def varied(self) -> list[Column]:
         """The columns, among the job and the hparams, whose values differ between runs."""
-        job = self.fact("job")
+        job, files = self.fact("job"), self.fact(GIN_FILE)
         if len(job.distinct) == 1:
-            return [column for column in self.hparams if len(column.distinct) > 1]
-        return [job, *(column for column in self.hparams if self._varies_among_jobs(column))]
+            columns = [column for column in self.hparams if len(column.distinct) > 1]
+        else:
+            columns = [job, *(column for column in self.hparams if self._varies_among_jobs(column))]
+        # Two Gin files may import different things under one name.
+        if GIN_FILE in self._swept and not self._decide(columns, files):
+            return [files, *columns]
+        return columns
+
+    @cached_property
+    def _swept(self) -> set[str]:
+        return {key for record in self._records for key in record.get("swept") or ()}
+
+    def _decide(self, columns: Sequence[Column], other: Column) -> bool:
+        """Whether runs that agree in `columns` agree in `other` too."""
+        return len(set(self.settings([*columns, other]))) == len(set(self.settings(columns)))
 
     def _varies_among_jobs(self, column: Column) -> bool:
         """Whether `column` varies, not counting a constant of one job that another job simply lacks."""
@@ -188,9 +228,38 @@ class Frame:
         present = {code for _, code in pairs if column.distinct[code] is not ABSENT}
         return len(present) > 1 or len(pairs) > len(self.fact("job").distinct)
 
+    def telling_apart(self, given: Sequence[Column] = ()) -> list[Column]:
+        """As `varied`, but with `gin_file` in place of what the files decide.
+
+        That holds where `given` has `gin_file`, or where a sweep varied it and `given` has none of those columns.
+        """
+        files = self.fact(GIN_FILE)
+        if (files not in given and GIN_FILE not in self._swept) or len(files.distinct) < 2:
+            return self.varied
+        decided = [
+            column
+            for column in self.varied
+            if column.kind == "hparams"
+            and column.key != "seed"
+            and self._fields.get(column.key, column.key) not in self._swept
+            and self._decide([files], column)
+        ]
+        if files not in given and any(column in given for column in decided):
+            return self.varied
+        return [files, *(column for column in self.varied if column not in (files, *decided))]
+
+    def _gin_files(self) -> list[Any]:
+        """Each run's Gin files, without those that all runs of the study have."""
+        everywhere = [record.get("gin_files") or () for record in self.whole._records]
+        common = set(everywhere[0]).intersection(*everywhere) if len(set(map(tuple, everywhere))) > 1 else ()
+        return [
+            " + ".join(name for name in record.get("gin_files") or () if name not in common) or ABSENT
+            for record in self._records
+        ]
+
     def in_order(self) -> list[int]:
         """The rows, stably sorted by the columns that vary."""
-        keys = self.settings(self.varied)
+        keys = self.settings(self.telling_apart())
         return sorted(range(len(keys)), key=keys.__getitem__)
 
     def settings(self, columns: Sequence[Column]) -> list[tuple[int, ...]]:
@@ -264,6 +333,8 @@ class Frame:
             return self._bound_values(key)
         if key in ("stale", "non_finite"):
             return [getattr(quality, key) for quality in self.qualities]
+        if key == GIN_FILE:
+            return self._gin_files()
         if key == "job":
             return [record["job"]["name"] for record in records]
         if key == "error":
@@ -271,11 +342,19 @@ class Frame:
         return [ABSENT if (value := record.get(key)) is None else value for record in records]
 
     def _written(self, key: str) -> list[Any]:
-        if key not in self._as_written:
+        if key not in self._as_written and (whole := self._fields.get(key)):
+            entries = (dict(fields_in(whole, value)) for value in self._written(whole))
+            self._as_written[key] = [each.get(key, ABSENT) for each in entries]
+        elif key not in self._as_written:
             self._as_written[key] = [record["hparams"].get(key, ABSENT) for record in self._records]
         return self._as_written[key]
 
     def _bound_values(self, key: str) -> list[Any]:
+        if whole := self._fields.get(key):
+            path = key.removeprefix(f"{whole}.").split(".")
+            rows = sorted(range(len(self.runs)), key=lambda row: self._records[row]["status"] != "done")
+            found = {row: self._defaults.field(self.runs[row], whole, path) for row in rows}
+            return [found[row] for row in range(len(rows))]
         values = list(self._written(key))
         if not {str, type(ABSENT)} & set(map(type, values)):
             return values

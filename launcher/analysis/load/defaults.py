@@ -1,16 +1,17 @@
 """Looks up the defaults that a run used for unbound parameters, in its `operative_config.gin`."""
 
 import re
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from typing import Any
 
 from launcher.analysis.load.values import ABSENT, is_number
-from launcher.config.values import marked
+from launcher.config.values import DEFAULT, entries_of, marked
 from launcher.runs.folder import OPERATIVE_CONFIG
 from launcher.runs.run import Run, followed, function_name, is_own
 from launcher.storage.files.paths import read_text
 
 _BINDING = re.compile(r"^([\w./]+\.\w+) = (.+)$", re.MULTILINE)
+_FIELD = re.compile(r"^# ([\w./]+\.\w+\.\w+) = (.+)$", re.MULTILINE)
 _FILES_TO_TRY = 4
 
 
@@ -43,15 +44,39 @@ class Defaults:
         place: tuple[Any, ...] = (record["job"]["name"], record["code"].get("fingerprint"), key)
         if not is_own(key, [function_name(record["job"])]):
             place += tuple((name, repr(value)) for name, value in bound.items() if not is_number(value))
+        return self._shared(run, key, place)
+
+    def _shared(self, run: Run, key: str, place: tuple[Any, ...]) -> Any:
         value, tries = self._known.get(place, (ABSENT, 0))
         if value is ABSENT and tries < _FILES_TO_TRY and run.status != "running":
             value = self._recorded(run, key)
             self._known[place] = (value, tries + 1)
         return value
 
+    def field(self, run: Run, key: str, path: Sequence[str]) -> Any:
+        """The value that `run` used for the field at `path` in the parameter `key`, bound or not."""
+        record, name = run._record, ".".join([key, *path])
+        bound = record["hparams"]
+        whole = followed(bound[key], bound) if key in bound else self.value(run, key)
+        value = whole
+        for part in path:
+            value = followed(value, bound)
+            if value is not ABSENT and type(value) is not dict and value != repr(DEFAULT):
+                return ABSENT
+            value = value.get(part, ABSENT) if type(value) is dict else ABSENT
+        if value is not ABSENT and value != repr(DEFAULT):
+            return followed(value, bound)
+        choices = tuple(
+            (inner, is_number(leaf) or repr(leaf)) for inner, leaf in entries_of(key, whole).items()
+        )
+        return self._shared(
+            run, name, (record["job"]["name"], record["code"].get("fingerprint"), name, choices)
+        )
+
     def _recorded(self, run: Run, key: str) -> Any:
         if run not in self._used:
-            self._used[run] = dict(_BINDING.findall(read_text(run.dir / OPERATIVE_CONFIG) or ""))
+            text = read_text(run.dir / OPERATIVE_CONFIG) or ""
+            self._used[run] = dict([*_BINDING.findall(text), *_FIELD.findall(text)])
         scope, _, name = key.rpartition("/")
         for wanted_scope in (scope, ""):
             for written, text in self._used[run].items():

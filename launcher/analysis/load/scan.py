@@ -26,10 +26,24 @@ _Shared = dict[tuple[Any, ...], tuple[Record, Record]]
 
 _ID = re.compile(r"[0-9a-f]{16}")
 _PARALLEL_REQUESTS = 32
-_BRIEF = ("id", "status", "job", "hparams", "metrics", "code", "non_finite", "started", "seconds", "error")
+_BRIEF = (
+    "id",
+    "status",
+    "job",
+    "hparams",
+    "metrics",
+    "code",
+    "non_finite",
+    "started",
+    "seconds",
+    "error",
+    "by_field",
+    "gin_files",
+    "swept",
+)
 _OPTIONAL_FIELDS = {
     **dict.fromkeys(["error", "git", "packages", "jax", "environment", "storage", "unsaved"], dict),
-    **dict.fromkeys(["non_finite", "unused", "command", "devices"], list),
+    **dict.fromkeys(["non_finite", "unused", "command", "devices", "by_field", "gin_files", "swept"], list),
     **dict.fromkeys(["started", "ended", "cwd"], str),
 }
 

@@ -12,6 +12,7 @@ from launcher.analysis.load.columns import Column, Frame
 from launcher.analysis.load.values import ABSENT, SETTING_DIGITS, identity, is_number, listing, setting_text
 from launcher.config.values import Macro, Reference, Text, Typed, blurred, leaves, marked, unmarked
 from launcher.errors import UsageError, did_you_mean
+from launcher.runs.gin_choice import GIN_FILE
 from launcher.runs.record import STATUSES
 
 _ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
@@ -143,7 +144,8 @@ def _equals(column: Column, wanted: Any, flag: str) -> set[Any]:
     text = plain if isinstance(plain, str) else wanted.text if isinstance(wanted, Typed) else None
     if text and not isinstance(plain, Text):
         texts = [value for value in column.distinct if isinstance(value, str)]
-        equal |= {text} if text in texts else {value for value in texts if _abbreviates(text, value, column)}
+        is_exact = text in texts and (column.kind, column.key) != ("run", GIN_FILE)
+        equal |= {text} if is_exact else {value for value in texts if _abbreviates(text, value, column)}
     return equal
 
 
@@ -165,6 +167,9 @@ def _abbreviates(text: str, value: str, column: Column) -> bool:
         return (
             (column.key == "id" and value.startswith(text))
             or (column.key == "job" and value.endswith((f":{text}", f"/{text}")))
+            or (
+                column.key == GIN_FILE and any(f"/{name}".endswith(f"/{text}") for name in value.split(" + "))
+            )
             or (column.key == "error" and value.startswith(f"{text}:"))
         )
     name = f".{text.removeprefix('@').removesuffix('()')}"

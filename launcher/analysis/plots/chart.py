@@ -52,8 +52,9 @@ def chart(
     split = [frame.setting(name, "--by") for name in by]
     against = _scalar_axes(frame, x)
     pooled = [frame.setting(name, "--over") for name in over]
-    pooled = [column for column in pooled if column in frame.varied and column not in split + against]
-    free = [column for column in frame.varied if column not in pooled + split + against]
+    varied = frame.telling_apart([*split, *against, *pooled])
+    pooled = [column for column in pooled if column in varied and column not in split + against]
+    free = [column for column in varied if column not in pooled + split + against]
     ys = [_quantity(frame, name, scalar=bool(against)) for name in y]
     if len({isinstance(each, SeriesInfo) for each in ys}) > 1:
         raise UsageError(
@@ -82,7 +83,7 @@ def chart(
             "Fix each with --where, or add it to --by or to --over."
         )
 
-    maker = LineMaker(frame, split, [column for column in frame.varied if column not in pooled], report)
+    maker = LineMaker(frame, split, [column for column in varied if column not in pooled], report)
     panels = []
     for quantity in ys:
         for facet in facets:

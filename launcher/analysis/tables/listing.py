@@ -10,6 +10,7 @@ from launcher.analysis.load.ranking import Group, distinct_runs, groups, ranked,
 from launcher.analysis.load.trust import tally
 from launcher.analysis.load.values import ABSENT, counted
 from launcher.errors import UsageError
+from launcher.runs.gin_choice import GIN_FILE
 
 
 @dataclass(frozen=True)
@@ -48,9 +49,14 @@ def list_runs(frame: Frame, query: Query, rows: Sequence[int] | None = None) -> 
     if query.columns:
         columns = [frame.column(name, "--columns") for name in query.columns]
     elif query.complete:
-        columns = [frame.fact("job"), *frame.hparams, *frame.metrics, *map(frame.fact, ("seconds", "error"))]
+        settings = [
+            frame.fact("job"),
+            *(each for each in frame.telling_apart() if each.kind == "run"),
+            *frame.hparams,
+        ]
+        columns = [*settings, *frame.metrics, *map(frame.fact, ("seconds", "error"))]
     else:
-        columns = [*frame.varied, *frame.metrics]
+        columns = [*frame.telling_apart(), *frame.metrics]
     leading = ("id", "status", "stale", "non_finite") if query.complete else ("id", "status")
     facts = [frame.fact(name) for name in leading]
     columns = _each_once([*facts, *columns, *(() if query.columns else sorted_by)])
@@ -70,7 +76,7 @@ def list_runs(frame: Frame, query: Query, rows: Sequence[int] | None = None) -> 
 def list_settings(frame: Frame, over: Sequence[str], query: Query) -> Listing:
     """The mean and spread of each result over the hparams `over`, for each setting of the others."""
     pooled_over = [frame.setting(name, "--over") for name in over]
-    by = [column for column in frame.varied if column not in pooled_over]
+    by = [column for column in frame.telling_apart(pooled_over) if column not in pooled_over]
     found = groups(frame, by, distinct_runs(frame))
     qualities = frame.qualities
     counts = [0 if qualities[group.pooled[0]].unfinished else len(group.pooled) for group in found]
@@ -78,6 +84,8 @@ def list_settings(frame: Frame, over: Sequence[str], query: Query) -> Listing:
     keys = sort_keys(frame, query.sort)
     sorted_by = [key.column for key in keys]
     constant = [column for column in (frame.fact("job"), *frame.hparams) if column not in frame.varied]
+    if query.complete and frame.fact(GIN_FILE) in by:
+        constant += frame.varied  # What the files decide is the same for a row's runs.
     default = [*by, *(constant if query.complete else ()), *filter(_is_numeric, frame.metrics), *sorted_by]
     columns = _each_once([frame.column(name, "--columns") for name in query.columns] or default)
     columns = [column for column in columns if query.columns or column not in pooled_over]

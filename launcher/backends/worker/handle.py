@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +17,7 @@ from launcher.errors import UsageError, say
 from launcher.job.process import signals
 from launcher.runs.events import Event, Finished, Listening, Notice, Preparing, Returned, Started, Task
 from launcher.runs.folder import LOCK, LOG, record_lost
+from launcher.runs.gin_choice import chosen_files
 from launcher.runs.record import RECORD
 from launcher.runs.spec import Setup, Trial
 from launcher.storage.files.atomic import write_bytes
@@ -92,8 +93,14 @@ class Worker:
         """Waits for the first import of the job."""
         return self._await(Loaded, None, warn).found
 
-    def check(self, request: Check, warn: Callable[[str], None]) -> list[tuple[str, str]]:
-        return self._await(Checked, request, warn).points
+    def check(self, request: Check, warn: Callable[[str], None]) -> Checked:
+        self._choose(request.points[0])
+        return self._await(Checked, request, warn)
+
+    def _choose(self, point: Mapping[str, Any]) -> None:
+        """A new process imports the job as `point` needs it, since some jobs can be imported only once."""
+        if (choice := chosen_files(point)) != self.setup.gin_choice:
+            self.setup = replace(self.setup, gin_choice=choice)
 
     def _await(self, answer: type, request: Check | None, warn: Callable[[str], None]) -> Any:
         """Sends `request` once the job is loaded, again to a new process if this one ends, and waits."""
@@ -115,6 +122,7 @@ class Worker:
                 self._lost()
 
     def submit(self, task: Task) -> None:
+        self._choose(task.trials[0].point)
         self.start()
         self.busy, self._unsent, self._task = True, task, task
         self._open = {trial.id: trial for trial in task.trials}

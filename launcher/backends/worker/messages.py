@@ -33,7 +33,7 @@ class Loaded:
 
 @dataclass(frozen=True)
 class Check:
-    """Check these points. Answered by `Checked` or `Refused`."""
+    """Check these points, which choose the same Gin files. Answered by `Checked` or `Refused`."""
 
     points: Sequence[Mapping[str, Any]]
     groups: bool
@@ -44,6 +44,8 @@ class Check:
 class Checked:
     points: list[tuple[str, str]]
     """The id and the group of each."""
+    found: JobFiles | None
+    """If they choose any Gin files: what the job needs with those."""
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from launcher.fuse.varying_numbers import group_of
 from launcher.jax_compat import sharing
 from launcher.job.code import tracebacks
 from launcher.job.group import joining
+from launcher.job.loaded_job import Session
 from launcher.job.process import signals
 from launcher.job.reloader import NeedsNewProcess
 from launcher.job.runner import TrialRunner
@@ -62,7 +63,7 @@ class Server:
                 run_task(self.runner, request)
                 self._send(self._idle())
         except NeedsNewProcess:
-            self._send(self._idle())
+            self._send(Idle(spent=True) if isinstance(request, Check) else self._idle())
         except UsageError as error:
             cause = f"\n{tracebacks.formatted(error.__cause__)}" if error.__cause__ else ""
             self._send(Refused(f"{error}{cause}"))
@@ -82,20 +83,24 @@ class Server:
         self.runner.job.use(setup)
         if setup.sources is not None:
             return Loaded(None)
-        session = self.runner.job.session
-        setup, job = session.setup, replace(session.job, shipped=None)
-        return Loaded(JobFiles(job, setup.gin_texts, setup.modules, setup.launch, session.sources.texts()))
+        return Loaded(_files_of(self.runner.job.session))
 
     def _check(self, request: Check) -> Checked:
-        session, checked = self.runner.job.fresh(), []
+        session, checked = self.runner.job.fresh(request.points[0]), []
         for point in request.points:
             try:
                 plan = session.plan(point)
             except UsageError as error:
                 where = f"\nIn the trial {untyped(dict(point))}." if point else ""
                 raise UsageError(f"{error}{where}") from None
-            checked.append((plan.id, group_of(plan.configuration) if request.groups else ""))
-        return Checked(checked)
+            group = f"{group_of(plan.configuration)}{session.gin_choice}" if request.groups else ""
+            checked.append((plan.id, group))
+        return Checked(checked, _files_of(session) if session.gin_choice else None)
+
+
+def _files_of(session: Session) -> JobFiles:
+    setup, job = session.setup, replace(session.job, shipped=None)
+    return JobFiles(job, setup.gin_texts, setup.modules, setup.launch, session.sources.texts())
 
 
 def _requests(connection: Connection) -> Iterator[Any]:

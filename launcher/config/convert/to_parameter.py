@@ -29,6 +29,8 @@ from launcher.errors import UsageError
 
 _EMPTY: Any = inspect.Parameter.empty
 
+Warn = abc.Callable[[str], None]
+
 
 def convert(
     value: Any, *, key: str, annotation: Any = _EMPTY, default: Any = _EMPTY, warn: abc.Callable[[str], None]

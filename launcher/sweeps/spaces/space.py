@@ -11,6 +11,7 @@ from typing import Any
 from launcher.config.convert.converters import plain_data
 from launcher.config.text.parse import as_typed
 from launcher.errors import UsageError
+from launcher.runs.gin_choice import GIN_FILE, merged
 from launcher.sweeps.spaces.axes import MAX_POINTS, Axis, as_axis, too_many
 from launcher.sweeps.spaces.distributions import draw, parse_distributions
 from launcher.sweeps.spaces.parse import read_entries
@@ -66,10 +67,10 @@ def _sum(first: Space, second: Space) -> Space:
 
 
 def _product(outer: Space, inner: Space) -> Space:
-    if shared := [name for name in outer._names if name in inner._names]:
+    if shared := [name for name in outer._names if name in inner._names and name != GIN_FILE]:
         raise UsageError(
             f"{', '.join(shared)} is varied on both sides of a product of spaces. "
-            "Keep it on one side; in Python, + joins two spaces instead."
+            "Keep it on one side. To add spaces up, give each as a --case, or in Python join them with +."
         )
     return Space(outer._size * inner._size, outer._names + inner._names, partial(_pairs, outer, inner))
 
@@ -78,7 +79,7 @@ def _pairs(outer: Space, inner: Space) -> Iterator[Point]:
     cached = list(inner._points()) if inner._size <= _MAX_CACHED_POINTS else None
     for first in outer._points():
         for second in inner._points() if cached is None else cached:
-            yield first | second
+            yield merged(first, second)
 
 
 def _from_axes(axes: Mapping[str, Axis]) -> Space:
@@ -127,6 +128,7 @@ def collect_points(
     *,
     grid: Entries | Sequence[Entries] | None = (),
     zip: Entries | Sequence[Entries] | None = (),
+    case: Entries | Sequence[Entries] | None = (),
     random: Entries | Sequence[Entries] | None = (),
     samples: int | None = None,
     points: Any = (),
@@ -141,7 +143,9 @@ def collect_points(
         raise UsageError(
             "--samples counts the draws of --random, which is not given. Add it, or drop --samples."
         )
+    cases = [_grid(item, "--case") for item in as_items(case)]
     factors = [
+        *([reduce(_sum, cases)] if cases else []),
         *(_grid(item, "--grid") for item in as_items(grid)),
         *(_zipped(item, "--zip") for item in as_items(zip)),
         *(_sampled(item, samples, "--random") for item in as_items(random)),
