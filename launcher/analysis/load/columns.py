@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
-from launcher.analysis.load.defaults import Defaults
+from launcher.analysis.load.bound import BoundValues
 from launcher.analysis.load.trust import Quality, error_text, quality_of
 from launcher.analysis.load.values import ABSENT, distinct_texts, factorize, listing
-from launcher.config.values import entries_of
 from launcher.errors import UsageError, did_you_mean
 from launcher.runs.code import changed_files
 from launcher.runs.gin_choice import GIN_FILE
-from launcher.runs.run import Run, fields_in, followed, function_name, readings
+from launcher.runs.run import Run, function_name, readings
 
 Kind = Literal["hparams", "metrics", "run"]
 
@@ -74,8 +73,7 @@ class Frame:
         self.runs = runs
         self._parent = parent
         self._records = [run._record for run in runs]
-        self._as_written: dict[str, list[Any]] = {}
-        self._defaults: Defaults = parent._defaults if parent else Defaults()
+        self._bound: BoundValues = BoundValues(runs, parent._bound if parent else None)
         self._changed: dict[tuple[str, str], list[str]] = parent._changed if parent else {}
 
     def subset(self, rows: Iterable[int]) -> "Frame":
@@ -114,26 +112,13 @@ class Frame:
 
     def _readings(self, name: str, keys: Collection[str]) -> list[str]:
         """A field is meant only where no parameter is."""
-        whole = [key for key in keys if key not in self._fields]
+        whole = [key for key in keys if key not in self._bound.fields]
         return readings(name, whole, self._functions) or readings(name, keys, self._functions)
-
-    @cached_property
-    def _fields(self) -> dict[str, str]:
-        """For each field that has a column, the key of its parameter."""
-        keys = {key for record in self._records for key in record.get("by_field") or ()}
-        fields = {
-            name: key
-            for key in keys
-            for record in self._records
-            for name in entries_of(key, record["hparams"].get(key))
-            if name != key
-        }
-        return {**self._parent._fields, **fields} if self._parent else fields
 
     def _short(self, key: str, keys: Sequence[str], taken: set[str]) -> str:
         bare = key[1:] if key.startswith("%") else key.rpartition(".")[2]
-        if key in self._fields:
-            bare = key.removeprefix(f"{self._fields[key].rpartition('.')[0]}.")
+        if key in self._bound.fields:
+            bare = key.removeprefix(f"{self._bound.fields[key].rpartition('.')[0]}.")
         return bare if bare not in taken and "/" not in key and self._readings(bare, keys) == [key] else key
 
     @cached_property
@@ -143,7 +128,7 @@ class Frame:
         for record in self._records:
             bound.update(record["hparams"])
             metrics.update(record["metrics"])
-        bound.update({name: None for name, key in self._fields.items() if key in bound})
+        bound.update({name: None for name, key in self._bound.fields.items() if key in bound})
         # The seed comes last, so that the runs of one setting stand together.
         keys = sorted(bound, key=lambda key: (key == "seed", key.lstrip("%")))
         taken = {*metrics, *_RESERVED}
@@ -168,11 +153,15 @@ class Frame:
     def hparams(self) -> list[Column]:
         """The hparam columns. A macro and the parameters that are merely bound to it share one column."""
         columns = self._columns["hparams"]
-        written = {key: self._written(key) for key in columns}
+        written = {key: self._bound.written(key) for key in columns}
         macros = {key: key for key in columns if key.startswith("%")}
         if "seed" in columns:
             macros.setdefault("%seed", "seed")
-        redundant = {key for key in {*self._fields.values(), *self._fields} if self._fields_say_all(key)}
+        redundant = {
+            key
+            for key in {*self._bound.fields.values(), *self._bound.fields}
+            if self._bound.is_told_by_fields(key)
+        }
         for macro, key in macros.items():
             is_bound = [value is not ABSENT for value in written[key]]
             users = [
@@ -189,13 +178,6 @@ class Frame:
             else:
                 redundant |= set(users)
         return [column for key, column in columns.items() if key not in redundant]
-
-    def _fields_say_all(self, key: str) -> bool:
-        """Whether `key` has fields with columns of their own, and is never bound to anything else, such as None."""
-        has_fields = any(name.startswith(f"{key}.") for name in self._fields)
-        return has_fields and all(
-            value is ABSENT or (type(value) is dict and value) for value in self._written(key)
-        )
 
     def _fills_gaps(self, key: str, is_bound: list[bool]) -> bool:
         values = self._columns["hparams"][key].values
@@ -241,7 +223,7 @@ class Frame:
             for column in self.varied
             if column.kind == "hparams"
             and column.key != "seed"
-            and self._fields.get(column.key, column.key) not in self._swept
+            and self._bound.fields.get(column.key, column.key) not in self._swept
             and self._decide([files], column)
         ]
         if files not in given and any(column in given for column in decided):
@@ -330,7 +312,7 @@ class Frame:
         if kind == "metrics":
             return [record["metrics"].get(key, ABSENT) for record in records]
         if kind == "hparams":
-            return self._bound_values(key)
+            return self._bound.used(key)
         if key in ("stale", "non_finite"):
             return [getattr(quality, key) for quality in self.qualities]
         if key == GIN_FILE:
@@ -340,36 +322,6 @@ class Frame:
         if key == "error":
             return [error_text(record.get("error")) or ABSENT for record in records]
         return [ABSENT if (value := record.get(key)) is None else value for record in records]
-
-    def _written(self, key: str) -> list[Any]:
-        if key not in self._as_written and (whole := self._fields.get(key)):
-            entries = (dict(fields_in(whole, value)) for value in self._written(whole))
-            self._as_written[key] = [each.get(key, ABSENT) for each in entries]
-        elif key not in self._as_written:
-            self._as_written[key] = [record["hparams"].get(key, ABSENT) for record in self._records]
-        return self._as_written[key]
-
-    def _bound_values(self, key: str) -> list[Any]:
-        if whole := self._fields.get(key):
-            path = key.removeprefix(f"{whole}.").split(".")
-            rows = sorted(range(len(self.runs)), key=lambda row: self._records[row]["status"] != "done")
-            found = {row: self._defaults.field(self.runs[row], whole, path) for row in rows}
-            return [found[row] for row in range(len(rows))]
-        values = list(self._written(key))
-        if not {str, type(ABSENT)} & set(map(type, values)):
-            return values
-        unbound = []
-        for row, value in enumerate(values):
-            if value is ABSENT:
-                unbound.append(row)
-            elif type(value) is str and value.startswith("%"):
-                values[row] = followed(value, self._records[row]["hparams"])
-        # Fill the cache of defaults from finished runs first, since they used the most parameters.
-        for row in sorted(unbound, key=lambda row: self._records[row]["status"] != "done"):
-            self._defaults.value(self.runs[row], key)
-        for row in unbound:
-            values[row] = self._defaults.value(self.runs[row], key)
-        return values
 
 
 def _is_tied(bound: dict[str, Any], one: str, other: str) -> bool:
