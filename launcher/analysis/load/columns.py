@@ -6,16 +6,17 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
-from launcher.analysis.load.defaults import Defaults
+from launcher.analysis.load.bound import BoundValues
 from launcher.analysis.load.trust import Quality, error_text, quality_of
 from launcher.analysis.load.values import ABSENT, distinct_texts, factorize, listing
 from launcher.errors import UsageError, did_you_mean
 from launcher.runs.code import changed_files
-from launcher.runs.run import Run, followed, function_name, readings
+from launcher.runs.gin_choice import GIN_FILE
+from launcher.runs.run import Run, function_name, readings
 
 Kind = Literal["hparams", "metrics", "run"]
 
-FACTS = ("id", "status", "stale", "non_finite", "job", "seconds", "started", "error")
+FACTS = ("id", "status", "stale", "non_finite", "job", "seconds", "started", "error", GIN_FILE)
 _RESERVED = {*FACTS[:5], "seed"}
 """These names always mean the fact or the seed. For other facts, an hparam or metric of that name wins."""
 
@@ -57,7 +58,7 @@ class Column:
 
     @property
     def is_setting(self) -> bool:
-        return self.kind == "hparams" or (self.kind, self.key) == ("run", "job")
+        return self.kind == "hparams" or (self.kind == "run" and self.key in ("job", GIN_FILE))
 
     @property
     def is_result(self) -> bool:
@@ -72,8 +73,7 @@ class Frame:
         self.runs = runs
         self._parent = parent
         self._records = [run._record for run in runs]
-        self._as_written: dict[str, list[Any]] = {}
-        self._defaults: Defaults = parent._defaults if parent else Defaults()
+        self._bound: BoundValues = BoundValues(runs, parent._bound if parent else None)
         self._changed: dict[tuple[str, str], list[str]] = parent._changed if parent else {}
 
     def subset(self, rows: Iterable[int]) -> "Frame":
@@ -111,10 +111,14 @@ class Frame:
         return set(map(function_name, jobs.values()))
 
     def _readings(self, name: str, keys: Collection[str]) -> list[str]:
-        return readings(name, keys, self._functions)
+        """A field is meant only where no parameter is."""
+        whole = [key for key in keys if key not in self._bound.fields]
+        return readings(name, whole, self._functions) or readings(name, keys, self._functions)
 
     def _short(self, key: str, keys: Sequence[str], taken: set[str]) -> str:
         bare = key[1:] if key.startswith("%") else key.rpartition(".")[2]
+        if key in self._bound.fields:
+            bare = key.removeprefix(f"{self._bound.fields[key].rpartition('.')[0]}.")
         return bare if bare not in taken and "/" not in key and self._readings(bare, keys) == [key] else key
 
     @cached_property
@@ -124,6 +128,7 @@ class Frame:
         for record in self._records:
             bound.update(record["hparams"])
             metrics.update(record["metrics"])
+        bound.update({name: None for name, key in self._bound.fields.items() if key in bound})
         # The seed comes last, so that the runs of one setting stand together.
         keys = sorted(bound, key=lambda key: (key == "seed", key.lstrip("%")))
         taken = {*metrics, *_RESERVED}
@@ -148,11 +153,15 @@ class Frame:
     def hparams(self) -> list[Column]:
         """The hparam columns. A macro and the parameters that are merely bound to it share one column."""
         columns = self._columns["hparams"]
-        written = {key: self._written(key) for key in columns}
+        written = {key: self._bound.written(key) for key in columns}
         macros = {key: key for key in columns if key.startswith("%")}
         if "seed" in columns:
             macros.setdefault("%seed", "seed")
-        redundant = set()
+        redundant = {
+            key
+            for key in {*self._bound.fields.values(), *self._bound.fields}
+            if self._bound.is_told_by_fields(key)
+        }
         for macro, key in macros.items():
             is_bound = [value is not ABSENT for value in written[key]]
             users = [
@@ -177,10 +186,23 @@ class Frame:
     @cached_property
     def varied(self) -> list[Column]:
         """The columns, among the job and the hparams, whose values differ between runs."""
-        job = self.fact("job")
+        job, files = self.fact("job"), self.fact(GIN_FILE)
         if len(job.distinct) == 1:
-            return [column for column in self.hparams if len(column.distinct) > 1]
-        return [job, *(column for column in self.hparams if self._varies_among_jobs(column))]
+            columns = [column for column in self.hparams if len(column.distinct) > 1]
+        else:
+            columns = [job, *(column for column in self.hparams if self._varies_among_jobs(column))]
+        # Two Gin files may import different things under one name.
+        if GIN_FILE in self._swept and not self._decide(columns, files):
+            return [files, *columns]
+        return columns
+
+    @cached_property
+    def _swept(self) -> set[str]:
+        return {key for record in self._records for key in record.get("swept") or ()}
+
+    def _decide(self, columns: Sequence[Column], other: Column) -> bool:
+        """Whether runs that agree in `columns` agree in `other` too."""
+        return len(set(self.settings([*columns, other]))) == len(set(self.settings(columns)))
 
     def _varies_among_jobs(self, column: Column) -> bool:
         """Whether `column` varies, not counting a constant of one job that another job simply lacks."""
@@ -188,9 +210,38 @@ class Frame:
         present = {code for _, code in pairs if column.distinct[code] is not ABSENT}
         return len(present) > 1 or len(pairs) > len(self.fact("job").distinct)
 
+    def telling_apart(self, given: Sequence[Column] = ()) -> list[Column]:
+        """As `varied`, but with `gin_file` in place of what the files decide.
+
+        That holds where `given` has `gin_file`, or where a sweep varied it and `given` has none of those columns.
+        """
+        files = self.fact(GIN_FILE)
+        if (files not in given and GIN_FILE not in self._swept) or len(files.distinct) < 2:
+            return self.varied
+        decided = [
+            column
+            for column in self.varied
+            if column.kind == "hparams"
+            and column.key != "seed"
+            and self._bound.fields.get(column.key, column.key) not in self._swept
+            and self._decide([files], column)
+        ]
+        if files not in given and any(column in given for column in decided):
+            return self.varied
+        return [files, *(column for column in self.varied if column not in (files, *decided))]
+
+    def _gin_files(self) -> list[Any]:
+        """Each run's Gin files, without those that all runs of the study have."""
+        everywhere = [record.get("gin_files") or () for record in self.whole._records]
+        common = set(everywhere[0]).intersection(*everywhere) if len(set(map(tuple, everywhere))) > 1 else ()
+        return [
+            " + ".join(name for name in record.get("gin_files") or () if name not in common) or ABSENT
+            for record in self._records
+        ]
+
     def in_order(self) -> list[int]:
         """The rows, stably sorted by the columns that vary."""
-        keys = self.settings(self.varied)
+        keys = self.settings(self.telling_apart())
         return sorted(range(len(keys)), key=keys.__getitem__)
 
     def settings(self, columns: Sequence[Column]) -> list[tuple[int, ...]]:
@@ -261,36 +312,16 @@ class Frame:
         if kind == "metrics":
             return [record["metrics"].get(key, ABSENT) for record in records]
         if kind == "hparams":
-            return self._bound_values(key)
+            return self._bound.used(key)
         if key in ("stale", "non_finite"):
             return [getattr(quality, key) for quality in self.qualities]
+        if key == GIN_FILE:
+            return self._gin_files()
         if key == "job":
             return [record["job"]["name"] for record in records]
         if key == "error":
             return [error_text(record.get("error")) or ABSENT for record in records]
         return [ABSENT if (value := record.get(key)) is None else value for record in records]
-
-    def _written(self, key: str) -> list[Any]:
-        if key not in self._as_written:
-            self._as_written[key] = [record["hparams"].get(key, ABSENT) for record in self._records]
-        return self._as_written[key]
-
-    def _bound_values(self, key: str) -> list[Any]:
-        values = list(self._written(key))
-        if not {str, type(ABSENT)} & set(map(type, values)):
-            return values
-        unbound = []
-        for row, value in enumerate(values):
-            if value is ABSENT:
-                unbound.append(row)
-            elif type(value) is str and value.startswith("%"):
-                values[row] = followed(value, self._records[row]["hparams"])
-        # Fill the cache of defaults from finished runs first, since they used the most parameters.
-        for row in sorted(unbound, key=lambda row: self._records[row]["status"] != "done"):
-            self._defaults.value(self.runs[row], key)
-        for row in unbound:
-            values[row] = self._defaults.value(self.runs[row], key)
-        return values
 
 
 def _is_tied(bound: dict[str, Any], one: str, other: str) -> bool:
