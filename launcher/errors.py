@@ -21,3 +21,7 @@ def did_you_mean(given: str, known: Iterable[str]) -> str:
     """A sentence offering the names closest to `given`, with a leading space; empty if none is close."""
     close = difflib.get_close_matches(given, sorted(set(known)), n=3)
     return f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
+
+
+class EndOfDefinitions(BaseException):
+    """Ends the import of a script at its call of `launcher.run`, `sweep` or `main`."""

@@ -170,8 +170,12 @@ def console() -> NoReturn:
     _run_app(None)
 
 
-def main(job: Callable[..., Any]) -> NoReturn:
+def main(job: Callable[..., Any]) -> None:
     """Makes a script its own `launcher` command, with `job` as the job: `python train.py sweep --grid ...`."""
+    from launcher.config.children.handover import is_importing_script
+
+    if is_importing_script():
+        return
     from launcher.job.code.importing import stop_if_importing
 
     stop_if_importing()

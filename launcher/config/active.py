@@ -75,7 +75,7 @@ def _outline(value: Any) -> Any:
     return map_leaves(leaf, value)
 
 
-def _as_it_is_now(value: Any) -> Any:
+def as_it_is_now(value: Any) -> Any:
     try:
         return stored(value := _outline(value))
     except Unstorable:
@@ -126,7 +126,7 @@ class Usage:
         return self.queried | {value for value in supplied if isinstance(value, Key)}
 
 
-class _Arguments(dict[str, Any]):
+class WatchedArguments(dict[str, Any]):
     """One configurable's bindings in one scope. `gin.query_parameter` reads them by subscript."""
 
     call: Call
@@ -138,10 +138,12 @@ class _Arguments(dict[str, Any]):
         return super().__getitem__(name)
 
 
-class _Watched(dict[Call, Any]):
+class WatchedTable(dict[Call, Any]):
     """Stands in for Gin's table of bindings, and tells of each look at it."""
 
     usage: Usage | None = None
+    installed: dict[Key, Any]
+    """The values that the run began with."""
 
     def get(self, call: Call, default: Any = None) -> Any:
         arguments = super().get(call, default)
@@ -180,8 +182,8 @@ def _defaults(selector: str) -> dict[str, Any]:
 def watching_reads(listener: Listener) -> Iterator[None]:
     """`listener` hears of each look at the bindings."""
     table = internals._CONFIG
-    is_watched = isinstance(table, _Watched)
-    internals._CONFIG = table if is_watched else _Watched(table)
+    is_watched = isinstance(table, WatchedTable)
+    internals._CONFIG = table if is_watched else WatchedTable(table)
     _listeners.append(listener)
     try:
         yield
@@ -199,18 +201,19 @@ def activated(configuration: Configuration) -> Iterator[Usage]:
 
     The usage is complete after the block.
     """
-    table = _Watched()
+    table = WatchedTable()
     usage = table.usage = Usage()
     usage.defaults[configuration.job] = {
-        name: _as_it_is_now(parameter.default)
+        name: as_it_is_now(parameter.default)
         for name, parameter in registry.parameters(configuration.job).items()
     }
     installed = {key: to_gin(binding.value) for key, binding in configuration.bindings.items()}
     for key, value in installed.items():
-        arguments = table.setdefault(key[:2], _Arguments())
+        arguments = table.setdefault(key[:2], WatchedArguments())
         arguments.call, arguments.usage, arguments[key.parameter] = key[:2], usage, value
     imports = [statement for context in configuration.names.dynamic for statement in context.imports]
     operative: dict[Call, dict[str, Any]] = {}
+    table.installed = installed
     state = {
         "_CONFIG": table,
         "_OPERATIVE_CONFIG": operative,

@@ -63,7 +63,7 @@ def run_once(
         signals.interruptible(),
         joining.managed(setup),
         _fused(setup, warn),
-        open_session(setup, warn, function) as session,
+        open_session(setup, warn, function, keep_arguments=may_have_run) as session,
     ):
         plan = session.plan()
         writable_output_dir(setup.output_dir)

@@ -8,6 +8,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.process import BaseProcess
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -19,7 +20,15 @@ from launcher.jax_compat.tracing import DynamicJaxprTracer, JaxprStackFrame, fra
 from launcher.job.process.patching import replaced
 
 _MOST_OPERATIONS = 4000
-_OUTSIDE_EVENTS = {"os.mkdir", "os.remove", "os.rename", "os.system", "socket.connect", "subprocess.Popen"}
+_OUTSIDE_EVENTS = {
+    "os.fork",
+    "os.mkdir",
+    "os.remove",
+    "os.rename",
+    "os.system",
+    "socket.connect",
+    "subprocess.Popen",
+}
 _BINARY = "add sub mul truediv floordiv mod divmod pow matmul and or xor lshift rshift".split()  # noqa: SIM905
 _active: list["Guard"] = []
 _set_class = vars(object)["__class__"].__set__
@@ -55,6 +64,7 @@ class Guard:
         try:
             with (
                 replaced(JaxprStackFrame, "add_eqn", self._counting(frame_of(tracer))),
+                replaced(BaseProcess, "start", lambda *_: self.stop("starts a process")),
                 replaced(logging.Handler, "handle", lambda *_: self.stop("writes to a log")),
                 replaced(jax.core.Tracer, "__repr__", self._only_for_jax(jax.core.Tracer.__repr__)),
                 replaced(jax.core.Tracer, "__format__", self._only_for_jax(jax.core.Tracer.__format__)),

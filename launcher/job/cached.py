@@ -24,6 +24,7 @@ import numpy as np
 
 from launcher.config import registry
 from launcher.config.active import watching_reads
+from launcher.config.children.parent import watching_new_children
 from launcher.errors import UsageError, warn
 from launcher.job.code.locate import captured_values, lookup
 from launcher.job.code.provenance import NUMERIC_SETTINGS
@@ -217,7 +218,7 @@ def _independent_of_the_run(name: str, function: Callable[..., Any]) -> Iterator
     states, jax = _generator_states(function), sys.modules.get("jax")
     # Called while JAX traces, it must still make real arrays.
     untraced = jax.core.eval_context() if jax else contextlib.nullcontext()
-    with watching_reads(on_read), watching_use(on_use), untraced:
+    with watching_reads(on_read), watching_new_children(on_read), watching_use(on_use), untraced:
         yield
     if errors:
         raise errors[0]

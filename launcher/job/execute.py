@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
 from launcher.config.active import Usage, activated
+from launcher.config.children.parent import configuring_children
 from launcher.jax_compat import sharing
 from launcher.job.attempt import Attempt
 from launcher.job.code import tracebacks
+from launcher.job.code.importing import imported_module
 from launcher.job.code.user_files import is_user_file
 from launcher.job.current import RunContext, running
 from launcher.job.group.shared_attempt import SharedAttempt
@@ -72,7 +74,13 @@ def _call(attempt: Attempt, terminal: TextIO | None, guard: Guard, on_wait: Call
     context = RunContext(attempt.folder, configuration.seed, journal, terminal, on_use, stopping)
     usage, returned, clock = Usage(), False, compile_clock.read()
     try:
-        with activated(configuration) as usage, running(context), background.watching(), guard():
+        with (
+            activated(configuration) as usage,
+            configuring_children(configuration, imported_module(attempt.session.job)),
+            running(context),
+            background.watching(),
+            guard(),
+        ):
             try:
                 with signals.held(False):
                     seed_generators(configuration.seed)

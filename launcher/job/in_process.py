@@ -135,8 +135,13 @@ def _programs_import(setup: Setup, warn: Warn, function: Callable[..., Any] | No
 
 
 @contextlib.contextmanager
-def open_session(setup: Setup, warn: Warn, function: Callable[..., Any] | None = None) -> Iterator[Session]:
-    """`function` is the job's, if this process has it already."""
+def open_session(
+    setup: Setup, warn: Warn, function: Callable[..., Any] | None = None, *, keep_arguments: bool = False
+) -> Iterator[Session]:
+    """`function` is the job's, if this process has it already.
+
+    `keep_arguments` says that `sys.argv` is the program's own command line, and not the launcher's.
+    """
     importing.prepare_absl()
     job = locate(setup.job) if isinstance(setup.job, str) else setup.job
     setup, module = replace(setup, job=job), importing.imported_module(job)
@@ -144,8 +149,9 @@ def open_session(setup: Setup, warn: Warn, function: Callable[..., Any] | None =
     loaded = (
         _new_import(setup, job, warn) if is_ours and not function else _programs_import(setup, warn, function)
     )
+    arguments = contextlib.nullcontext() if keep_arguments else importing.arguments_hidden()
     try:
-        with generators_kept(), cached.shared_by_imports(), loaded as session:
+        with arguments, generators_kept(), cached.shared_by_imports(), loaded as session:
             yield session
     finally:
         registry.clear_caches()

@@ -7,7 +7,7 @@ import inspect
 import logging
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from types import ModuleType
 from typing import Any
@@ -15,7 +15,8 @@ from typing import Any
 from absl import flags
 
 from launcher.config import registry
-from launcher.errors import UsageError, did_you_mean
+from launcher.config.children import handover
+from launcher.errors import EndOfDefinitions, UsageError, did_you_mean
 from launcher.extras import require
 from launcher.job.code.locate import BUILT_IN, job_in_file, lookup
 from launcher.job.code.user_files import is_user_file, module_file
@@ -23,18 +24,23 @@ from launcher.job.current import importing
 from launcher.runs.spec import Job
 from launcher.seeds import seed_generators
 
-
-class _EndOfDefinitions(BaseException):
-    """Ends the import of a script at its call of `launcher.run`, `sweep` or `main`."""
-
-
 _importing: list[Job] = []
 
 
 def stop_if_importing() -> None:
     """Lets a script without a `__main__` guard be imported for its job."""
-    if _importing:
-        raise _EndOfDefinitions
+    if _importing or handover.is_importing():
+        raise EndOfDefinitions
+
+
+@contextlib.contextmanager
+def arguments_hidden() -> Iterator[None]:
+    """A parser in the job finds no arguments and gives its defaults, as it does in a worker."""
+    arguments, sys.argv[1:] = sys.argv[1:], []
+    try:
+        yield
+    finally:
+        sys.argv[1:] = arguments
 
 
 def prepare_absl() -> None:
@@ -67,7 +73,7 @@ def _import(job: Job) -> ModuleType:
     assert job.file is not None
     parent, _, last = job.module.rpartition(".")
     if parent:
-        with contextlib.suppress(_EndOfDefinitions):
+        with contextlib.suppress(EndOfDefinitions):
             importlib.import_module(parent)
     if module := imported_module(job):
         return module
@@ -76,7 +82,7 @@ def _import(job: Job) -> ModuleType:
     assert spec is not None and spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     try:
-        with contextlib.suppress(_EndOfDefinitions):
+        with contextlib.suppress(EndOfDefinitions):
             spec.loader.exec_module(module)
     except BaseException:
         sys.modules.pop(name, None)
@@ -91,9 +97,8 @@ def load(job: Job) -> tuple[Job, Callable[..., Any]]:
     extend_path(job)
     seed_generators(0)  # Data drawn at import must be the same in every process.
     _importing.append(job)
-    arguments, sys.argv[1:] = sys.argv[1:], []  # A parser at the top of the module must not take our flags.
     try:
-        with registry.redefinable(), importing():
+        with registry.redefinable(), importing(), arguments_hidden():
             module = _import(job)
     except (Exception, SystemExit) as error:
         if job.name in BUILT_IN and isinstance(error, ModuleNotFoundError):
@@ -101,7 +106,6 @@ def load(job: Job) -> tuple[Job, Callable[..., Any]]:
         raise UsageError(f"importing {job.file} failed: {type(error).__name__}: {error}") from error
     finally:
         _importing.pop()
-        sys.argv[1:] = arguments
 
     function = lookup(module, job.attribute)
     if not callable(function):

@@ -3,8 +3,10 @@
 import contextlib
 
 from launcher.config.active import activated
+from launcher.config.children.parent import configuring_children
 from launcher.jax_compat import distributed
 from launcher.job.attempt import Attempt
+from launcher.job.code.importing import imported_module
 from launcher.job.current import RunContext, current_run, running
 from launcher.job.group.shared_attempt import begin_together
 from launcher.job.loaded_job import Plan, Session
@@ -24,6 +26,7 @@ def begin(session: Session, plan: Plan, trial: Trial | None = None, *, has_joine
     def call_job() -> None:
         with (
             activated(plan.configuration),
+            configuring_children(plan.configuration, imported_module(session.job)),
             running(RunContext(None, 0, Journal(None), on_use=distributed.refuse)),
         ):
             session.function()

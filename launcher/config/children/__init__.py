@@ -1,0 +1,1 @@
+"""Gives a run's bindings to the processes that its job starts, and learns which of them they used."""
