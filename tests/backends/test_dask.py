@@ -139,6 +139,22 @@ def test_a_sweep_that_loses_a_worker_and_its_sources_equals_the_local_one(
     assert not cluster.children()
 
 
+def test_a_spawned_child_gets_its_bindings_and_the_copy_of_the_sources(project, cluster):
+    job = """
+        import multiprocessing, gin
+        @gin.configurable
+        def augment(scale=1): return scale, __file__
+        def train():
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                scale, file = pool.apply(augment)
+            return {"scale": scale, "is_copy": "launcher-sources-" in file}
+    """
+    project.write("job.py", job)
+    project.launcher("sweep", "job.py:train", "--grid", "scale: [5]", "--strict", *cluster.flags)
+    [run] = launcher.load_runs("runs")
+    assert run.results["scale"] == 5 and run.results["is_copy"]
+
+
 def test_a_crash_or_a_timeout_costs_one_trial_and_no_dask_worker(project, cluster, record):
     job = """
         import ctypes, time

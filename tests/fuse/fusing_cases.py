@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import logging
 import math
+import multiprocessing
 import numbers
 import random
 import time
@@ -214,6 +215,13 @@ def prints_when_compiled(x, **_):
 def writes_files(x, **_):
     with open("wrote.txt", "a") as file:
         file.write(f"{jnp.sin(x)}\n")
+
+
+def starts_a_process(x, **_):
+    child = multiprocessing.get_context("spawn").Process(target=int)
+    child.start()
+    child.join()
+    return jnp.sin(x)
 
 
 def host_randomness(x, **_):

@@ -64,6 +64,7 @@ NOT_WHOLE = {
     "prints_when_compiled": ("from compiled code", "jax.debug.print("),
     "draws_in_a_callback": ("from compiled code", "jax.pure_callback(noise"),
     "writes_files": ("changes a file", "with open("),
+    "starts_a_process": ("starts a process", "child.start()"),
     "host_randomness_alone": ("global random generator", None),
     "untraceable": ("needs real values", "return float(jnp.sin(x))"),
     "host_arithmetic": ("needs real values", "return math.sqrt(x)"),
