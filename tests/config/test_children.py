@@ -178,7 +178,9 @@ def test_a_child_registers_what_a_gin_file_registered_dynamically(project):
         """
         import multiprocessing, gin
 
-        def child(): return gin.get_configurable("load")() + gin.query_parameter("train.n")
+        def child():
+            assert "train.n = 10" in gin.config_str()
+            return gin.get_configurable("load")() + gin.query_parameter("train.n")
 
         def train(n=0):
             with multiprocessing.get_context("spawn").Pool(1) as pool:

@@ -8,6 +8,7 @@ from typing import Any
 
 from gin import config as internals
 
+from launcher.config import registry
 from launcher.config.active import Call, Usage, WatchedArguments, WatchedTable, to_gin
 from launcher.config.children import handover
 from launcher.config.children.packing import Packed, inherited_scope, pack_table, renamed, unpack
@@ -84,6 +85,8 @@ class _InheritedTable(WatchedTable, _Lazy):
 
     def load(self, call: Call) -> None:
         """Takes no lock, since it imports. If two threads get here at once, both keep the first's values."""
+        if not registry.matching(call[1]):  # Asking registers it, which `gin.config_str` relies on.
+            return
         arguments = WatchedArguments()
         arguments.call, arguments.usage = call, self.usage
         for name, packed in self.waiting.get(call, {}).items():
