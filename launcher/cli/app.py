@@ -4,6 +4,7 @@ import importlib
 import io
 import logging
 import os
+import re
 import sys
 import textwrap
 from collections.abc import Callable
@@ -12,6 +13,8 @@ from typing import Any, NoReturn
 
 from absl import app, flags
 
+from launcher.cli import absl_flags
+from launcher.cli.flagfiles import expand_flagfiles
 from launcher.errors import UsageError, did_you_mean
 
 COMMANDS = {
@@ -47,7 +50,7 @@ def _help(command: ModuleType, values: flags.FlagValues) -> str:
             text = f"{summary}{f' Default: {default}.' if shown else ''}"
             lines.append(f"  --{'no' if flag.boolean and flag.default else ''}{name}")
             lines += textwrap.wrap(text, 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
-    return "\n".join(lines)
+    return "\n".join([*lines, "", absl_flags.HELP])
 
 
 def _flags_of(command: ModuleType) -> flags.FlagValues:
@@ -58,6 +61,13 @@ def _flags_of(command: ModuleType) -> flags.FlagValues:
     )
     if hasattr(command, "define"):
         command.define(values)
+    return values
+
+
+def _accepted_by(name: str) -> flags.FlagValues:
+    """A command's flags, and absl's."""
+    values = _flags_of(importlib.import_module(f"launcher.cli.{name}"))
+    absl_flags.define(values, name)
     return values
 
 
@@ -73,52 +83,77 @@ def _expand_gin_flags(args: list[str]) -> list[str]:
 
 
 def _unknown_flag(name: str, command: str, values: flags.FlagValues) -> UsageError:
-    if name in flags.FLAGS and not str(flags.FLAGS.find_module_defining_flag(name)).startswith("absl."):
+    if name.startswith("jax_"):
+        hint = f" Set the environment variable {name.upper()} instead."
+    elif name in flags.FLAGS and not str(flags.FLAGS.find_module_defining_flag(name)).startswith("absl."):
         hint = " A job's own flags cannot be set, since the run's id would not cover them. Use a parameter."
-    elif command == "run" and name in _flags_of(importlib.import_module("launcher.cli.sweep")):
-        hint = " That flag belongs to `launcher sweep`."
+    elif (other := {"run": "sweep", "sweep": "run"}.get(command)) and name in _accepted_by(other):
+        hint = f" That flag belongs to `launcher {other}`."
     else:
         hint = did_you_mean(f"--{name}", (f"--{known}" for known in values))
         hint = hint or (f" For a parameter, write --hparams '{name}: ...'." if command in _TAKE_A_JOB else "")
     return UsageError(f"{command} has no flag --{name}.{hint}")
 
 
-def _command_name(args: list[str]) -> str | None:
+def _command_name(args: list[str], has_job: bool) -> str | None:
     """Removes the command from `args` and returns it. It may come after flags, as in any absl program."""
+    job = None
     for index, arg in enumerate(args):
-        if not arg.startswith("-") and not (index and _takes_a_value(args[index - 1])):
-            if arg not in COMMANDS and arg.isalpha() and (hint := did_you_mean(arg, COMMANDS)):
-                raise UsageError(f"no command '{arg}'.{hint}")
-            return args.pop(index) if arg in COMMANDS else None
+        is_value = _takes_a_value(args[index - 1]) if index and not arg.startswith("-") else False
+        if arg.startswith("-") or is_value:
+            continue
+        if arg in COMMANDS:
+            if job:
+                raise UsageError(f"the command comes before the job. Write: {arg} {job}")
+            return args.pop(index)
+        if job or is_value is None:
+            return None
+        if re.fullmatch(r"[^\W\d][\w-]*", arg):
+            _check_is_job(arg, has_job)
+        job = arg
     return None
 
 
-def _takes_a_value(arg: str) -> bool:
+def _check_is_job(word: str, has_job: bool) -> None:
+    """Refuses a word in the command's place, unless it names a built-in job or a file."""
+    from launcher.job.code.locate import BUILT_IN
+
+    jobs = () if has_job else BUILT_IN
+    if word not in jobs and (has_job or not os.path.exists(f"{word}.py")):
+        hint = did_you_mean(word, [*COMMANDS, *jobs])
+        job = "" if has_job else " A job is written like train.py:train."
+        raise UsageError(f"no command '{word}'.{hint}\nThe commands are {', '.join(COMMANDS)}.{job}")
+
+
+def _takes_a_value(arg: str) -> bool | None:
+    """Whether the next argument is the value of `arg`. None for a flag that no command has."""
     if not arg.startswith("-") or "=" in arg:
         return False
-    commands = (_flags_of(importlib.import_module(f"launcher.cli.{name}")) for name in COMMANDS)
     name = arg.lstrip("-")
-    return next((not values[name].boolean for values in commands if name in values), False)
+    known = (not values[name].boolean for values in map(_accepted_by, COMMANDS) if name in values)
+    return name == "undefok" or next(known, None)
 
 
 def _dispatch(args: list[str], function: Callable[..., Any] | None) -> int:
     if args[:1] == ["help"]:
         args = [*args[1:], "--help"]
-    args = _expand_gin_flags(flags.FlagValues().read_flags_from_files(args))
-    typed = _command_name(args)
+    args = _expand_gin_flags(list(expand_flagfiles(args)))
+    typed = _command_name(args, function is not None)
     name = typed or "run"
     command = importlib.import_module(f"launcher.cli.{name}")
     values = _flags_of(command)
     if {"--help", "-h", "-help", "--helpfull", "--helpshort"} & set(args):
         print(_help(command, values) if typed else f"{_overview()}\n{_help(command, values)}")
         return 0
+    absl_flags.define(values, name)
     try:
         positional = values(["launcher", *args])[1:]
     except flags.UnrecognizedFlagError as error:
         raise _unknown_flag(error.flagname, name, values) from None
-    if name in _TAKE_A_JOB:
-        return command.main(positional, values, function)
-    return command.main(positional, values)
+    except ValueError as error:  # absl lets these through, as for an unknown level of logging.
+        raise UsageError(str(error)) from None
+    job = [function] if name in _TAKE_A_JOB else []
+    return absl_flags.call(lambda: command.main(positional, values, *job), values)
 
 
 def _exit_status(args: list[str], function: Callable[..., Any] | None) -> int:

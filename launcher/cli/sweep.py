@@ -19,7 +19,7 @@ _SPACES = {
     "grid": "Every combination of 'lr: [1e-3, 1e-2], seed: range(4)'. Also linspace(a, b, n), geomspace(a, b, n).",
     "zip": "Lists that vary together: 'width: [32, 64], depth: [2, 4]'.",
     "random": "Draws, with --samples: 'lr: loguniform(1e-4, 1e-1)'. Also uniform(a, b), randint(a, b), choice(x, y).",
-    "points": "A file of trials: a YAML list or JSON Lines of mappings. - is stdin.",
+    "points": "A file of trials: a YAML list, JSON Lines, CSV or TSV. - is stdin.",
 }
 _OTHER_FLAGS = {
     "samples": "How many points --random draws, or --search tries. Raising it keeps the earlier ones.",

@@ -14,7 +14,7 @@ from gin import config as internals
 from launcher.config import registry
 from launcher.config.configuration import Configuration
 from launcher.config.gin_files import DYNAMIC, Statement
-from launcher.config.hparams import SEED
+from launcher.config.hparams import SEED, macros_in
 from launcher.config.literals import Unstorable, stored
 from launcher.config.registry import Key
 from launcher.config.render import gin_file
@@ -246,9 +246,21 @@ def _is_default(selector: str, name: str, value: Any) -> bool:
     return parameter is not None and parameter.default is value
 
 
+def _displaced_macros(configuration: Configuration) -> set[Key]:
+    """The macros whose use was overridden or skipped, and those that Gin files define them by."""
+    bindings = configuration.bindings
+    found = [key for key in map(Key.macro, configuration.displaced) if key in bindings]
+    for key in found:
+        inner = map(Key.macro, macros_in(bindings[key].value))
+        found += [
+            each for each in inner if each in bindings and bindings[each].given is None and each not in found
+        ]
+    return set(found)
+
+
 def unused_bindings(configuration: Configuration, usage: Usage) -> list[dict[str, str]]:
     """The bindings that never reached their function, each with the reason."""
-    names, used = configuration.names, usage.used()
+    names, used = configuration.names, usage.used() | _displaced_macros(configuration)
     unused = []
     for key, binding in configuration.bindings.items():
         if key in used or configuration.is_seed(key):

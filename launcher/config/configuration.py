@@ -25,6 +25,8 @@ class Configuration:
     imports: tuple[str, ...] = ()
     seed: int = 0
     """Set by `settled()`."""
+    displaced: frozenset[str] = frozenset()
+    """The macros of bindings that were overridden or skipped, unless an hparam has set them since."""
 
     @property
     def names(self) -> Names:
@@ -44,11 +46,14 @@ class Configuration:
 
     def _overridden(self, later: Iterable[tuple[Key, Binding]]) -> "Configuration":
         """Adds the `later` bindings. One that is set again moves to the end, so the order shows which is newest."""
-        bindings = dict(self.bindings)
+        bindings, displaced = dict(self.bindings), self.displaced
         for key, binding in later:
-            bindings.pop(key, None)
+            if old := bindings.pop(key, None):
+                displaced |= macros_in(old.value)
+            if binding.given is not None:
+                displaced -= {key.scope}
             bindings[key] = binding
-        return replace(self, bindings=bindings)
+        return replace(self, bindings=bindings, displaced=displaced)
 
     def with_statements(self, statements: Iterable[Statement]) -> "Configuration":
         def binding(statement: Statement) -> Binding:

@@ -4,12 +4,11 @@
 directory, and reports many mistakes with no file or line.
 """
 
-import codecs
 import importlib.util
 import os
 import sys
 import tokenize
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,13 +16,18 @@ from typing import Any
 from gin import config as internals
 from gin import config_parser
 
-from launcher.config.names import Names
+from launcher.config import registry
+from launcher.config.names import Names, links
 from launcher.config.registry import Key
+from launcher.config.text.files import decode
+from launcher.config.text.gin_syntax import MAX_NESTING, first_mistake
 from launcher.config.values import Macro, Reference, map_leaves
 from launcher.errors import UsageError, did_you_mean
 from launcher.storage.files.paths import absolute, as_path, list_names
 
 DYNAMIC = "__gin__.dynamic_registration"
+_MOST_SHOWN = 160
+_PYTHON_WORDS = {"true": "True", "false": "False", "none": "None", "null": "None"}
 
 
 @dataclass(frozen=True)
@@ -50,15 +54,6 @@ class _Parser(config_parser.ConfigParser):
         return found, value
 
 
-def _decode(data: bytes, path: str) -> str:
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return data.decode("utf-16" if utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise UsageError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
-
-
 def _shipped_folder() -> str:
     return importlib.import_module("launcher.gin_configs").__path__[0]
 
@@ -80,23 +75,47 @@ def _syntax_message(error: Exception) -> tuple[int | None, str]:
         return error.args[1][0], error.args[0]
     if not isinstance(error, SyntaxError):
         return None, f"{error}."
+    if error.msg == "Expected newline.":
+        return error.lineno, "the line goes on after its value. Gin takes one value, and does no arithmetic."
+    if error.msg.startswith(("Expected newline.", "Couldn't parse statement")):
+        return error.lineno, "expected a binding such as train.lr = 0.1, or a block, an import or an include."
     _, found, token = error.msg.rpartition("Failed to parse token ")
-    advice = "Quote text, and write @name for a function or %NAME for a macro."
-    return error.lineno, f"{token} is not a Gin value. {advice}" if found else error.msg
+    word = _PYTHON_WORDS.get(token.strip("'").lower())
+    advice = f"Write {word}." if word else "Quote text, and write @name for a function or %NAME for a macro."
+    return error.lineno, f"{token:.80} is not a Gin value. {advice}" if found else error.msg
+
+
+def _excerpt(line: str, column: int) -> str:
+    """`line`, or the part around `column` if it is long."""
+    start = max(0, column - _MOST_SHOWN // 2) if len(line) > _MOST_SHOWN else 0
+    end = start + _MOST_SHOWN
+    return f"{'...' if start else ''}{line[start:end].strip()}{'...' if line[end:] else ''}"
 
 
 class GinReader:
     """Reads the Gin sources of one configuration."""
 
     def __init__(
-        self, names: Names, search_paths: Sequence[str], texts: Mapping[tuple[str, str], tuple[str, str]]
+        self,
+        names: Names,
+        search_paths: Sequence[str],
+        texts: Mapping[tuple[str, str], tuple[str, str]],
+        skip_unknown: bool = False,
     ) -> None:
         self.names = names
         self.search_paths = search_paths
         self.texts = dict(texts)
         """A cache of the files read: (including file, name) -> (path, text)."""
         self.imports: list[str] = []
+        self.skip_unknown = skip_unknown
+        self.skipped: list[str] = []
+        """A line for each statement that `skip_unknown` has left out."""
+        self.macros_of_skipped: set[str] = set()
         self._include_stack: list[str] = []
+
+    def report_skipped(self, warn: Callable[[str], None]) -> None:
+        if self.skipped:
+            warn("\n  ".join(["--gin_skip_unknown skipped these:", *dict.fromkeys(self.skipped)]))
 
     def file(self, name: str, origin: str = "--gin_file") -> Iterator[Statement]:
         parent = self._include_stack[-1] if self._include_stack else ""
@@ -107,6 +126,8 @@ class GinReader:
             raise UsageError(
                 f"{origin}: the includes form a cycle: {' -> '.join([*self._include_stack, path])}."
             )
+        if len(self._include_stack) > MAX_NESTING:
+            raise UsageError(f"{origin}: the includes are nested more than {MAX_NESTING} levels deep.")
         self._include_stack.append(path)
         yield from self.text(text, path)
         self._include_stack.pop()
@@ -127,14 +148,14 @@ class GinReader:
                 continue
             try:
                 if path.exists() and not path.is_dir():
-                    return str(path), _decode(path.read_bytes(), str(path))
+                    return str(path), decode(path.read_bytes(), str(path))
             except OSError as error:
                 raise UsageError(f"{origin}: cannot read {path} ({error.strerror or error}).") from None
         for reader, exists in internals._FILE_READERS[2:]:  # The user's, after Gin's own two.
             if exists(name):
                 with reader(name) as file:
                     content = file.read()
-                return name, content if isinstance(content, str) else _decode(content, name)
+                return name, content if isinstance(content, str) else decode(content, name)
         if parent and any(str(absolute(as_path(candidate))) == parent for candidate in candidates):
             raise UsageError(f"{origin}: the file includes itself. Remove this line.")
         nearby = [entry for path in candidates for entry in list_names(as_path(path).parent)]
@@ -145,27 +166,32 @@ class GinReader:
         )
 
     def text(self, text: str, source: str) -> Iterator[Statement]:
-        lines = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n").split("\n")
+        text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+        lines = text.split("\n")
         context = internals.ParseContext()
 
         def place(line: int) -> str:
             return f"{source}, line {line}" if self._include_stack or len(lines) > 1 else source
 
-        def failure(line: int, message: object) -> UsageError:
+        def failure(line: int, message: object, column: int = 0) -> UsageError:
             line = min(line, len(lines))
-            return UsageError(f"{place(line)}: {message}\n    {lines[line - 1].strip()}")
+            return UsageError(f"{place(line)}: {message}\n    {_excerpt(lines[line - 1], column)}")
+
+        if mistake := first_mistake(text):
+            before = text[: mistake[0]].split("\n")
+            raise failure(len(before), mistake[1], len(before[-1]))
 
         statements = []
         start = 1
         try:
-            parser = _Parser("\n".join(lines) + "\n", _Delegate())
+            parser = _Parser(text + "\n", _Delegate())
             while True:
                 parser._skip_whitespace_and_comments()
                 start = parser.current_token.start[0]
                 if (parsed := parser.parse_statement()) is None:
                     break
                 statements.append(parsed)
-        except (SyntaxError, tokenize.TokenError, TypeError, ValueError, RecursionError) as error:
+        except (SyntaxError, tokenize.TokenError, TypeError, ValueError) as error:
             line, message = _syntax_message(error)
             raise failure(line or start, message) from None
 
@@ -176,13 +202,15 @@ class GinReader:
                 continue
             try:
                 if isinstance(statement, config_parser.ImportStatement):
-                    self._import(statement, context)
+                    self._import(statement, context, place(line))
                 elif isinstance(statement, config_parser.BindingStatement):
-                    yield self._binding(statement, context, place(line))
+                    yield from self._binding(statement, context, place(line))
             except UsageError as error:
                 raise failure(line, error) from error.__cause__
 
-    def _import(self, statement: config_parser.ImportStatement, context: internals.ParseContext) -> None:
+    def _import(
+        self, statement: config_parser.ImportStatement, context: internals.ParseContext, origin: str
+    ) -> None:
         if statement.module == "__main__" and self.names.job_module in sys.modules:
             statement = statement._replace(module=self.names.job_module, alias=statement.bound_name())
         try:
@@ -190,6 +218,9 @@ class GinReader:
         except SyntaxError as error:
             raise UsageError(str(error)) from None
         except Exception as error:
+            if self.skip_unknown and isinstance(error, ImportError):
+                self.skipped.append(f"{origin}: {statement.format()} ({error})")
+                return
             message = f"importing {statement.module} failed: {type(error).__name__}: {error}"
             not_found = isinstance(error, ModuleNotFoundError)
             raise UsageError(message) from (None if not_found else error)
@@ -200,11 +231,32 @@ class GinReader:
 
     def _binding(
         self, statement: config_parser.BindingStatement, context: internals.ParseContext, origin: str
-    ) -> Statement:
+    ) -> Iterator[Statement]:
         scope, name, parameter, value, _ = statement
         own = context if context in self.names.dynamic else None
+        if parameter and self._is_skipped(name, own):
+            hint = did_you_mean(name, map(self.names.short, registry.selectors()))
+            self._skip(
+                f"{origin}: {scope}{'/' if scope else ''}{name}.{parameter}{hint and f' ({hint[1:]})'}", value
+            )
+            return
         if parameter:
             key = self.names.parameter(scope, self.names.selector(name, own), parameter)
         else:
             key = Key.macro(f"{scope}/{name}" if scope else name)
-        return Statement(key, map_leaves(partial(self.names.link, context=own), value), origin)
+        for link in links(value):
+            if isinstance(link, Reference) and self._is_skipped(link.name.rpartition("/")[2], own):
+                # As in Gin, this is an error unless a later binding replaces it.
+                self._skip(
+                    f"{origin}: the unknown {link}, so {self.names.spell(key)} needs another value", value
+                )
+                value = Macro("gin.REQUIRED")
+                break
+        yield Statement(key, map_leaves(partial(self.names.link, context=own), value), origin)
+
+    def _is_skipped(self, name: str, context: internals.ParseContext | None) -> bool:
+        return self.skip_unknown and self.names.find(name, context) is None
+
+    def _skip(self, description: str, value: Any) -> None:
+        self.skipped.append(description)
+        self.macros_of_skipped.update(link.name for link in links(value) if isinstance(link, Macro))

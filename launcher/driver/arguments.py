@@ -6,8 +6,10 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from launcher.config.text.hparams_file import read_hparams
 from launcher.config.text.parse import as_typed
 from launcher.errors import UsageError
+from launcher.job.process.absl_logging import given_logging
 from launcher.runs.spec import Job, Setup
 from launcher.storage.files.paths import Location, absolute
 
@@ -27,9 +29,11 @@ def make_setup(
     job: Job | str,
     *,
     hparams: Hparams = None,
+    hparams_files: Locations = (),
     gin_files: Locations = (),
     gin_bindings: str | Iterable[str] = (),
     gin_search_paths: Locations = (),
+    gin_skip_unknown: bool = False,
     output_dir: Location = "runs",
     strict: bool = False,
     compression: str | None = None,
@@ -45,7 +49,13 @@ def make_setup(
         check_compaction(compression, keep_bits)
     if not isinstance(output_dir, str | os.PathLike):
         raise UsageError(f"output_dir={output_dir!r:.80}: give a folder's path, such as 'runs'.")
-    for name, switch in {"strict": strict, "fuse": fuse, "distributed": distributed}.items():
+    switches = {
+        "strict": strict,
+        "fuse": fuse,
+        "distributed": distributed,
+        "gin_skip_unknown": gin_skip_unknown,
+    }
+    for name, switch in switches.items():
         if switch not in (True, False):
             raise UsageError(f"{name}={switch!r:.80}: give True or False.")
     if isinstance(grace, bool) or not isinstance(grace, numbers.Real) or not grace >= 0:
@@ -66,6 +76,9 @@ def make_setup(
         gin_search_paths=_texts("gin_search_paths", gin_search_paths),
         gin_bindings=_texts("gin_bindings", gin_bindings),
         hparams=tuple(as_typed(layer) for layer in layers),
+        hparams_files=tuple(map(read_hparams, _texts("hparams_files", hparams_files))),
+        gin_skip_unknown=gin_skip_unknown,
+        absl_logging=tuple(given_logging().items()),
         strict=strict,
         compression=compression,
         keep_bits=keep_bits,

@@ -25,6 +25,7 @@ from launcher.job.code.locate import BUILT_IN, locate, portable_place
 from launcher.job.code.provenance import git_state
 from launcher.job.code.user_code import UserCode
 from launcher.job.code.user_files import module_file
+from launcher.job.process.absl_logging import set_up_logging
 from launcher.runs.spec import Job, Setup, run_id
 from launcher.storage.files.paths import as_path
 
@@ -115,7 +116,7 @@ def _base_configuration(setup: Setup, job: Job, selector: str, warn: Warn) -> tu
     names = Names(selector, job.module, f"launcher params {typed}" if job.file else "")
     names.dynamic = ambient_contexts()
     job_folder = [os.path.dirname(job.file)] if job.file else []
-    reader = GinReader(names, [*setup.gin_search_paths, *job_folder], setup.gin_texts)
+    reader = GinReader(names, [*setup.gin_search_paths, *job_folder], setup.gin_texts, setup.gin_skip_unknown)
     statements = list(reader.shipped(f"{job.name}.gin")) if job.name in BUILT_IN else []
     for file in setup.gin_files:
         statements += reader.file(file)
@@ -124,13 +125,17 @@ def _base_configuration(setup: Setup, job: Job, selector: str, warn: Warn) -> tu
     # The program's own bindings are read last, since a module that a Gin file imports may add to them. They have the
     # lowest precedence.
     ambient = [*ambient_statements(), *reader.text(setup.ambient, "the program's own Gin calls")]
+    reader.report_skipped(warn)
     configuration = Configuration(Resolver(names, warn), {}, tuple(reader.imports))
+    configuration = replace(configuration, displaced=frozenset(reader.macros_of_skipped))
     configuration = configuration.with_statements([*ambient, *statements])
     for key, binding in configuration.bindings.items():
         try:
             canonical_lines(replace(configuration, bindings={key: binding}), str)
         except Unstorable as error:
             raise UsageError(f"{names.spell(key)}, bound by {binding.origin}: {error}") from None
+    for name, entries in setup.hparams_files:
+        configuration = configuration.with_hparams(entries, name)
     for hparams in setup.hparams:
         configuration = configuration.with_hparams(hparams, "--hparams")
     return configuration, reader
@@ -149,10 +154,14 @@ def load_session(
     job = locate(setup.job) if isinstance(setup.job, str) else setup.job
     sources.use(job)
     caller_settings.adopt_settings(setup.caller)
+    set_up_logging(dict(setup.absl_logging))
     traced: set[bool] = set()
     with watching_reads(lambda *read: traced.add(is_tracing())):
         job, function = _function_of(job, function)
     on_import()
+    set_up_logging(
+        dict(setup.absl_logging)
+    )  # As under `app.run`, the flags override what the import has set.
     if True in traced:  # The import has traced a function with no bindings, and the job must trace it again.
         sys.modules["jax"].clear_caches()
     caller_settings.adopt_mesh(setup.caller)

@@ -91,6 +91,11 @@ class Setup:
     """Whether this process is one of a group that makes the run together."""
     launch: Mapping[str, Any] = field(default_factory=dict)
     """The record's fields that describe the launching process: `command`, `cwd` and `git`."""
+    hparams_files: tuple[tuple[str, Mapping[str, Any]], ...] = ()
+    """The name of each, and its entries as they were at launch."""
+    gin_skip_unknown: bool = False
+    absl_logging: tuple[tuple[str, Any], ...] = ()
+    """The logging flags of absl that were given, with their values."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -263,7 +263,9 @@ def _to_container(value: Any, raw: Any, annotation: Any) -> Any:
         raise WrongType(value, annotation, " A set cannot hold lists or dicts.") from None
 
 
-def _to_mapping(value: Any, raw: Any, annotation: Any) -> dict[Any, Any]:
+def _to_mapping(value: Any, raw: Any, annotation: Any) -> dict[Any, Any] | None:
+    if raw is None:  # Libraries such as t5x take None for a dict without annotating it so.
+        return None
     if not isinstance(raw, abc.Mapping):
         raise WrongType(value, annotation, " A dict needs braces, as in {a: 1}.")
     key_type, item_type = (*get_args(annotation), Any, Any)[:2]

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import yaml
@@ -14,7 +14,9 @@ from launcher.config.values import Typed, untyped
 from launcher.errors import UsageError
 
 _MAX_BYTES = 1_000_000
-_MAX_ALIASED_VALUES = 100_000
+_MAX_ALIASED_BYTES = 100 * _MAX_BYTES
+_LEAST_BYTES = 10
+"""What a value counts as in the limits on aliases, however short it is."""
 _QUOTED_KEY = re.compile(r"""('[^']*'|"[^"]*")\s*[:=]""")
 _DRIVE = re.compile(r'"[A-Za-z]:\\(?!\\)')
 _THOUSANDS = re.compile(r"[0-9],000(?![0-9])")
@@ -137,9 +139,9 @@ class _ValueBuilder:
 
     def __init__(self, loader: Loader) -> None:
         self.loader = loader
-        # Each anchor's value, size and depth. Aliases count against limits, or a few lines could fill memory.
+        # Each anchor's value, bytes and depth. Aliases count against limits, or a few lines could fill memory.
         self.anchors: dict[str, tuple[Typed, int, int]] = {}
-        self.size = self.aliased = self.deepest = 0
+        self.size = self.aliased = self.aliased_in_point = self.deepest = 0
 
     def documents(self) -> Iterator[None]:
         """Yields at the start of each YAML document that is not empty."""
@@ -148,7 +150,7 @@ class _ValueBuilder:
                 yield
 
     def point(self) -> dict[str, Typed]:
-        self.aliased = 0
+        self.aliased_in_point = 0
         start = self.loader.peek_event().start_mark
         point = self.value(depth=0).value
         if not isinstance(point, dict):
@@ -160,7 +162,7 @@ class _ValueBuilder:
         start, size, deepest = event.start_mark, self.size, self.deepest
         if isinstance(event, yaml.AliasEvent):
             return self._alias(event, depth)
-        self.size, self.deepest = size + 1, depth
+        self.size, self.deepest = size + _bytes_of(event), depth
         end: Any = event.end_mark
         if isinstance(event, yaml.ScalarEvent):
             value = self._scalar(event)
@@ -187,11 +189,20 @@ class _ValueBuilder:
         typed, size, height = self.anchors[event.anchor]
         self.size += size
         self.aliased += size
+        self.aliased_in_point += size
         self.deepest = max(self.deepest, depth + height)
         if depth + height > MAX_DEPTH + 1:
             self.loader.fail(TOO_DEEP, start)
-        if self.aliased > _MAX_ALIASED_VALUES:
-            self.loader.fail(f"aliases expand to over {_MAX_ALIASED_VALUES:,} values here.", start)
+        if self.aliased_in_point > _MAX_BYTES:
+            self.loader.fail(
+                "aliases expand to over 1 MB of hparams here. Put the data in a file and pass its path.",
+                start,
+            )
+        if self.aliased > _MAX_ALIASED_BYTES:
+            self.loader.fail(
+                "aliases expand to over 100 MB by this line. Put what the points share in an --hparams_file.",
+                start,
+            )
         return typed
 
     def _scalar(self, event: Any) -> Any:
@@ -235,7 +246,11 @@ class _ValueBuilder:
                 loader.fail_without_value(str(key), event.start_mark)
             if key in entries:
                 loader.fail(f"{key} is given twice. Keep one.", event.start_mark, len(str(key)))
+            self.size += len(str(key))
+            is_below = loader.peek_event().start_mark.line > event.start_mark.line
             value = self.value(depth + 1)
+            if is_below and loader.source.is_file:  # The mistake may be in the key, so name the key's line.
+                value = replace(value, where=f"\n  in {loader.place(event.start_mark)}")
             if key == "<<" and not event.style:
                 for base in value.value if isinstance(value.value, list) else [value]:
                     if not isinstance(base.value, dict):
@@ -255,6 +270,10 @@ class _ValueBuilder:
         if not event.value[0].isascii() and (mistake := mistake_in(event.value)):
             self.loader.fail(mistake, event.start_mark)
         return read_key(event.value) if depth else event.value
+
+
+def _bytes_of(event: Any) -> int:
+    return max(_LEAST_BYTES, len(event.value)) if isinstance(event, yaml.ScalarEvent) else _LEAST_BYTES
 
 
 def _is_empty(event: Any) -> bool:

@@ -5,6 +5,7 @@ These rules replace YAML 1.1's, under which `1e-3` is text, `010` is 8 and `16:9
 
 import math
 import re
+import unicodedata
 from typing import Any
 
 from launcher.config.values import Macro, Reference
@@ -34,8 +35,9 @@ _REFERENCE = re.compile(rf"@({_GIN_NAME})(\(\s*\))?")
 _MACRO = re.compile(rf"%({_GIN_NAME})")
 
 SEMICOLON = "a semicolon is not a separator. Use a comma, or quote the text."
-_DASHES = str.maketrans(dict.fromkeys("\u2010\u2011\u2012\u2013\u2014\u2212\uff0d", "-"))
-_CURLY_QUOTES = "\u2018\u2019\u201a\u201c\u201d\u201e\u00ab"
+DASHES = "\u2010\u2011\u2012\u2013\u2014\u2212\uff0d"
+CURLY_QUOTES = "\u2018\u2019\u201a\u201c\u201d\u201e\u00ab"
+_TO_MINUS = str.maketrans(dict.fromkeys(DASHES, "-"))
 
 
 def read_number(word: str) -> int | float | None:
@@ -81,16 +83,27 @@ def read_key(word: str) -> Any:
     return value
 
 
+def wrong_character(char: str) -> str:
+    """An error message for a character that a word processor or a web page has put in place of an ASCII one."""
+    if char in CURLY_QUOTES:
+        return f"{char} is a curly quote. Type ' or \" instead."
+    if char in DASHES:
+        return f"{char} is a Unicode minus or dash. Type - instead."
+    plain = unicodedata.normalize("NFKC", char)
+    fix = f"Type {'an ordinary space' if plain == ' ' else plain} instead." if plain != char else "Remove it."
+    name = unicodedata.name(char, "control character").lower()
+    return f"the character U+{ord(char):04X} ({name}) is allowed only inside quotes. {fix}"
+
+
 def mistake_in(word: str) -> str | None:
     """An error message if an unquoted word that parsed as text was probably meant as something else."""
-    if word[0] in _CURLY_QUOTES or (word[-1] == "\u201d" and "\u201c" not in word):
-        quote = word[0] if word[0] in _CURLY_QUOTES else word[-1]
-        return f"{quote} is a curly quote. Type ' or \" instead."
+    if word[0] in CURLY_QUOTES or (word[-1] == "\u201d" and "\u201c" not in word):
+        return wrong_character(word[0] if word[0] in CURLY_QUOTES else word[-1])
     if word[0] == "-" and _MACRO.fullmatch(word, 1):
         return "a macro cannot be negated. Define another macro, or quote this if it is text."
     if word[0] == "@":
         return f"{word} is not a reference. Write @name or @scope/name(), or quote it if it is text."
-    if not word.isascii() and read_number(fixed := word.translate(_DASHES)) is not None:
+    if not word.isascii() and read_number(fixed := word.translate(_TO_MINUS)) is not None:
         return f"{word} has a Unicode minus or dash. Type {fixed} instead."
     parts = [part for part in re.split(r"[\s,;\uff0c]+", word) if part]
     if parts and parts != [word] and all(read_number(part) is not None for part in parts):

@@ -1,69 +1,60 @@
-"""Reads a points file: a YAML list of mappings, or JSON Lines."""
+"""Reads a points file: a YAML list of mappings, JSON Lines, or a CSV or TSV table."""
 
-import codecs
+import itertools
 import json
-import os
 import re
-import sys
 from collections.abc import Iterator
 from typing import Any
 
+from launcher.config.text.files import file_name, read_file
 from launcher.config.text.parse import parse_entries, parse_list
 from launcher.config.text.scalars import read_scalar
+from launcher.config.text.table import Table
 from launcher.config.text.yaml_loader import MAX_DEPTH, SPACES, TextSource
 from launcher.config.values import Typed, untyped
 from launcher.errors import UsageError
-from launcher.storage.files.paths import Location, as_path
+from launcher.storage.files.paths import Location
+from launcher.sweeps.spaces.axes import MAX_POINTS, too_many
 
 _GAP = re.compile(rf"(?:[\s,{SPACES}]++|#.*+|//.*+)*+")
 _LINE = re.compile(r".*")
 _YAML_START = re.compile(r"[-\[]|%YAML")
-# UTF-32 comes first, since its little-endian byte order mark starts with UTF-16's.
-_BOMS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_DASH = re.compile(rf"^[{SPACES}]*+-(?=[\n{SPACES}])", re.MULTILINE)
+_STRING_OR_COMMENT = re.compile(r""""(?:[^"\\\n]++|\\.)*+"|(?<!\w)'[^'\n]*+'|(?<!\S)(?:#|//).*+""")
 
 
-def read_points(location: Location) -> Iterator[dict[str, Typed]]:
-    """The points in a file, or on standard input for `-`. The content decides the format, not the name."""
-    name = "standard input" if location == "-" else os.fsdecode(location)
-    text = _decode(_read(location, name), name)
+def read_points(location: Location, limit: int = MAX_POINTS) -> Iterator[dict[str, Typed]]:
+    """The points in a file, or on standard input for `-`. The content decides the format, not the name.
+
+    A file with more than `limit` points is refused before they are parsed, which would take long.
+    """
+    name, text = file_name(location), read_file(location, "--points")
     start = _skip_gap(text, 0)
     if start == len(text):
         return iter(())
     if text[start] == "{":
-        return _json_lines(text, name)
-    if _YAML_START.match(text, start):
-        return parse_list(text, TextSource(name, is_file=True))
-    line = text.count("\n", 0, start) + 1
-    raise UsageError(
-        f"{name}, line {line}: expected a YAML list, with each point like '- lr: 0.1', or JSON Lines, with "
-        f'each line like {{"lr": 0.1}}.\n    {text[start : start + 80].splitlines()[0]}'
-    )
+        count, points = _count_braces(text), _json_lines(text, name)
+    elif _YAML_START.match(text, start):
+        count, points = _count_items(text), parse_list(text, TextSource(name, is_file=True))
+    else:
+        table = Table(text, name)
+        count, points = len(table), iter(table)
+    if count > limit:
+        raise too_many(name, count) if count > MAX_POINTS else too_many(f"With {name}, the space")
+    return points
 
 
-def _read(location: Location, name: str) -> bytes:
-    try:
-        if location != "-":
-            return as_path(location).read_bytes()
-        return sys.stdin.buffer.read() if hasattr(sys.stdin, "buffer") else sys.stdin.read().encode()
-    except OSError as error:
-        raise UsageError(f"--points: cannot read {name}: {error.strerror or error}.") from None
+def _count_items(text: str) -> int:
+    """The length of a YAML list: the dashes that are indented like the first, or else the pairs of braces."""
+    if first := _DASH.search(text):
+        return len(re.findall(rf"^{first[0]}(?=[\n{SPACES}])", text, re.MULTILINE))
+    return _count_braces(text)
 
 
-def _decode(data: bytes, name: str) -> str:
-    encoding = next((codec for mark, codec in _BOMS.items() if data.startswith(mark)), "utf-8-sig")
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise UsageError(f"{name}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
-    if "\0" in text:
-        raise UsageError(f"{name} holds NUL bytes, so it is not UTF-8 text. Save the file as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+def _count_braces(text: str) -> int:
+    """The number of outermost pairs of braces."""
+    braces = re.sub(r"[^{}]+", "", _STRING_OR_COMMENT.sub("", text))
+    return list(itertools.accumulate(1 if brace == "{" else -1 for brace in braces)).count(0)
 
 
 def _skip_gap(text: str, start: int) -> int:

@@ -150,7 +150,7 @@ def collect_points(
     if listed := [item for item in as_items(points) if not isinstance(item, str | os.PathLike)]:
         factors.append(_as_space(listed, _size_limit(factors)))
     for path in (item for item in as_items(points) if isinstance(item, str | os.PathLike)):
-        factors.append(_as_space(read_points(path), _size_limit(factors)))
+        factors.append(_as_space(read_points(path, _size_limit(factors)), _size_limit(factors)))
         if not factors[-1]._size:
             raise UsageError(f"--points {os.fsdecode(path)} holds no points, so there is nothing to run.")
     if space is not None:
