@@ -19,7 +19,7 @@ _OWN_SYNTAX = re.compile(r"hparams|gin_param|gin_bindings|gin\..*|grid|zip|case|
 _QUOTED = r"""(?:'[^']*+'|"(?:\\.|[^"\\])*+")"""
 _END = r"(?=$|\s+#|\s+--[A-Za-z])"
 _FLAG = re.compile(r"(--?[A-Za-z][^\s=]*+)\s*+(=?)\s*+(.*)")
-_QUOTED_VALUE = re.compile(_QUOTED + _END)
+_QUOTED_VALUE = re.compile(rf"{_QUOTED}(?:{_QUOTED}|\\')*+{_END}")
 _PLAIN_VALUE = re.compile(rf"""(?:{_QUOTED}|[^'"])*?{_END}""")
 _SHELL_ONLY = re.compile(rf"'[^']*'|(\$[{{(]?[A-Za-z_]\w*[}})]?)|((?<!\w)[{CURLY_QUOTES}])")
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from launcher.config.convert.to_parameter import convert
 from launcher.config.values import untyped
 from launcher.errors import UsageError
+from launcher.sweeps.spaces.points_file import read_points
 from launcher.sweeps.spaces.space import collect_points
 
 POINTS = [{"lr": 0.001, "name": "café"}, {"lr": 2, "sizes": [1, None]}]
@@ -103,11 +104,14 @@ BOMB = "- k0: &k0 [x, x]\n" + "".join(f"  k{i + 1}: &k{i + 1} [{f'*k{i}, ' * 10}
         ("- a: *b", ", line 1: no anchor &b"),
         (BOMB, ", line 6: aliases expand"),
         ("lr: 0.1\nsteps: 5", ", line 1: expected a YAML list"),
-        ("lr,steps\n0.1,5", ", line 1: expected a YAML list"),
+        (f"- a: &s {'s' * 10_000}\n- a: [{'*s, ' * 200}]", ", line 2: aliases expand to over 1 MB"),
+        (f"- &p {{{'k' * 1000}: 1}}\n- a: [{'*p, ' * 1100}]", ", line 2: aliases expand to over 1 MB"),
+        (f"- a: &s {'s' * 900_000}\n" + "- a: *s\n" * 200, ", line 113: aliases expand to over 100 MB"),
         (YAML.encode("latin-1"), ", line 3: this is not UTF-8"),
         ("# nothing\n", " holds no points"),
         ("[]", " holds no points"),
     ],
+    ids=lambda text: text[:40],
 )
 def test_a_mistake_names_the_file_and_line(read, content, message):
     with pytest.raises(UsageError) as raised:
@@ -119,3 +123,31 @@ def test_a_mistake_names_the_file_and_line(read, content, message):
 def test_an_unreadable_file_is_a_usage_error(tmp_path, name):
     with pytest.raises(UsageError, match="--points: cannot read"):
         collect_points(None, points=tmp_path / name)
+
+
+def test_many_points_may_share_an_anchor(read):
+    base = ", ".join(f"key{number}: {number}" for number in range(200))
+    assert len(read(f"- &base {{{base}}}\n" + "- <<: *base\n" * 1000)) == 1001
+
+
+@pytest.mark.parametrize(
+    ("start", "point"),
+    [
+        ("", "- a: '}'\n  b:\n  - {c: 1}\n"),
+        ("---\n", "  - {a: it's}\n"),
+        ("", '{"a": "}{", "b": {"c": "\\"}"}} # {}\n'),
+        ("[", '{"a": {"b": [1]}},\n'),
+        ("a,b\n", '"x\ny",1\n,\n'),
+    ],
+)
+def test_points_are_counted_before_they_are_parsed(tmp_path, start, point):
+    path, end = tmp_path / "points", "]" * (start == "[")
+    path.write_text(start + point * 3 + end)
+    assert len(list(read_points(path, limit=3))) == 3
+    with pytest.raises(UsageError, match="more than the 1,000,000"):
+        read_points(path, limit=2)
+
+
+def test_a_million_and_one_points_are_refused_with_their_number(read):
+    with pytest.raises(UsageError, match="points.txt has 1,000,001 points, more than the 1,000,000"):
+        read("- a: [never parsed\n" * 1_000_001)

@@ -29,6 +29,7 @@ _KEY = re.compile(r"%?[^\W\d][^\s:=,;|]*")
 _DECIMAL = re.compile(r"[-+]?[0-9]*([.,])[0-9]+(?:[eE][-+]?[0-9]+)?")
 _MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 _PAIR = re.compile(r"[-+]?[1-9][0-9]*,[0-9]+")
+_BARE_COMMA = re.compile(r"[0-9],[0-9]")
 _MARKS = {".": "point", ",": "comma"}
 
 _SPREADSHEET_FORMS = {
@@ -37,9 +38,11 @@ _SPREADSHEET_FORMS = {
     ),
     r"[-+]?[0-9.,]+\s?%": "is a percentage. Save it as a plain number",
     r"[-+]?(?:[$€£¥]\s?[-+]?[0-9.,]+|[0-9.,]+\s?[$€£¥])": "has a currency sign. Save it as a plain number",
+    r"\([0-9]*\.?[0-9]+\)|[0-9][0-9.,]*-": "is an accountant's negative number. Put the minus first",
+    r"[-+]?[\uff10-\uff19][\uff0e\uff10-\uff19.]*": "has full-width digits. Type 0 to 9",
     r"#.*|Err:[0-9]+": "is a spreadsheet's error or a comment. Correct or remove it",
     r"=.+": "is a formula. Save its result",
-    r"NA|N/A|n/a|<NA>": "marks a missing value. Leave the cell empty, or write None",
+    r"-|NA|N/A|n/a|<NA>": "marks a missing value. Leave the cell empty, or write None",
     r"WAHR|FALSCH|VRAI|FAUX|VERDADERO|VERDADEIRO|VERO|FALSO|WAAR|ONWAAR": "is a translation. Write TRUE or FALSE",
 }
 _SPREADSHEET_FORM = re.compile("|".join(f"({form})" for form in _SPREADSHEET_FORMS))
@@ -140,12 +143,6 @@ class Table:
         return next(iter(shown), "." if self._separator in (",", _NO_SEPARATOR) else None)
 
     def _value(self, key: str, cell: str, mark: str | None, line: int, where: str) -> Typed:
-        if cell[0] in "[({'\"":
-            source = TextSource(self._name, is_file=True, first_line=line)
-            value, *others = parse_entries(f"{key}: {cell}", source).values()
-            if others:
-                self._fail(line, f"{key}: {cell!r:.80} holds several values. {_OR_QUOTE}")
-            return replace(value, where=where)
         if decimal := _DECIMAL.fullmatch(cell):
             if decimal[1] != mark and _MAYBE_THOUSANDS.fullmatch(cell):
                 self._fail(
@@ -155,10 +152,17 @@ class Table:
                 )
             if decimal[1] == mark and (number := read_number(cell.replace(",", "."))) is not None:
                 return Typed(number, cell, where)
-        if (scalar := read_scalar(cell)) is cell:
-            if form := _SPREADSHEET_FORM.fullmatch(cell):
-                problem = list(_SPREADSHEET_FORMS.values())[(form.lastindex or 1) - 1]
-                self._fail(line, f"{key}: {cell:.80} {problem}. {_OR_QUOTE}")
-            if mistake := mistake_in(cell):
-                self._fail(line, f"{key}: {mistake}")
+        if form := _SPREADSHEET_FORM.fullmatch(cell):
+            problem = list(_SPREADSHEET_FORMS.values())[(form.lastindex or 1) - 1]
+            self._fail(line, f"{key}: {cell:.80} {problem}. {_OR_QUOTE}")
+        if mark == "," and cell[0] in "[(" and _BARE_COMMA.search(cell):
+            self._fail(line, f"{key}: a comma in {cell:.80} may mark decimals. Write a list like [0.5, 1].")
+        if cell[0] in "[({'\"":
+            source = TextSource(self._name, is_file=True, first_line=line)
+            value, *others = parse_entries(f"{key}: {cell}", source).values()
+            if others:
+                self._fail(line, f"{key}: {cell!r:.80} holds several values. {_OR_QUOTE}")
+            return replace(value, where=where)
+        if (scalar := read_scalar(cell)) is cell and (mistake := mistake_in(cell)):
+            self._fail(line, f"{key}: {mistake}")
         return Typed(scalar, cell, where)

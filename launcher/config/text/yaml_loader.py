@@ -81,6 +81,8 @@ class Loader(yaml.SafeLoader):
         raise UsageError(f"{self.place(mark)}: {problem}{self.excerpt(mark, width)}") from None
 
     def fail_without_value(self, word: str, mark: Any) -> NoReturn:
+        if word.startswith(("//", "/*")):
+            self.fail("a comment starts with #.", mark, len(word))
         name, _, rest = word.partition(" ")
         advice = f"'{name}: {rest}'" if rest else f"'{name}: VALUE', where None or '' means nothing"
         self.fail(f"{name} has no value. Write {advice}.", mark, len(word))

@@ -1,0 +1,178 @@
+"""Hparams files, and Gin files as existing projects and word processors leave them."""
+
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import launcher
+from launcher.config.text.gin_syntax import first_mistake
+from launcher.config.text.hparams_file import read_hparams
+from launcher.config.values import untyped
+from launcher.errors import UsageError
+
+JOB = """
+    from collections.abc import Mapping
+
+    def train(lr: float = 0.5, name: str = "", anything=None, lengths: Mapping[str, int] = {}):
+        return {"lr": lr, "name": name, "anything": repr(anything), "lengths": repr(lengths)}
+"""
+QUICK = settings(derandomize=True, database=None, deadline=None, max_examples=50)
+
+
+@pytest.fixture
+def run(project):
+    project.write("job.py", JOB)
+    return lambda hparams=None, **options: launcher.run("job.py:train", hparams, **options)
+
+
+def test_hparams_files_lie_between_gin_and_hparams_and_do_not_change_the_id(run):
+    Path("a.yaml").write_text("# @package _global_\nlr: 1e-3\nname: 1.10\ntrain:\n  anything: 1\n", "utf-16")
+    Path("b.json").write_text('{\r\n\t"lr": 0.2,\r\n\t"anything": 2\r\n}', "utf-8-sig")
+    done = run("anything: 3", hparams_files=["a.yaml", Path("b.json")], gin_bindings="train.name = 'gin'")
+    assert done.id == run("lr: 0.2, name: '1.10', anything: 3").id
+
+
+def test_a_sweeps_trials_get_the_file_and_skip_what_is_unknown(run, project):
+    project.write("c.yaml", "lr: 0.1\nname: file")
+    project.write("p.csv", "lr;anything\n0,25;\n;TRUE\n")
+    options = {"hparams_files": "c.yaml", "gin_bindings": "nowhere.x = 1", "gin_skip_unknown": True}
+    runs = launcher.sweep("job.py:train", points="p.csv", workers=1, **options)
+    assert [(each.metrics["lr"], each.metrics["name"]) for each in runs] == [(0.25, "file"), (0.1, "file")]
+
+
+@pytest.mark.parametrize(
+    ("text", "line", "message"),
+    [
+        ("name: a\nlrr: 1", 2, "Did you mean 'train.lr'"),
+        ("name: a\nanythin:\n  - 1", 2, "Did you mean 'train.anything'"),
+        ("train:\n  name: a\n  lr: fast", 3, "expected float"),
+        ('{\n"name": "a",\n"lr": [1\n}', 3, "bracket"),
+        ('// note\n{"lr": 1}', 1, "a comment starts with #"),
+        ("- lr: 1", 1, "expected 'key: value'"),
+        ("lr: 1\nname: runs/${lr}", 2, "interpolation"),
+        ("anything:\n  a: [1, '${oc.env:HOME}']", 2, "interpolation"),
+        ("anything: [${a}, 1]", 1, "interpolation"),
+        ("lr: 1\nname: ???", 2, "%gin.REQUIRED"),
+        ("defaults:\n  - _self_\n  - model: mlp", 1, "defaults list"),
+        ("anything:\n  _target_: optax.adam", 2, "_target_"),
+        ("hydra:\n  run:\n    dir: out", 1, "--output_dir"),
+        ("# a model\n# @package model\nlr: 1", 2, "@package"),
+    ],
+)
+def test_a_mistake_in_an_hparams_file_gives_file_and_line(run, text, line, message):
+    Path("c.yaml").write_text(text)
+    with pytest.raises(UsageError) as raised:
+        run(hparams_files="c.yaml")
+    assert f"c.yaml, line {line}" in str(raised.value) and message in str(raised.value)
+
+
+def test_what_the_advice_on_hydras_syntax_offers_works(run, project):
+    project.write("c.yaml", "%LR: 0.1\nlr: %LR\nname: %gin.REQUIRED")
+    with pytest.raises(UsageError, match="no value for the required train.name"):
+        run(hparams_files="c.yaml")
+    done = run("name: '${HOME}'", hparams_files="c.yaml")
+    assert (done.metrics["lr"], done.metrics["name"]) == (0.1, "${HOME}")
+
+
+def test_a_missing_file_gets_a_suggestion(run, project):
+    project.write("c.yaml", "")
+    with pytest.raises(UsageError, match="--hparams_file: cannot read c.yml.*Did you mean 'c.yaml'"):
+        run(hparams_files="c.yml")
+
+
+DATA = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text("a\"'\\/#:,{@%é😀\n\t "),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text("a :#"), inner, max_size=3),
+    max_leaves=8,
+)
+
+
+@QUICK
+@given(DATA, st.sampled_from([None, 0, 2, "\t"]), st.booleans())
+def test_what_json_writes_reads_back(tmp_path_factory, value, indent, is_ascii):
+    path = tmp_path_factory.getbasetemp() / "hparams.json"
+    path.write_text(json.dumps({"x": value}, indent=indent, ensure_ascii=is_ascii), "utf-8")
+    assert repr(untyped(read_hparams(path)[1])) == repr({"x": value})
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("train.lr\u00a0= 7", "U+00A0 (no-break space)"),
+        ("train.lr = 7\u200b", "U+200B (zero width space)"),
+        ("train.lr \uff1d 7", "Type = instead"),
+        ("train.name = \u2018a#b\u2019", "\u2018 is a curly quote"),
+        ("train.name = 'abc\u2019", "\u2019 is a curly quote"),
+        ("train.name = 'abc", "this quote is never closed"),
+        ("train.lr = 1e\u22123", "Unicode minus"),
+        ("train.lr = 1,000,500", "Write 1_000_500"),
+        ("train.anything = [10,000]", "Write 10_000"),
+        ("train.lr = 0,5", "a comma must be inside brackets"),
+        ("train.lr = 1; train.name = ''", "no semicolons"),
+        ("train.lr = 1/3", "no arithmetic"),
+        ("train.lr: 1", "expected a binding such as"),
+        ("train.anything = true", "Write True"),
+        ("train.anything = " + "[" * 5000 + "]" * 5000, "nested more than 100 levels"),
+    ],
+    ids=lambda text: text[:30],
+)
+def test_a_mistake_in_a_gin_file_is_named_briefly(run, line, message):
+    Path("c.gin").write_text(f"# it's \u201cfine\u201d, here; 1,000\n{line}\n", "utf-8")
+    with pytest.raises(UsageError) as raised:
+        run(gin_files="c.gin")
+    cause = str(raised.value).partition("c.gin, line 2: ")[2]
+    assert message in cause and len(cause) < 400
+
+
+def test_the_deepest_gin_value_allowed_arrives(run):
+    value = "[" * 100 + "]" * 100
+    assert run(gin_bindings=f"train.anything = {value}").metrics["anything"] == value
+
+
+@QUICK
+@given(DATA | st.text() | st.binary(), st.text().map(repr))
+def test_no_python_literal_or_comment_counts_as_a_mistake(value, comment):
+    assert first_mistake(f"f.x = {value!r}  # {comment}\nf.y = '''a,\n';'''") is None
+
+
+def test_skip_unknown_lists_what_it_skips_and_leaves_the_id_alone(run, project):
+    project.write("c.gin", "import nowhere\nM = 1\ntrain.lr = 0.1\neval/trian:\n  lr = %M\n  f = @other")
+    with pytest.warns(UserWarning) as caught:
+        done = run(gin_files="c.gin", gin_skip_unknown=True, strict=True)
+    [listing] = [str(warning.message) for warning in caught]
+    assert "line 1: import nowhere" in listing and "line 5: eval/trian.lr (Did you mean 'train'" in listing
+    assert done.id == run("lr: 0.1, %M: 1").id
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_skip_unknown_still_refuses_what_gin_refuses(run, project):
+    project.write("broken.py", "1 / 0")
+    for options, message in [
+        ({"gin_bindings": "train.lrr = 1"}, "no parameter 'train.lrr'"),
+        ({"gin_bindings": "import broken"}, "ZeroDivisionError"),
+        ({"gin_bindings": "train.anything = [@nowhere]"}, "no value for the required train.anything"),
+        ({"hparams": "nowhere.x: 1"}, "no configurable 'nowhere'"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            run(gin_skip_unknown=True, **options)
+    assert (
+        run("anything: 1", gin_bindings="train.anything = @nowhere", gin_skip_unknown=True).status == "done"
+    )
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_dict_parameter_takes_none(run):
+    done = run(gin_bindings="train.lengths = None")
+    assert done.metrics["lengths"] == "None" and done.id == run("lengths: None").id
+    assert run(gin_bindings="M = None\ntrain.lengths = %M").metrics["lengths"] == "None"
+
+
+def test_a_macro_whose_use_was_overridden_is_unused_only_if_an_hparam_sets_it_afterwards(run, record):
+    base = "BASE = 0.1\nLR = %BASE\ntrain.lr = %LR"
+    assert run("lr: 0.2", gin_bindings=base, strict=True).metrics["lr"] == 0.2
+    assert run(gin_bindings=[base, "train.lr = 0.3", "BASE = 1"], strict=True).metrics["lr"] == 0.3
+    done = run("LR: 0.4", gin_bindings=["LR = 0.1\nIDLE = 1\ntrain.lr = %LR", "train.lr = 0.3"])
+    assert {item["key"] for item in record(done)["unused"]} == {"%LR", "%IDLE"}
