@@ -90,7 +90,8 @@ def _unknown_flag(name: str, command: str, values: flags.FlagValues) -> UsageErr
     elif (other := {"run": "sweep", "sweep": "run"}.get(command)) and name in _accepted_by(other):
         hint = f" That flag belongs to `launcher {other}`."
     else:
-        hint = did_you_mean(f"--{name}", (f"--{known}" for known in values))
+        close = (known for known in values if did_you_mean(name, [known]))  # The dashes make all look alike.
+        hint = did_you_mean(f"--{name}", (f"--{known}" for known in close))
         hint = hint or (f" For a parameter, write --hparams '{name}: ...'." if command in _TAKE_A_JOB else "")
     return UsageError(f"{command} has no flag --{name}.{hint}")
 

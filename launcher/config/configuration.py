@@ -11,6 +11,7 @@ from launcher.config.hparams import SEED, Binding, Resolver, converted, is_plain
 from launcher.config.macros import convert_macro, uses_of_macros
 from launcher.config.names import Names, links
 from launcher.config.registry import Key
+from launcher.config.text.gin_syntax import MAX_NESTING
 from launcher.config.values import Macro, Reference, map_leaves
 from launcher.errors import UsageError, did_you_mean
 from launcher.seeds import check_seed
@@ -183,6 +184,8 @@ class Configuration:
         if (scope, selector) in callers:
             name = f"%{scope}" if selector == registry.MACRO else f"@{self.names.short(selector)}()"
             raise UsageError(f"{name} is defined in terms of itself. Give it a value that does not use it.")
+        if len(callers) > MAX_NESTING:
+            raise UsageError(f"macros and references are nested more than {MAX_NESTING} levels deep.")
         for name, parameter in registry.parameters(selector).items():
             key = self.applying(scope, selector, name)
             if key is None and registry.is_required(parameter) and selector != registry.MACRO:

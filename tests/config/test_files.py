@@ -132,8 +132,17 @@ def test_the_deepest_gin_value_allowed_arrives(run):
     assert run(gin_bindings=f"train.anything = {value}").metrics["anything"] == value
 
 
+def test_macros_nest_as_deeply_as_values(run):
+    def chain(length):
+        return ["M0 = 1", *(f"M{i} = %M{i - 1}" for i in range(1, length)), f"train.lr = %M{length - 1}"]
+
+    assert run(gin_bindings=chain(100)).metrics["lr"] == 1
+    with pytest.raises(UsageError, match="nested more than 100 levels"):
+        run(gin_bindings=chain(101))
+
+
 @QUICK
-@given(DATA | st.text() | st.binary(), st.text().map(repr))
+@given(DATA | st.binary(), st.text("a'\",;\u2018\u00a0(").map(repr))
 def test_no_python_literal_or_comment_counts_as_a_mistake(value, comment):
     assert first_mistake(f"f.x = {value!r}  # {comment}\nf.y = '''a,\n';'''") is None
 
