@@ -21,7 +21,9 @@ _END = r"(?=$|\s+#|\s+--[A-Za-z])"
 _FLAG = re.compile(r"(--?[A-Za-z][^\s=]*+)\s*+(=?)\s*+(.*)")
 _QUOTED_VALUE = re.compile(rf"{_QUOTED}(?:{_QUOTED}|\\')*+{_END}")
 _PLAIN_VALUE = re.compile(rf"""(?:{_QUOTED}|[^'"])*?{_END}""")
-_SHELL_ONLY = re.compile(rf"'[^']*'|(\$[{{(]?[A-Za-z_]\w*[}})]?)|((?<!\w)[{CURLY_QUOTES}])")
+_PART = re.compile(rf"""{_QUOTED}|[^'"]+""")
+_VARIABLE = re.compile(r"\$[{(]?[A-Za-z_]\w*[})]?")
+_CURLY_QUOTE = re.compile(rf"(?<!\w)[{CURLY_QUOTES}]")
 
 
 def expand_flagfiles(args: Iterable[str], including: tuple[str, ...] = ()) -> Iterator[str]:
@@ -80,11 +82,17 @@ def _value(text: str, flag: str) -> tuple[str, str]:
         return quoted[0] if is_gin_text else value, text[quoted.end() :]
     if not (plain := _PLAIN_VALUE.match(text)):
         raise UsageError("a quote is never closed. If it is part of the value, put the other kind around it.")
-    for variable, curly in _SHELL_ONLY.findall(plain[0]):
-        if curly:
-            raise UsageError(wrong_character(curly))
-        if variable:
-            raise UsageError(
-                f"{variable} is not expanded in a flagfile. Write it out, or put it in single quotes."
-            )
-    return re.sub(_QUOTED, lambda part: shlex.split(part[0])[0], plain[0]), text[plain.end() :]
+    return "".join(map(_unquoted, _PART.findall(plain[0]))), text[plain.end() :]
+
+
+def _unquoted(part: str) -> str:
+    """One quoted or unquoted part of a value, as a shell would pass it on."""
+    if part[0] != "'" and (variable := _VARIABLE.search(part)):
+        raise UsageError(
+            f"{variable[0]} is not expanded in a flagfile. Write it out, or put it in single quotes."
+        )
+    if part[0] in "'\"":
+        return shlex.split(part)[0]
+    if curly := _CURLY_QUOTE.search(part):
+        raise UsageError(wrong_character(curly[0]))
+    return part
