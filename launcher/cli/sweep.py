@@ -23,7 +23,7 @@ _SPACES = {
     "zip": "Lists that vary together: 'width: [32, 64], depth: [2, 4]'.",
     "case": "A grid for one choice: 'opt: @sgd, momentum: [0, 0.9]'. Repeated, the cases add up.",
     "random": "Draws, with --samples: 'lr: loguniform(1e-4, 1e-1)'. Also uniform(a, b), randint(a, b), choice(x, y).",
-    "points": "A file of trials: a YAML list or JSON Lines of mappings. - is stdin.",
+    "points": "A file of trials: a YAML list, JSON Lines, CSV or TSV. - is stdin.",
 }
 _OTHER_FLAGS = {
     "samples": "How many points --random draws, or --search tries. Raising it keeps the earlier ones.",

@@ -15,7 +15,7 @@ from gin import config as internals
 from launcher.config import registry
 from launcher.config.configuration import Configuration
 from launcher.config.gin_files import DYNAMIC, Statement
-from launcher.config.hparams import SEED
+from launcher.config.hparams import SEED, macros_in
 from launcher.config.literals import Unstorable, gin_text, stored
 from launcher.config.objects.shapes import EMPTY, Shape, shape_of
 from launcher.config.registry import Key
@@ -311,9 +311,21 @@ def _note(name: str, default: Any, configuration: Configuration) -> str:
         return f"{name} = {' '.join(str(text).split()):.200}"
 
 
+def _displaced_macros(configuration: Configuration) -> set[Key]:
+    """The macros whose use was overridden or skipped, and those that Gin files define them by."""
+    bindings = configuration.bindings
+    found = [key for key in map(Key.macro, configuration.displaced) if key in bindings]
+    for key in found:
+        inner = map(Key.macro, macros_in(bindings[key].value))
+        found += [
+            each for each in inner if each in bindings and bindings[each].given is None and each not in found
+        ]
+    return set(found)
+
+
 def unused_bindings(configuration: Configuration, usage: Usage) -> list[dict[str, str]]:
     """The bindings that never reached their function, each with the reason."""
-    names, used = configuration.names, usage.used()
+    names, used = configuration.names, usage.used() | _displaced_macros(configuration)
     unused = []
     for key, binding in configuration.bindings.items():
         if key in used or configuration.is_seed(key):

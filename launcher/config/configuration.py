@@ -12,6 +12,7 @@ from launcher.config.macros import convert_macro, uses_of_macros
 from launcher.config.names import Names, links
 from launcher.config.objects.shapes import shape_of
 from launcher.config.registry import Key
+from launcher.config.text.gin_syntax import MAX_NESTING
 from launcher.config.values import Macro, Reference, is_plain, map_leaves
 from launcher.errors import UsageError, did_you_mean
 from launcher.seeds import check_seed
@@ -24,6 +25,8 @@ class Configuration:
     imports: tuple[str, ...] = ()
     seed: int = 0
     """Set by `settled()`."""
+    displaced: frozenset[str] = frozenset()
+    """The macros of bindings that were overridden or skipped, unless an hparam has set them since."""
 
     @property
     def names(self) -> Names:
@@ -43,26 +46,31 @@ class Configuration:
 
     def _overridden(self, later: Iterable[tuple[Key, Binding]]) -> "Configuration":
         """Adds the `later` bindings. One that is set again moves to the end, so the order shows which is newest."""
-        bindings = dict(self.bindings)
+        bindings, displaced = dict(self.bindings), self.displaced
         for key, binding in later:
-            bindings.pop(key, None)
+            if old := bindings.pop(key, None):
+                displaced |= macros_in(old.value)
+            if binding.given is not None:
+                displaced -= {key.scope}
             bindings[key] = binding
-        return replace(self, bindings=bindings)
+        return replace(self, bindings=bindings, displaced=displaced)
 
     def with_statements(self, statements: Iterable[Statement]) -> "Configuration":
-        bindings = dict(self.bindings)
+        latest, later = dict(self.bindings), []
         for each in statements:
-            before = bindings.pop(each.key, None)
-            if sets_fields(each.key, each.path, each.value) and is_plain(each.value):
-                try:
-                    binding = self.resolver.with_fields(each.key, each.path, each.value, each.origin, before)
-                except UsageError as error:
-                    raise UsageError(f"{each.origin}: {error}") from None
-            else:
-                convert = partial(converted, key=each.key, names=self.names, warn=self.resolver.warn)
-                binding = Binding(self._convert_or_warn(convert, each.value, each.origin), each.origin)
-            bindings[each.key] = binding
-        return replace(self, bindings=bindings)
+            latest[each.key] = self._binding(each, latest.get(each.key))
+            later.append((each.key, latest[each.key]))
+        return self._overridden(later)
+
+    def _binding(self, statement: Statement, before: Binding | None) -> Binding:
+        key, path, value, origin = statement.key, statement.path, statement.value, statement.origin
+        if not sets_fields(key, path, value) or not is_plain(value):
+            convert = partial(converted, key=key, names=self.names, warn=self.resolver.warn)
+            return Binding(self._convert_or_warn(convert, value, origin), origin)
+        try:
+            return self.resolver.with_fields(key, path, value, origin, before)
+        except UsageError as error:
+            raise UsageError(f"{origin}: {error}") from None
 
     def with_hparams(self, hparams: Mapping[str, Any], origin: str) -> "Configuration":
         return self._overridden(self.resolver.resolve(hparams, self.macros, origin, self.bindings).items())
@@ -187,6 +195,8 @@ class Configuration:
         if (scope, selector) in callers:
             name = f"%{scope}" if selector == registry.MACRO else f"@{self.names.short(selector)}()"
             raise UsageError(f"{name} is defined in terms of itself. Give it a value that does not use it.")
+        if len(callers) > MAX_NESTING:
+            raise UsageError(f"macros and references are nested more than {MAX_NESTING} levels deep.")
         for name, parameter in registry.parameters(selector).items():
             key = self.applying(scope, selector, name)
             if key is None and registry.is_required(parameter) and selector != registry.MACRO:
