@@ -14,6 +14,7 @@ from absl import flags
 
 from launcher.cli import job_flags
 from launcher.errors import UsageError, warn
+from launcher.runs.record import SETTLED
 
 _MOST_METRICS = 12
 
@@ -70,4 +71,4 @@ def main(args: list[str], values: flags.FlagValues, function: Callable[..., Any]
         leave(record)
     if isinstance(error, KeyboardInterrupt):
         raise error
-    return 0 if run.status == "done" else 1
+    return 0 if run.status in SETTLED else 1

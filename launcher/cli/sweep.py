@@ -7,7 +7,6 @@ JOB is as for `launcher run`. Several space flags multiply. The exit status is 1
 
 import sys
 from collections.abc import Callable
-from dataclasses import fields
 from typing import Any
 
 from absl import flags
@@ -28,8 +27,13 @@ _SPACES = {
 _OTHER_FLAGS = {
     "samples": "How many points --random draws, or --search tries. Raising it keeps the earlier ones.",
     "search": "As --random, but each draw learns from the results so far.",
-    "minimize": "The metric that --search is to make small.",
-    "maximize": "The metric that --search is to make large.",
+    "minimize": "The metric that --search or --prune is to make small.",
+    "maximize": "The metric that --search or --prune is to make large.",
+    "sampler": "How --search chooses: tpe (the default), gp, cmaes or qmc.",
+    "prune": "End the trials whose logged metric falls behind the others'.",
+    "pruner": "The rule of --prune: halving (the default) or median.",
+    "prune_after": "The first step at which --prune compares trials.",
+    "budget": "Start no new trial after this time, such as 2h or 1h30m.",
     "workers": "Worker processes. By default one per GPU, or else one per core. On a cluster, the most to use at once.",
     "gpus_per_trial": "How many GPUs each trial gets, or all. By default one for each of its processes.",
     "isolate": "Give each trial a process of its own.",
@@ -42,7 +46,7 @@ _OTHER_FLAGS = {
     "detach": "Submit to Slurm and return.",
     "shard": "I/N: run only this part of the trials.",
     "dry_run": "Check the sweep, and list what would run and what is done.",
-    "rerun": "Also redo finished trials: 'stale' (the code has changed) or 'all'.",
+    "rerun": "Also redo finished trials: 'stale' (the code has changed) or 'all'. 'pruned' takes those to their end.",
     "timeout": "Kill a trial after this many seconds.",
     "retries": "Try a trial that fails or is killed this many more times.",
     "fail_fast": "Stop the sweep at the first failure.",
@@ -50,8 +54,10 @@ _OTHER_FLAGS = {
 _KINDS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys([*_SPACES, "search", "slurm"], flags.DEFINE_multi_string),
     **dict.fromkeys(["samples", "workers", "trials_per_task", "retries"], flags.DEFINE_integer),
-    **dict.fromkeys(["isolate", "fuse", "fuse_check", "detach", "dry_run", "fail_fast"], flags.DEFINE_bool),
-    "timeout": flags.DEFINE_float,
+    **dict.fromkeys(
+        ["isolate", "fuse", "fuse_check", "detach", "dry_run", "fail_fast", "prune"], flags.DEFINE_bool
+    ),
+    **dict.fromkeys(["timeout", "prune_after"], flags.DEFINE_float),
 }
 _MOST_SUMMARISED = 2000
 
@@ -68,22 +74,17 @@ def define(values: flags.FlagValues) -> None:
 def main(args: list[str], values: flags.FlagValues, function: Callable[..., Any] | None) -> int:
     from launcher.driver.arguments import make_setup
     from launcher.driver.sweep import collect, run_sweep
-    from launcher.sweeps.spaces.search import parse_search
-    from launcher.sweeps.spaces.space import collect_points
+    from launcher.driver.sweep_arguments import read_request
 
     job = job_flags.job_argument(args, function)
-    options = SweepOptions(**{field.name: getattr(values, field.name) for field in fields(SweepOptions)})
     setup = make_setup(job if isinstance(job, str) else "", **job_flags.keywords(values))
-    aim = {name: values[name].value for name in ("minimize", "maximize", "samples", "random")}
-    search = parse_search(values.search, **aim)
-    draws = None if search else values.samples
-    points = collect_points(None, samples=draws, **{name: values[name].value for name in _SPACES})
+    request = read_request(None, {name: values[name].value for name in values})
     if function:
         from launcher.driver.for_workers import for_workers
 
         setup = for_workers(setup, function, [])[0]
-    result = run_sweep(setup, points, options, search)
-    ids = result.ids
+    result = run_sweep(setup, request)
+    ids, options = result.ids, request.options
     if ids and not options.dry_run and not options.detach:
         from launcher.analysis.tables.render import print_summary
 

@@ -30,9 +30,9 @@ from launcher.job.attempt import Attempt
 from launcher.job.code.locate import BUILT_IN, job_in_file, locate
 from launcher.runs.code import digest
 from launcher.runs.folder import CONFIG
-from launcher.runs.record import Record
+from launcher.runs.record import SETTLED, Record
 from launcher.runs.run import Run
-from launcher.runs.spec import Job, Setup
+from launcher.runs.spec import Job, Pruning, Setup
 
 
 def rerun(original: Run, warn: Warn) -> tuple[bool, str]:
@@ -52,7 +52,7 @@ def rerun(original: Run, warn: Warn) -> tuple[bool, str]:
         with contextlib.chdir(cwd):
             setup = make_setup(job, gin_files=[original.dir / CONFIG], output_dir=scratch, **compaction)
             setup = replace(setup, processes=record.get("processes", 1))
-            again, error = _run_as_recorded(setup, record.get("fusion") or {}, warn)
+            again, error = _run_as_recorded(setup, record, warn)
         if isinstance(error, KeyboardInterrupt):
             raise error
         keep = True
@@ -64,7 +64,9 @@ def rerun(original: Run, warn: Warn) -> tuple[bool, str]:
             shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _run_as_recorded(setup: Setup, fusion: Record, warn: Warn) -> tuple[Run, BaseException | None]:
+def _run_as_recorded(setup: Setup, record: Record, warn: Warn) -> tuple[Run, BaseException | None]:
+    fusion, verdict = record.get("fusion") or {}, record.get("pruned") or {}
+
     def replay(attempt: Attempt) -> Record:
         from launcher.fuse.replay import replay
 
@@ -76,6 +78,8 @@ def _run_as_recorded(setup: Setup, fusion: Record, warn: Warn) -> tuple[Run, Bas
             return run_once(setup, warn, replay=replay)
         except Obstacle as obstacle:
             warn(f"The whole job can no longer be one program: {obstacle}.")
+    if verdict.get("metric"):
+        return run_once(replace(setup, pruning=Pruning(verdict["metric"])), warn, ends_at=verdict["step"])
     return run_once(setup, warn)
 
 
@@ -169,11 +173,12 @@ def _way(run: Run) -> tuple[bool, Any]:
 def _compare(original: Run, again: Run) -> tuple[bool, str]:
     results = compare_results(original, again)
     outcomes, inputs = compare_outcomes(original, again), compare_inputs(original, again)
-    identical = again.status == "done" and not outcomes and not results.differences
-    if again.status != "done":
+    identical = again.status in SETTLED and not outcomes and not results.differences
+    if again.status not in SETTLED:
         heading = "Failed again, with the same error." if not outcomes else "Different: the rerun failed."
     elif outcomes:
-        heading = f"Different: the rerun finished, and the recorded run is {original.status}."
+        ending = "finished" if again.status == "done" else "was pruned"
+        heading = f"Different: the rerun {ending}, and the recorded run is {original.status}."
     elif results.differences:
         heading = f"Different: {len(results.differences):,} of {results.compared:,} results."
     elif results.compared:

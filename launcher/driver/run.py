@@ -20,9 +20,9 @@ from launcher.job.group import joining
 from launcher.job.in_process import clear_caches, open_session
 from launcher.job.process import signals
 from launcher.runs.folder import writable_output_dir
-from launcher.runs.record import Record
+from launcher.runs.record import SETTLED, Record
 from launcher.runs.run import Run
-from launcher.runs.spec import Setup
+from launcher.runs.spec import Setup, Trial
 from launcher.storage.files.paths import Location
 
 
@@ -44,12 +44,14 @@ def run_once(
     may_have_run: bool = False,
     is_command: bool = False,
     replay: Callable[[Attempt], Record] | None = None,
+    ends_at: float | None = None,
 ) -> tuple[Run, BaseException | None]:
     """Runs the job, and returns its run and the exception that ended it, if one did.
 
     `may_have_run` says that the program may have called the job's code before.
     `is_command` says that every process of a group that the program has joined gets here.
     `replay` takes the place of the call of the job, and ends the attempt.
+    `ends_at` is the step at which the run is pruned.
     """
     if setup.processes > 1:
         from launcher.driver.for_workers import for_workers
@@ -57,7 +59,7 @@ def run_once(
 
         if function or may_have_run:
             setup = for_workers(setup, function or str(setup.job), [])[0]
-        return run_processes(setup, warn)
+        return run_processes(setup, warn, ends_at)
     may_join = is_command or not is_distributed()
     with (
         signals.interruptible(),
@@ -73,6 +75,7 @@ def run_once(
         try:
             with signals.held():
                 attempt = joining.begin(session, plan, has_joined=may_join and is_distributed())
+                attempt.trial = Trial(plan.id, {}, ends_at=ends_at)
                 if replay:
                     record, error = replay(attempt), None
                 else:
@@ -120,7 +123,7 @@ def run(
         raise error
     if result.status == "interrupted":
         raise KeyboardInterrupt
-    if result.status != "done":
+    if result.status not in SETTLED:
         # The job's own exception may be in another process.
         kind = RuntimeError if "processes" in result._record else UsageError
         raise kind(

@@ -50,7 +50,7 @@ class _Echo(Progress):
                 sys.stdout.flush()
 
 
-def run_processes(setup: Setup, warn: Warn) -> tuple[Run, KeyboardInterrupt | None]:
+def run_processes(setup: Setup, warn: Warn, ends_at: float | None) -> tuple[Run, KeyboardInterrupt | None]:
     """Returns the run, and the interrupt that ended it, if one did."""
     options, interrupt = SweepOptions(workers=1), None
     with signals.interruptible():
@@ -60,7 +60,7 @@ def run_processes(setup: Setup, warn: Warn) -> tuple[Run, KeyboardInterrupt | No
             planner = Planner(backend.resolve(), options, backend.check, backend)
             [id] = planner.identify([{}])
             run = folder.writable_output_dir(setup.output_dir) / id
-            trial = Trial(id, {}, (folder.earlier_record(run) or {}).get("attempt"))
+            trial = Trial(id, {}, (folder.earlier_record(run) or {}).get("attempt"), ends_at=ends_at)
             echo = _Echo(run, warn)
             SweepLoop(FixedSampler(planner, [trial]), backend, echo, options).run(leave=echo.show)
         except KeyboardInterrupt as error:

@@ -4,29 +4,33 @@ Nothing here imports JAX, or the job.
 """
 
 import contextlib
+import math
+import sys
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from launcher.backends.local import LocalBackend, local_workers
 from launcher.backends.machine import warn_if_held
 from launcher.driver.arguments import Hparams, Locations, setup_from
+from launcher.driver.sweep_arguments import SweepRequest, read_request, with_limits
 from launcher.errors import say, warn
 from launcher.job.process import signals
-from launcher.runs.folder import earlier_record, true_record, writable_output_dir
+from launcher.runs.folder import contest_folder, earlier_record, true_record, writable_output_dir
 from launcher.runs.gin_choice import chosen_files
 from launcher.runs.run import Run
 from launcher.runs.spec import Setup
+from launcher.storage.files.atomic import remove
 from launcher.storage.files.paths import Location, as_path, list_names
 from launcher.sweeps.announce import announce
 from launcher.sweeps.backend import Backend
 from launcher.sweeps.loop import SweepLoop
 from launcher.sweeps.options import SweepOptions
-from launcher.sweeps.planner import Planner, Points
+from launcher.sweeps.planner import Planner
 from launcher.sweeps.progress import Progress
 from launcher.sweeps.sampler import FixedSampler, Sampler
-from launcher.sweeps.spaces.search import Search, parse_search
-from launcher.sweeps.spaces.space import collect_points
+from launcher.sweeps.tuning.pruned_sampler import PrunedSampler
+from launcher.sweeps.tuning.search import Search
 from launcher.sweeps.wasted import remark_on_repeats
 
 if TYPE_CHECKING:
@@ -37,7 +41,7 @@ if TYPE_CHECKING:
 class SweepResult:
     ids: list[str]
     succeeded: bool
-    """Whether every trial that ran is done."""
+    """Whether every trial that ran is done or pruned."""
     conclusion: str
 
 
@@ -54,13 +58,15 @@ def _cluster(setup: Setup, options: SweepOptions, search: Search | None) -> Back
     return None
 
 
-def _sampler(planner: Planner, points: Points, ids: list[str], search: Search | None) -> Sampler:
-    if search:
-        from launcher.sweeps.search_sampler import SearchSampler
+def _sampler(planner: Planner, request: SweepRequest, ids: list[str]) -> Sampler:
+    if request.search:
+        from launcher.sweeps.tuning.search_sampler import SearchSampler
 
-        return SearchSampler(planner, search, points)
-    plan = planner.plan(points, ids)
+        return SearchSampler(planner, request.search, request.points, request.deadline)
+    plan = planner.plan(request.points, ids)
     announce(plan, planner)
+    if request.aim:
+        return PrunedSampler(planner, plan, request.aim)
     return FixedSampler(planner, plan.trials, list(plan.points))
 
 
@@ -69,14 +75,17 @@ def _close(backend: Backend) -> None:
         backend.close()
 
 
-def run_sweep(setup: Setup, points: Points, options: SweepOptions, search: Search | None) -> SweepResult:
-    """Runs what is left of the sweep. With a `search`, each of its settings is tried at all of `points`."""
+def run_sweep(setup: Setup, request: SweepRequest) -> SweepResult:
+    """Runs what is left of the sweep."""
+    points, options, search = request.points, request.options, request.search
     to_check, most, said = points, len(points), set()
     if search:
-        from launcher.sweeps.search_sampler import check_search
+        from launcher.sweeps.tuning.search_sampler import check_search
 
-        to_check, most = check_search(search, points, options), search.samples * len(points)
-
+        to_check, most = (
+            check_search(search, points, options),
+            int(min(search.samples * len(points), sys.maxsize)),
+        )
     setup = replace(setup, gin_choice=chosen_files(to_check[0]))
 
     def warn_once(text: str) -> None:
@@ -96,22 +105,37 @@ def run_sweep(setup: Setup, points: Points, options: SweepOptions, search: Searc
             local.warm_up()
         setup, backend = local.resolve(), cluster or local
         planner = Planner(setup, options, local.check, backend)
-        sampler = _sampler(planner, points, planner.identify(to_check), search)
+        sampler = _sampler(planner, request, planner.identify(to_check))
         if cluster and not search:
             _close(local)
         progress = Progress(sampler.trials_to_come, planner.output_dir, said=said)
+        progress.is_open_ended = bool(search and search.samples == math.inf)
         if sampler.trials_to_come and not options.dry_run:
             writable_output_dir(setup.output_dir)
-            backend.start(local.setup)
+            setup = with_limits(local.setup, request)
+            if setup.pruning and options.rerun == "all" and options.shard is None:
+                remove(contest_folder(planner.output_dir, setup.pruning.contest))
+            backend.start(setup)
             with progress:
-                loop = SweepLoop(sampler, backend, progress, options)
+                loop = SweepLoop(sampler, backend, progress, options, request.deadline)
                 loop.run(leave=lambda: options.detach and not sampler.trials_to_come)
-            records = (earlier_record(planner.output_dir / id) for id in progress.remarked)
-            if remark := remark_on_repeats(filter(None, records)):
-                say(remark)
-            if options.detach and options.rerun != "all":  # With --rerun all it would submit them again.
-                say("The same command without --detach waits for them.")
-        return SweepResult(sampler.ids, not progress.failed, "" if options.dry_run else sampler.conclusion())
+            _say_what_is_left(progress, planner)
+        is_over = not options.dry_run and not options.detach
+        return SweepResult(sampler.ids, not progress.failed, sampler.conclusion() if is_over else "")
+
+
+def _say_what_is_left(progress: Progress, planner: Planner) -> None:
+    records = (earlier_record(planner.output_dir / id) for id in progress.remarked)
+    if remark := remark_on_repeats(filter(None, records)):
+        say(remark)
+    if count := progress.unstarted:
+        say(
+            f"--budget: {count} trial{' was' if count == 1 else 's were'} not started. {planner.options.how_to_go_on}"
+        )
+    if (
+        planner.options.detach and planner.options.rerun != "all"
+    ):  # With --rerun all it would submit them again.
+        say("The same command without --detach waits for them.")
 
 
 def collect(output_dir: Location, ids: Iterable[str]) -> "Runs":
@@ -145,6 +169,11 @@ def sweep(
     search: Any = (),
     minimize: str | None = None,
     maximize: str | None = None,
+    sampler: str | None = None,
+    prune: bool = False,
+    pruner: str | None = None,
+    prune_after: float | None = None,
+    budget: str | float | None = None,
     workers: int | None = None,
     gpus_per_trial: int | str | None = None,
     processes: int = 1,
@@ -175,15 +204,12 @@ def sweep(
     from launcher.job.code.importing import stop_if_importing
 
     stop_if_importing()
-    options = SweepOptions(**{field.name: keywords[field.name] for field in fields(SweepOptions)})
-    setup = setup_from("", keywords)
-    searched = parse_search(search, minimize=minimize, maximize=maximize, samples=samples, random=random)
-    draws = None if searched else samples
-    listed = collect_points(space, grid=grid, zip=zip, case=case, random=random, samples=draws, points=points)
+    setup, request = setup_from("", keywords), read_request(space, keywords)
     # The choices of a search travel to the workers as the values of points do.
-    choices = searched.options if searched else {}
-    setup, (choices, *fit) = for_workers(setup, job, [choices, *listed])
-    result = run_sweep(setup, fit, options, searched and searched.with_options(choices))
+    choices = request.search.options if request.search else []
+    setup, fit = for_workers(setup, job, [*choices, *request.points])
+    searched = request.search and request.search.with_options(fit[: len(choices)])
+    result = run_sweep(setup, replace(request, points=fit[len(choices) :], search=searched))
     if result.conclusion:
         say(result.conclusion)
     return collect(setup.output_dir, result.ids)

@@ -27,7 +27,7 @@ _ROOM_FOR_RECORD = _ROOM_FOR_RESULTS = 64 * 1024
 _RESERVE = bytes(_ROOM_FOR_RECORD + _ROOM_FOR_RESULTS)
 """A file that is given up at the end, in case the job's logs have filled the disk."""
 _LONGEST_MESSAGE = 2000
-_ENDED = ("done", "failed", "killed")
+_ENDED = ("done", "pruned", "failed", "killed")
 
 
 class Busy(Exception):
@@ -64,6 +64,7 @@ class Attempt:
         self._unsaved_files: set[str] = set()
         self._resumed_across: list[str] = []
         self._has_saved = False
+        self.trial = Trial(plan.id, {})
         self.resumes = False
         """Whether the job finds what an earlier attempt saved."""
         self.has_abandoned = False
@@ -73,7 +74,7 @@ class Attempt:
         setup = session.setup
         job = vars(session.job.under(""))
         self.record: Record = {
-            "format": FORMAT,
+            "format": 1,
             "id": plan.id,
             "status": "running",
             "attempt": uuid.uuid4().hex,
@@ -99,6 +100,8 @@ class Attempt:
             "storage": {"compression": setup.compression, "keep_bits": setup.keep_bits},
             **setup.launch,
         }
+        if setup.pruning:
+            self.record["last_step"] = None
 
     @classmethod
     def begin(cls, session: Session, plan: Plan, trial: Trial | None = None) -> "Attempt":
@@ -113,6 +116,7 @@ class Attempt:
             if trial and earlier and ended and earlier.get("attempt") != trial.replaces:
                 raise AlreadyEnded(earlier)
             attempt = cls(session, plan, lock)
+            attempt.trial = trial or attempt.trial
             earlier = folder.set_aside(path, resume=trial is None or trial.resume)
             attempt.resumes = earlier is not None and folder.has_progress(path)
             if earlier and (path / folder.CHECKPOINTS).exists():
@@ -267,7 +271,9 @@ class Attempt:
                 sync_directory(self.folder)
             except OSError as failure:
                 error = error or self._locating_results(failure)
-            if isinstance(error, KeyboardInterrupt):
+            if "pruned" in record:  # However the job has ended since.
+                record.update(status="pruned", returned=False, format=FORMAT)
+            elif isinstance(error, KeyboardInterrupt):
                 record.update(status="interrupted", returned=False)
             elif error is not None:
                 record.update(status="failed", error=_described(error))

@@ -14,6 +14,7 @@ from launcher.errors import UsageError
 from launcher.storage.run_outputs import Journal
 
 if TYPE_CHECKING:
+    from launcher.job.pruning.judge import Judge
     from launcher.storage.checkpoints import Checkpoints
 
 T = TypeVar("T")
@@ -32,6 +33,7 @@ class RunContext:
     """Where a live bar can be drawn without ending up in the log."""
     on_use: Callable[[str], None] = lambda attribute: None
     stopping: Callable[[], bool] = lambda: False
+    judge: "Judge | None" = None
 
 
 class CurrentRun:
@@ -72,8 +74,16 @@ class CurrentRun:
         return self._use("stopping").stopping()
 
     def log(self, step: int | None = None, **values: Any) -> None:
-        """Adds a row to each named metric in `metrics.h5`."""
-        self._use("log").journal.log(step, **values)
+        """Adds a row to each named metric in `metrics.h5`. Under `--prune`, this is where a trial may end."""
+        context = self._use("log")
+        names = context.journal.log(step, **values)
+        if context.judge:
+            context.judge.after_log(step, names)
+
+    def prune(self, reason: str = "") -> None:
+        """Ends the run here, as `pruned`. Under `--rerun pruned`, and outside the launcher, it does nothing."""
+        if judge := self._use("prune").judge:
+            judge.prune(str(reason))
 
     def progress(self, items: Iterable[T]) -> Iterator[T]:
         """Yields `items`, with a bar on a terminal and an occasional line in a log."""
@@ -106,7 +116,7 @@ _CURRENT = CurrentRun()
 
 
 def current_run() -> CurrentRun:
-    """The run in progress: `dir`, `key`, `log`, `checkpoints`, `stopping` and `progress`.
+    """The run in progress: `dir`, `key`, `log`, `checkpoints`, `stopping`, `prune` and `progress`.
 
     Outside the launcher it works all the same, with seed 0, and keeps nothing.
     """

@@ -19,10 +19,12 @@ from launcher.job.process import compile_clock, cpu_fallback, signals
 from launcher.job.process.buffers import job_buffers
 from launcher.job.process.output import captured
 from launcher.job.process.pending_work import BackgroundWork
+from launcher.job.pruning.judge import Judge, Pruned, asks_to_prune
 from launcher.job.reloader import NeedsNewProcess
 from launcher.runs import folder
-from launcher.runs.record import Record
+from launcher.runs.record import Record, verdict_text
 from launcher.seeds import seed_generators
+from launcher.storage.metrics.run_log import read_history
 from launcher.storage.run_outputs import Journal
 
 Guard = Callable[[], contextlib.AbstractContextManager[Any]]
@@ -71,7 +73,11 @@ def _call(attempt: Attempt, terminal: TextIO | None, guard: Guard, on_wait: Call
 
     journal, background = Journal(attempt.folder), BackgroundWork(sources.owns, sources.runs_in)
     stopping = attempt.stopping if isinstance(attempt, SharedAttempt) else signals.stopping
-    context = RunContext(attempt.folder, configuration.seed, journal, terminal, on_use, stopping)
+    judge = Judge(attempt.session.setup, attempt.trial, attempt.record, journal)
+    if attempt.session.setup.pruning and attempt.resumes:
+        with contextlib.suppress(OSError):
+            judge.resume(read_history(attempt.folder / folder.METRICS))
+    context = RunContext(attempt.folder, configuration.seed, journal, terminal, on_use, stopping, judge)
     usage, returned, clock = Usage(), False, compile_clock.read()
     try:
         with (
@@ -86,7 +92,9 @@ def _call(attempt: Attempt, terminal: TextIO | None, guard: Guard, on_wait: Call
                     seed_generators(configuration.seed)
                     result = attempt.session.function()
                     _wait_for(result)
-            except (Exception, SystemExit):
+            except (Exception, SystemExit, Pruned) as error:
+                if asks_to_prune(error):
+                    judge.note_pruned(str(tracebacks.original(error)))
                 finish_background()  # The next attempt can go on from a checkpoint that is still on its way.
                 raise
             finish_background()
@@ -102,6 +110,8 @@ def _call(attempt: Attempt, terminal: TextIO | None, guard: Guard, on_wait: Call
         with attempt.tolerating(folder.OPERATIVE_CONFIG):
             attempt.note_usage(usage, returned=returned)
             attempt.note_process()
+    if "pruned" not in attempt.record and not signals.received():
+        judge.finish()
     return result
 
 
@@ -121,6 +131,11 @@ def _save(
         _say(f"This trial starts again in a new process, because {reason}.")
         return reason
     except BaseException as error:
+        if "pruned" in attempt.record:
+            if not asks_to_prune(error):
+                _say(tracebacks.formatted(error).rstrip())
+            _say(verdict_text({**attempt.record, "status": "pruned"}))
+            return None
         # However a job ends after it was asked to stop, it has not failed. A save that fails is no such end.
         number = None if has_returned else signals.received()
         if not isinstance(error, KeyboardInterrupt) and not (number and isinstance(error, SystemExit)):

@@ -87,6 +87,11 @@ class TrialRunner:
 
     def begin(self, trial: Trial, plan: Plan, *, in_batch: bool = False) -> Attempt | None:
         """Takes the trial's folder, or else reports what became of the trial."""
+        setup = self.job.session.setup
+        # The processes of a group might not agree.
+        if setup.deadline and time.time() > setup.deadline and not trial.has_begun and not setup.distributed:
+            self.send(Finished(trial, "unstarted", trial.replaces))
+            return None
         try:
             attempt = joining.begin(self.job.session, plan, trial)
         except Busy:
@@ -147,7 +152,7 @@ class TrialRunner:
         # If some library has kept a tracer of ours, that is no fault of this trial either.
         if isinstance(error, NeedsNewProcess) or (self._has_traced and kind == "UnexpectedTracerError"):
             self.is_spent = True
-            again = replace(trial, replaces=record["attempt"], resume=attempt.resumes)
+            again = replace(trial, replaces=record["attempt"], resume=attempt.resumes, has_begun=True)
             self.send(Returned.singly([again]))
         else:
             self.send(Finished.of(trial, record, tuple(attempt.remarks())))

@@ -33,6 +33,7 @@ class Started:
 class Finished:
     trial: Trial
     status: str
+    """A record's, or `not run` for a failure without one, or `unstarted` after the deadline."""
     attempt: str | None = None
     cause: str | None = None
     remarks: tuple[str, ...] = ()

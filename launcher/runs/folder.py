@@ -28,6 +28,11 @@ def log_of(process: int) -> str:
     return f"log.{process}.txt" if process else LOG
 
 
+def contest_folder(output_dir: Path, contest: str) -> Path:
+    """Where the trials of a pruned sweep compare themselves."""
+    return output_dir / HIDDEN / "pruning" / contest
+
+
 def is_per_attempt(name: str) -> bool:
     """Whether each attempt writes this file anew."""
     return name in (RESULTS, CONFIG, OPERATIVE_CONFIG, LOG) or bool(re.fullmatch(r"log\.\d+\.txt", name))

@@ -12,12 +12,16 @@ from launcher.errors import UsageError
 from launcher.storage.files.atomic import write_bytes
 from launcher.storage.files.stale_handles import retrying_stale
 
-FORMAT = 1
+FORMAT = 2
+"""It adds the status `pruned`. Other records are written as format 1, which earlier releases can read."""
 RECORD = "run.json"
-STATUSES = ("running", "done", "failed", "interrupted", "killed")
+STATUSES = ("running", "done", "pruned", "failed", "interrupted", "killed")
+SETTLED = ("done", "pruned")
+"""The statuses that are no failure, and that a sweep does not run again."""
 
 Record = dict[str, Any]
 
+_VERDICT = {"rule", "step", "metric", "value", "reason"}
 _JSON_SCALARS = {str, int, bool, type(None)}
 _NEVER_TAGGED = {
     "by_field",
@@ -52,6 +56,16 @@ class NewerRecord(DamagedRecord):
 
 def now() -> str:
     return datetime.now(UTC).isoformat(timespec="milliseconds")
+
+
+def verdict_text(record: Record) -> str:
+    """Where and why the run was pruned, or nothing."""
+    if record["status"] != "pruned":
+        return ""
+    step, metric, value, reason = (record["pruned"][name] for name in ("step", "metric", "value", "reason"))
+    where = "" if step is None else f" at step {step:,}"
+    shown = f", with {metric} = {value:.6g}" if metric and math.isfinite(value) else ""
+    return f"Pruned{where}{shown}: {reason}."
 
 
 def to_json(value: Any, *, tuples: bool = True) -> Any:
@@ -136,4 +150,7 @@ def parse_record(data: bytes, path: Path | str) -> Record:
             raise DamagedRecord(f"{path} is damaged: its '{field}' is missing or of the wrong type.")
     if record.get("status") not in STATUSES:
         raise DamagedRecord(f"{path} is damaged: {record.get('status')!r} is not a status.")
+    verdict = record.get("pruned")
+    if record["status"] == "pruned" and not (isinstance(verdict, dict) and verdict.keys() >= _VERDICT):
+        raise DamagedRecord(f"{path} is damaged: it does not say where it was pruned.")
     return record

@@ -106,7 +106,7 @@ class Run:
 
     @property
     def status(self) -> str:
-        """`running`, `done`, `failed`, `interrupted` or `killed`."""
+        """`running`, `done`, `pruned`, `failed`, `interrupted` or `killed`."""
         return self._record["status"]
 
     @cached_property

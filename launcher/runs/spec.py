@@ -57,6 +57,16 @@ class Caller:
 
 
 @dataclass(frozen=True)
+class Pruning:
+    metric: str
+    maximize: bool = False
+    rule: str = "halving"
+    after: float | None = None
+    contest: str = ""
+    """Names the files that the trials share. Without it, no trial is compared with another."""
+
+
+@dataclass(frozen=True)
 class Setup:
     """What all trials of a sweep share, and all there is to a single run."""
 
@@ -98,9 +108,12 @@ class Setup:
     gin_skip_unknown: bool = False
     absl_logging: tuple[tuple[str, Any], ...] = ()
     """The logging flags of absl that were given, with their values."""
+    pruning: Pruning | None = None
+    deadline: float | None = None
+    """The time after which no new trial starts."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Trial:
     id: str
     point: Mapping[str, Any]
@@ -108,6 +121,18 @@ class Trial:
     """The ended attempt that this one is to replace. If the folder has a later one, another sweep ran the trial."""
     resume: bool = True
     """Whether an unfinished attempt's checkpoints are taken over."""
+    setting: str = ""
+    """Equal for the trials that are pruned or kept together."""
+    ends_at: float | None = None
+    """If an earlier run has settled that for its setting: the step at which it is pruned, or infinity."""
+    must_finish: bool = False
+    """Whether it is being taken to its end after it was pruned."""
+    has_begun: bool = False
+    """Whether this sweep has started it before, so that the deadline does not apply."""
+
+    def __setstate__(self, state: Any) -> None:
+        """The first release pickled a list of its four fields."""
+        vars(self).update(state if isinstance(state, dict) else zip(self.__match_args__, state, strict=False))
 
 
 def run_id(job: str, seed: int, bindings: Iterable[str]) -> str:

@@ -18,7 +18,9 @@ def announce(plan: SweepPlan, planner: Planner) -> None:
     detail = f" ({', '.join(f'{count} {state}' for state, count in sorted(again.items()))})" if again else ""
     total = len(plan.points)
     queued = sum(state == "queued" for state in plan.states.values())
-    done = "" if again["done before"] else f"{total - len(to_run) - queued} already done, "
+    pruned = sum(state == "pruned" and id not in to_run for id, state in plan.states.items())
+    done = "" if again["done before"] else f"{total - len(to_run) - queued - pruned} already done, "
+    done += f"{pruned} pruned, " if pruned else ""
     say(
         f"{total} trial{'' if total == 1 else 's'} in {planner.output_dir}: {done}"
         f"{f'{queued} still queued, ' if queued else ''}{len(to_run)} to run{detail}."

@@ -1,5 +1,6 @@
 """The flags that say how a sweep's trials execute, checked against each other."""
 
+import math
 import re
 from dataclasses import dataclass, fields
 from typing import Any
@@ -7,9 +8,14 @@ from typing import Any
 from launcher.errors import UsageError, did_you_mean
 
 _BACKENDS = ("local", "dask", "slurm")
+_PRUNERS = ("halving", "median")
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_TIME = r"([0-9]+(?:\.[0-9]+)?) ?([smhd]) ?"
 _KINDS: dict[str, tuple[Any, str]] = {
     **dict.fromkeys(["workers", "trials_per_task", "retries"], (int, "an int")),
     "timeout": (int | float, "a number of seconds"),
+    "prune_after": (int | float, "a step"),
+    "budget": (str | int | float, "text such as '2h', or a number of seconds"),
     "shard": (str | tuple, "text such as '0/2', or a tuple such as (0, 2)"),
 }
 
@@ -34,6 +40,10 @@ class SweepOptions:
     retries: int = 0
     fail_fast: bool = False
     gpus_per_trial: int | str | None = None
+    prune: bool = False
+    pruner: str | None = None
+    prune_after: float | None = None
+    budget: str | float | None = None
 
     def __post_init__(self) -> None:
         self._check_types()
@@ -48,13 +58,38 @@ class SweepOptions:
             object.__setattr__(self, "gpus_per_trial", int(str(gpus)))
         if not self.fuse_check and not self.fuse:
             raise UsageError("--nofuse_check has no effect without --fuse. Add --fuse, or leave it out.")
-        if self.rerun not in (None, "stale", "all"):
-            raise UsageError(f"--rerun {self.rerun}: write --rerun stale or --rerun all.")
+        if self.rerun not in (None, "stale", "pruned", "all"):
+            raise UsageError(f"--rerun {self.rerun}: write --rerun stale, --rerun pruned or --rerun all.")
         if self.timeout is not None and not self.timeout > 0:
             raise UsageError(f"--timeout {self.timeout}: give a positive number of seconds, or leave it out.")
         if self.retries < 0:
             raise UsageError(f"--retries {self.retries}: give 0 or more.")
         self._check_backend()
+        self._check_pruning()
+        if self.budget is not None and not 0 < self.budget_seconds < math.inf:
+            raise UsageError(
+                f"--budget {self.budget}: give a time with its unit, such as 90s, 45m, 2h, 1h30m or 2d."
+            )
+
+    @property
+    def budget_seconds(self) -> float:
+        """0 if `budget` is not a time."""
+        if not isinstance(self.budget, str):
+            return self.budget or 0
+        parts = re.findall(_TIME, self.budget) if re.fullmatch(f"(?:{_TIME})+", self.budget) else ()
+        return sum(float(number) * _SECONDS[unit] for number, unit in parts)
+
+    def _check_pruning(self) -> None:
+        for flag in ("pruner", "prune_after"):
+            if getattr(self, flag) is not None and not self.prune:
+                raise UsageError(f"--{flag} has no effect without --prune. Add --prune, or leave it out.")
+        if self.pruner not in (None, *_PRUNERS):
+            hint = did_you_mean(str(self.pruner), _PRUNERS)
+            raise UsageError(f"--pruner {self.pruner}: write halving or median.{hint}")
+        if self.prune_after is not None:
+            if not 0 <= self.prune_after < math.inf:
+                raise UsageError(f"--prune_after {self.prune_after}: give a step, 0 or more.")
+            object.__setattr__(self, "prune_after", float(self.prune_after))
 
     def _check_types(self) -> None:
         """The command line has converted its flags, but Python's keywords come as they were written."""

@@ -1,14 +1,16 @@
 """Makes trials of points: gives each its id, compares it with the output folder, and groups the trials in tasks."""
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from launcher.config.values import untyped
-from launcher.runs.code import changed_files
+from launcher.runs.code import changed_files, digest
 from launcher.runs.events import Task
 from launcher.runs.folder import earlier_record, true_record
+from launcher.runs.record import SETTLED
 from launcher.runs.spec import Job, Setup, Trial
 from launcher.storage.files.paths import as_path, list_names
 from launcher.sweeps.backend import Backend
@@ -31,6 +33,16 @@ class SweepPlan:
     """What is to be run, or is queued and to be waited for."""
     changed: set[str] = field(default_factory=set)
     """The files that make runs stale."""
+    settings: dict[str, str] = field(default_factory=dict)
+    """With `--prune`, by id: a name that is equal for the trials that are judged together."""
+
+
+def without_seeds(point: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in point.items() if re.split(r"[./%]", key)[-1] != "seed"}
+
+
+def setting_name(point: Mapping[str, Any]) -> str:
+    return digest(repr(sorted(untyped(without_seeds(point)).items())).encode(errors="backslashreplace"))[:16]
 
 
 class Planner:
@@ -47,13 +59,16 @@ class Planner:
         self.groups.update(checked)
         return [id for id, _ in checked]
 
-    def plan(self, points: Points, ids: Sequence[str]) -> SweepPlan:
+    def plan(self, points: Points, ids: Sequence[str], settings: Points = ()) -> SweepPlan:
+        """`settings` has the part of each point that `--prune` judges, if that is not all but the seed."""
         index, count = parse_shard(self.options.shard)
         own = set(sorted(set(ids))[index::count])  # By id, so that the order of the points does not matter.
         plan = SweepPlan({})
-        for id, point in zip(ids, points, strict=True):
-            if id in own:
-                plan.points.setdefault(id, point)
+        for id, point, setting in zip(ids, points, settings or points, strict=True):
+            if id in own and id not in plan.points:
+                plan.points[id] = point
+                if self.options.prune:
+                    plan.settings[id] = setting_name(setting)
         self._compare_with_folder(plan)
         adopted = self.backend.adopt(plan.trials) if plan.trials else {}
         plan.states.update(adopted)
@@ -63,6 +78,7 @@ class Planner:
     def _compare_with_folder(self, plan: SweepPlan) -> None:
         present, rerun = set(list_names(self.output_dir)), self.options.rerun
         changes: dict[str, list[str]] = {}
+        ends: dict[str, float] = {}
         for id, point in plan.points.items():
             record = earlier_record(self.output_dir / id) if id in present else None
             state, replaces, changed = "new", None, []
@@ -73,17 +89,26 @@ class Planner:
                 if fingerprint not in changes:
                     changes[fingerprint] = changed_files(record["code"], self.job.root, self.job.session)
                 changed = changes[fingerprint]
-            if state == "done" and changed:
+            is_pruned = state == "pruned"
+            if state in SETTLED and changed and not (is_pruned and rerun == "pruned"):
                 state = "stale"
                 plan.changed.update(changed)
             plan.states[id] = state
             redo = rerun == "all" or (rerun == "stale" and bool(changed))
-            if redo or state not in ("done", "stale"):
-                plan.trials.append(Trial(id, point, replaces, resume=not redo))
+            setting, must_finish = plan.settings.get(id, ""), rerun == "pruned" and state != "new"
+            if redo or state not in (*SETTLED, "stale") or (is_pruned and must_finish):
+                plan.trials.append(Trial(id, point, replaces, not redo, setting, must_finish=must_finish))
+            elif setting and record and not is_pruned:
+                ends[setting] = math.inf
+            elif setting and record and record["pruned"]["rule"] in ("halving", "median"):
+                ends.setdefault(setting, record["pruned"]["step"])
+        if ends:
+            plan.trials = [replace(trial, ends_at=ends.get(trial.setting)) for trial in plan.trials]
 
     def tasks(self, trials: list[Trial], workers: int) -> list[Task]:
         """A task for each trial, or with `--fuse` for each worker's share of a group, the largest first."""
-        if not self.options.fuse or self.options.isolate:
+        # A job that logs cannot be one program. Its trials still share what they compile.
+        if not self.options.fuse or self.options.isolate or self.options.prune:
             return [Task((trial,)) for trial in (_seed_by_seed(trials) if workers > 1 else trials)]
         groups: dict[str, list[Trial]] = {}
         for trial in trials:

@@ -47,7 +47,9 @@ class CompileShare:
 class Progress(contextlib.AbstractContextManager["Progress"]):
     def __init__(self, total: int, output_dir: Path, said: set[str] | None = None) -> None:
         self.total = total
-        self.done = self.failed = 0
+        self.done = self.pruned = self.failed = self.unstarted = 0
+        self.is_open_ended = False
+        """Whether more trials will come than `total` counts."""
         self.running: set[str] = set()
         self.remarked: list[str] = []
         """The finished trials that came with a remark, such as one on an unused binding."""
@@ -59,7 +61,7 @@ class Progress(contextlib.AbstractContextManager["Progress"]):
 
     @property
     def ended(self) -> int:
-        return self.done + self.failed
+        return self.done + self.pruned + self.failed + self.unstarted
 
     def __enter__(self) -> "Progress":
         if sys.stderr.isatty() and self.total:
@@ -88,8 +90,12 @@ class Progress(contextlib.AbstractContextManager["Progress"]):
             self.say(text)
 
     def _counts(self) -> str:
-        text = f"{self.done}/{self.total} done, {self.failed} failed, {len(self.running)} running"
-        if self._start is None or not 0 < self.ended < self.total:
+        total, pruned = (
+            "" if self.is_open_ended else f"/{self.total}",
+            f"{self.pruned} pruned, " * bool(self.pruned),
+        )
+        text = f"{self.done}{total} done, {pruned}{self.failed} failed, {len(self.running)} running"
+        if self._start is None or self.is_open_ended or not 0 < self.ended < self.total:
             return text
         left = (time.monotonic() - self._start) / self.ended * (self.total - self.ended)
         return f"{text}, {datetime.timedelta(seconds=round(left))} left"
@@ -107,6 +113,10 @@ class Progress(contextlib.AbstractContextManager["Progress"]):
         if event.status == "done":
             self.done += 1
             self.remarked += [trial.id] if event.remarks else []
+        elif event.status == "pruned":
+            self.pruned += 1
+        elif event.status == "unstarted":
+            self.unstarted += 1
         else:
             self.failed += not retrying
             cause = (event.cause or "").strip().partition("\n")[0]

@@ -19,8 +19,9 @@ from launcher.sweeps.options import SweepOptions
 from launcher.sweeps.planner import Planner
 from launcher.sweeps.progress import Progress
 from launcher.sweeps.sampler import FixedSampler
-from launcher.sweeps.search_sampler import SearchSampler
-from launcher.sweeps.spaces.search import parse_search
+from launcher.sweeps.tuning.scores import Aim
+from launcher.sweeps.tuning.search import parse_search
+from launcher.sweeps.tuning.search_sampler import SearchSampler
 
 
 def id_of(point):
@@ -158,7 +159,7 @@ def test_an_interrupt_or_a_mistake_cancels_and_a_lost_connection_does_not(projec
 
 def test_a_search_is_asked_only_when_there_is_room_and_resumes_from_the_folders(project, planner):
     def search(samples, backend):
-        space = parse_search("x: uniform(0, 1)", minimize="y", maximize=None, samples=samples, random=())
+        space = parse_search("x: uniform(0, 1)", Aim("y", False), samples=samples)
         return run(planner, backend, lambda planner: SearchSampler(planner, space, [{}]))
 
     first, second = InMemory(project), InMemory(project)

@@ -7,7 +7,9 @@ from pathlib import Path
 import pytest
 
 import launcher
-from launcher.sweeps.spaces.search import Study, parse_search
+from launcher.sweeps.tuning.scores import Aim, Score
+from launcher.sweeps.tuning.search import parse_search
+from launcher.sweeps.tuning.study import Study
 
 BOWL = """
     import math
@@ -17,14 +19,13 @@ BOWL = """
 SPACE = "lr: loguniform(1e-5, 1e-1), depth: randint(1, 4), act: choice(relu, tanh)"
 
 
-def study_of(text, aim="minimize"):
-    aims = {"minimize": None, "maximize": None, aim: "loss"}
-    search = parse_search(text, samples=1, random=(), **aims)
+def study_of(text, **options):
+    search = parse_search(text, Aim("loss", False), samples=1, **options)
     return search, Study(search)
 
 
-@pytest.mark.parametrize(("aim", "sign"), [("minimize", 1), ("maximize", -1)])
-def test_search_beats_random_sampling_at_an_equal_budget_in_the_median_over_ten_seeds(aim, sign):
+@pytest.mark.parametrize("pruned_at", [None, 4])
+def test_search_beats_random_sampling_at_an_equal_budget_in_the_median_over_ten_seeds(pruned_at):
     """A seed names the keys, which gives other random draws, and places the optimum."""
     searched, drawn = [], []
     for seed in range(10):
@@ -34,12 +35,12 @@ def test_search_beats_random_sampling_at_an_equal_budget_in_the_median_over_ten_
         def loss(point, optimum=optimum):
             return sum((value - optimum[f"best_{key}"]) ** 2 for key, value in point.items())
 
-        search, study = study_of(text, aim)
+        search, study = study_of(text)
         losses = []
         for _ in range(30):
             setting = study.ask()
             losses.append(loss(search.point(setting)))
-            study.tell(setting, sign * losses[-1])
+            study.tell(setting, Score(losses[-1], pruned_at))
         searched.append(min(losses))
         drawn.append(min(map(loss, launcher.sampled(text, samples=30))))
     assert statistics.median(searched) < statistics.median(drawn) / 2
@@ -49,8 +50,8 @@ def test_search_turns_away_from_settings_that_fail():
     _, study = study_of("x: uniform(0, 1)")
     tried = []
     for _ in range(40):
-        tried.append((setting := study.ask())[0])
-        study.tell(setting, None if tried[-1] < 0.5 else abs(tried[-1] - 0.8))
+        tried.append((setting := study.ask())[1])
+        study.tell(setting, Score(None if tried[-1] < 0.5 else abs(tried[-1] - 0.8)))
     assert sum(x < 0.5 for x in tried[10:]) < 8
 
 
@@ -174,3 +175,39 @@ def test_a_search_that_cannot_work_is_refused_before_anything_runs(project, keyw
     with pytest.raises(ValueError, match=message):
         launcher.sweep("job.py:f", **{"search": SPACE, "minimize": "loss", "samples": 2, **keywords})
     assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize("sampler", ["tpe", "cmaes", "qmc", "gp"])
+def test_each_sampler_goes_on_from_earlier_settings_as_if_it_had_chosen_them(sampler):
+    if sampler == "gp":
+        pytest.importorskip("torch")
+    text = "x: uniform(-1, 1), n: lograndint(1, 1000), k: range(100, 0, -10)"
+    (search, study), (_, resumed) = (study_of(text, sampler=sampler) for _ in range(2))
+    for count in range(24):
+        setting = study.ask()
+        assert count < 15 or resumed.ask() == setting
+        if count < 15:
+            resumed.add(setting)
+        point = search.point(setting)
+        assert 1 <= point["n"] < 1000 and point["k"] in range(10, 101, 10)
+        assert list(search.readings(point)) == [setting]
+        for each in (study, resumed):
+            each.tell(setting, Score(point["x"] ** 2, 4 if count % 3 else None))
+
+
+def test_a_search_chooses_among_cases_and_resumes(project):
+    job = """
+        def f(opt, lr, momentum=None, b1=None):
+            assert (momentum is None) == (opt == "adam") == (b1 is not None)
+            return {"loss": lr + (momentum + 5 if opt == "sgd" else b1)}
+    """
+    project.write("job.py", job)
+    cases = ["opt: sgd, momentum: uniform(0, 1)", "opt: adam, b1: [0.8, 0.9]"]
+    keywords = {"case": cases, "search": "lr: uniform(0, 1)", "minimize": "loss", "workers": 1}
+    first = launcher.sweep("job.py:f", samples=10, **keywords)
+    runs = launcher.sweep("job.py:f", samples=24, **keywords)
+    assert [run.id for run in runs[:10]] == [run.id for run in first] and len(
+        launcher.load_runs("runs")
+    ) == 24
+    assert {run.status for run in runs} == {"done"} and first.where(opt="sgd")
+    assert len(runs[10:].where(opt="adam")) > 9

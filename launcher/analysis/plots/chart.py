@@ -26,6 +26,8 @@ class Panel:
     lines: list[Line]
     joined: bool = True
     """Whether the points form lines or a grid. Those of a random search are scattered instead."""
+    pruned: np.ndarray | None = None
+    """As `Line.x`: where there are pruned runs."""
 
 
 @dataclass(frozen=True)
@@ -94,7 +96,8 @@ def chart(
                 panels.append(Panel(title, quantity.name, axis.name if axis else "step", lines))
             else:
                 lines = maker.points(facet.rows, quantity, against)
-                panels.append(Panel(title, quantity.label, against, lines, joined))
+                pruned = maker.pruned_places(facet.rows, quantity, against)
+                panels.append(Panel(title, quantity.label, against, lines, joined, pruned))
     if not any(np.isfinite(line.mean).any() for panel in panels for line in panel.lines):
         raise UsageError(f"no run has a finite value of {listing(panel.y for panel in panels[:1])} to plot.")
     maker.report_flaws()

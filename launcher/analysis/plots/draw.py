@@ -173,11 +173,20 @@ def _draw_lines(axes: Axes, panel: Panel, means: np.ndarray, styles: list[dict[s
             axes.errorbar(x, line.mean, reach, fmt="none", color=style["color"], capsize=3, alpha=0.6)
         else:
             style = style | {"marker": "." if len(x) < 3 else ""}
+            style |= {"alpha": 0.4, "linewidth": 0.8} if line.is_pruned else {}
             axes.fill_between(x, low, high, color=style["color"], alpha=0.2, linewidth=0)
         (handle,) = axes.plot(x, line.mean, **style)
         if line.label:
             entries[literal(line.label)] = handle
+    if panel.pruned is not None and len(panel.pruned):
+        along_top = axes.get_xaxis_transform()
+        _mark_pruned(axes, places[panel.pruned[:, 0]], np.full(len(panel.pruned), 0.98), transform=along_top)
     return entries
+
+
+def _mark_pruned(axes: Axes, x: np.ndarray, y: np.ndarray, **options: Any) -> None:
+    axes.plot(x, y, "x", color="0.5", markersize=4, **options)
+    axes.set_title("× pruned", loc="right", fontsize="small", color="0.4")
 
 
 def _draw_map(axes: Axes, panel: Panel, means: np.ndarray) -> None:
@@ -200,9 +209,13 @@ def _draw_map(axes: Axes, panel: Panel, means: np.ndarray) -> None:
                 ink = "white" if math.isfinite(value) and norm(value) < 0.6 else "black"
                 text = as_text(value, digits)
                 axes.text(x, y, text, ha="center", va="center", color=ink, fontsize="x-small")
+        along_x, along_y = np.arange(len(across.distinct)), np.arange(len(up.distinct))
     else:
-        xs, ys = set_up_axis(axes, "x", across)[cells[:, 0]], set_up_axis(axes, "y", up)[cells[:, 1]]
+        along_x, along_y = set_up_axis(axes, "x", across), set_up_axis(axes, "y", up)
+        xs, ys = along_x[cells[:, 0]], along_y[cells[:, 1]]
         drawn = axes.scatter(
             xs, ys, c=values, norm=norm, edgecolors="0.3", linewidths=0.4, plotnonfinite=True
         )
+    if panel.pruned is not None and len(panel.pruned):
+        _mark_pruned(axes, along_x[panel.pruned[:, 0]], along_y[panel.pruned[:, 1]])
     axes.figure.colorbar(drawn, ax=axes, label=literal(panel.y))

@@ -26,6 +26,7 @@ class Line:
     """Against hparams, the shape is (points, hparams), and each entry indexes `Column.distinct`."""
     mean: np.ndarray
     std: np.ndarray
+    is_pruned: bool = False
 
 
 class LineMaker:
@@ -53,7 +54,7 @@ class LineMaker:
             mean, std = _moments(steps, [(curves[row][0], curves[row][2]) for row in group.pooled])
             flaws = self._frame.qualities[group.pooled[0]].flaws
             label = self._label(group.rows[0]) + (f" ({', '.join(flaws)})" if flaws else "")
-            lines.append(Line(group.rows[0], label.strip(), x_mean, mean, std))
+            lines.append(Line(group.rows[0], label.strip(), x_mean, mean, std, flaws == ["pruned"]))
         return lines
 
     def points(self, rows: list[int], y: Column, against: list[Column]) -> list[Line]:
@@ -79,6 +80,15 @@ class LineMaker:
             x = np.array([place(pool) for pool in pools])
             lines.append(Line(line.rows[0], self._label(line.rows[0]), x, mean, std))
         return lines
+
+    def pruned_places(self, rows: list[int], y: Column, against: list[Column]) -> np.ndarray:
+        """As `Line.x`, for the pruned runs. They have no final value, so a plot can only mark where they are."""
+        if not against[0].is_setting:
+            return np.zeros((0, 1), int)
+        rows = [row for row in rows if self._frame.qualities[row].status == "pruned"]
+        self._offered.difference_update((y.key, row) for row in rows)
+        places = sorted({tuple(column.codes[row] for column in against) for row in rows})
+        return np.array(places, int).reshape(-1, len(against))
 
     def report_flaws(self) -> None:
         qualities = self._frame.qualities

@@ -13,6 +13,7 @@ from launcher.analysis.load.values import as_text, listing, printable
 from launcher.analysis.reports.compare import sections_text
 from launcher.analysis.reports.recover_sources import recovery
 from launcher.runs import folder
+from launcher.runs.record import verdict_text
 from launcher.runs.run import Run
 from launcher.storage.files.paths import list_names, read_text
 
@@ -26,6 +27,7 @@ def describe(run: Run) -> str:
     frame = Frame([run])
     heading = {
         "status": frame.qualities[0].text,
+        "pruned": verdict_text(record).removeprefix("Pruned").lstrip(": "),
         "job": record["job"]["name"],
         "seed": run.hparams.get("seed"),
         "folder": run.dir,

@@ -17,6 +17,7 @@ from launcher.backends.source_bundle import pack, sendable
 from launcher.errors import UsageError, say
 from launcher.runs.events import Event, Finished, Notice, Requeued, Task
 from launcher.runs.folder import earlier_record, record_lost, writable_output_dir
+from launcher.runs.record import SETTLED
 from launcher.runs.spec import Setup, Trial
 from launcher.storage.files.atomic import remove, write_bytes
 from launcher.storage.files.locks import Lock, try_lock
@@ -95,7 +96,7 @@ class SlurmBackend(Backend):
         present = set(list_names(self._output_dir)).difference(states)
         for trial in trials:
             record = earlier_record(self._output_dir / trial.id) if trial.id in present else None
-            if record and record["status"] == "done" and record.get("attempt") != trial.replaces:
+            if record and record["status"] in SETTLED and record.get("attempt") != trial.replaces:
                 states[trial.id] = "done"
         return states
 

@@ -19,7 +19,7 @@ from launcher.errors import UsageError
 from launcher.job.process.signals import slurm_warning
 from launcher.runs.events import Finished
 from launcher.runs.folder import METRICS, PREVIOUS, earlier_record, is_per_attempt
-from launcher.runs.record import RECORD
+from launcher.runs.record import RECORD, SETTLED
 from launcher.runs.spec import Trial
 from launcher.storage.files.paths import as_path, is_remote, list_names
 from launcher.sweeps.loop import SweepLoop
@@ -91,8 +91,8 @@ def _left(trials: Sequence[Trial], lines: list[dict[str, Any]], output_dir: Path
         if trial.id in ended:
             continue
         record = earlier_record(output_dir / trial.id) if trial.id in begun else None
-        if record and record["status"] != "done":
-            trial = replace(trial, replaces=record.get("attempt"), resume=True)
+        if record and record["status"] not in SETTLED:
+            trial = replace(trial, replaces=record.get("attempt"), resume=True, has_begun=True)
         left.append(trial)
     return left
 
@@ -134,7 +134,9 @@ def run_task(folder: Path, sources: Path, options: SweepOptions, batch: tuple[An
                 planner = Planner(worker.setup, options, backend.check, backend)
                 planner.groups.update(zip((trial.id for trial in trials), groups, strict=False))
                 sampler = FixedSampler(planner, left)
-                loop = SweepLoop(sampler, backend, reporter, replace(options, fail_fast=False))
+                loop = SweepLoop(
+                    sampler, backend, reporter, replace(options, fail_fast=False), worker.setup.deadline
+                )
                 loop.run(leave=signals.received)
     except (UsageError, OSError) as error:
         report.write("notice", text=f"A Slurm task cannot run its trials: {error}")

@@ -74,7 +74,7 @@ def begin_together(session: Session, plan: Plan, trial: Trial | None = None) -> 
         if outcome != "begun":
             raise {"busy": Busy, "ended": AlreadyEnded, "error": UsageError}[outcome](detail)
         attempt = SharedAttempt(session, plan, contextlib.nullcontext())  # type: ignore[arg-type]
-        attempt.resumes = detail
+        attempt.resumes, attempt.trial = detail, trial or attempt.trial
     else:
         try:
             attempt = SharedAttempt.begin(session, plan, trial)  # type: ignore[assignment]
@@ -155,7 +155,9 @@ class SharedAttempt(Attempt):
         with self._ending:
             if self._ended.is_set():
                 return self.record
-            if isinstance(error, KeyboardInterrupt):
+            if "pruned" in self.record:  # The others may be waiting for this one.
+                board.post("failed", [len(board.read("failed")), "the run was pruned"])
+            elif isinstance(error, KeyboardInterrupt):
                 board.post("stop")
             elif error is not None and not isinstance(error, ProcessFailed):
                 board.post("failed", [len(board.read("failed")), f"{type(error).__name__}: {error!s:.1000}"])
@@ -167,9 +169,9 @@ class SharedAttempt(Attempt):
                 else:
                     super().end(error)
             finally:
-                fields = ("status", "error", "seconds", "ended", "attempt", "metrics", "non_finite")
+                fields = ("status", "error", "seconds", "ended", "attempt", "metrics", "non_finite", "pruned")
                 if board.index == 0:
-                    board.post("record", {name: self.record[name] for name in fields})
+                    board.post("record", {name: self.record[name] for name in fields if name in self.record})
                 # The store lives in process 0.
                 board.exchange("left", None, _after(_SECONDS_TO_LEAVE))
                 self._ended.set()
@@ -183,4 +185,4 @@ def leave(record: Record) -> None:
             stream.flush()
     if Board().index == 0:  # JAX aborts the others when their coordinator goes.
         time.sleep(2 * _SECONDS_BETWEEN_LOOKS)
-    os._exit(130 if record["status"] == "interrupted" else 1)
+    os._exit({"interrupted": 130, "pruned": 0}.get(record["status"], 1))

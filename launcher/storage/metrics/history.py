@@ -3,7 +3,7 @@
 Each metric is stored as two datasets, NAME/step and NAME/value.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -75,6 +75,8 @@ class History:
         self.columns = Columns()
         self.last: dict[str, np.ndarray] = {}
         self.changed = False
+        self.last_step: float | None = None
+        self.on_row: Callable[[str, float, np.ndarray], None] = lambda name, step, value: None
         self._inherited = inherited
         self._not_continued: set[str] = set()
         self._covered: dict[str, int] = {}  # How many inherited rows of each metric are covered.
@@ -135,8 +137,9 @@ class History:
         if step is None:
             step = np.asarray(self._next_step.get(name, 0))
         self.columns.append({f"{name}/step": step, f"{name}/value": value})
-        self._next_step[name] = step.item() + 1
-        self.last[name] = value
+        self.last_step = at = step.item()
+        self._next_step[name], self.last[name] = at + 1, value
+        self.on_row(name, at, value)
 
     def _reinstate(self, name: str) -> None:
         self._not_continued.add(name)

@@ -7,7 +7,7 @@ import math
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +31,7 @@ _warn = logging.getLogger("launcher").warning
 class Recorder:
     """The log of one attempt at a run."""
 
-    def __init__(self, path: Path | None) -> None:
+    def __init__(self, path: Path | None, on_row: Callable[[str, float, np.ndarray], None]) -> None:
         self._path = path
         self._file = None if path is None else GrowingFile(path)
         self._unreadable: str | None = None
@@ -40,6 +40,7 @@ class Recorder:
             self._history = history.History(history.read(path) if path and is_first_process() else {})
         except BadFile as error:  # It may be the job's own file, so it is moved only if the job logs.
             self._history, self._unreadable = history.History({}), str(error)
+        self._history.on_row = on_row
         self._declared = Columns()
         self._waiting: collections.deque[tuple[Any, dict[str, Any]]] = collections.deque()
         self._unsaved: list[Change] = []
@@ -54,7 +55,7 @@ class Recorder:
         self._closed = threading.Event()
         self._flusher: threading.Thread | None = None
 
-    def log(self, step: Any, values: Mapping[str, Any]) -> None:
+    def log(self, step: Any, values: Mapping[str, Any]) -> Collection[str]:
         row = {name: _copy(name, value) for name, value in flatten(values).items()}
         step = None if step is None else _copy_step(step)
         with self._memory_lock:
@@ -68,6 +69,11 @@ class Recorder:
             is_urgent = step is not None and self._follows_checkpoint(step, row)
         if is_urgent:
             self._flush()
+        return row.keys()
+
+    @property
+    def last_step(self) -> float | None:
+        return self._history.last_step
 
     def fetch(self) -> None:
         with self._memory_lock:

@@ -6,7 +6,7 @@ Many jobs log nothing, so NumPy and h5py are imported only by those that do.
 import os
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -35,15 +35,26 @@ class RunLog:
         self._metrics = None if self._directory is None else self._directory / METRICS
         self._recorder: Recorder | None = None
         self._saved_step: int | None = None
+        self.on_row: Callable[[str, float, np.ndarray], None] = lambda name, step, value: None
+        """Hears of each value when it reaches the host, in any thread. Set it before the first `log`."""
         self._lock = threading.RLock()
         self._pid = os.getpid()
         _open_logs.add(self)
 
-    def log(self, /, step: Any = None, **values: Any) -> None:
-        """Records `values` at `step`. Without a step, each metric uses its own previous step plus one."""
+    def log(self, /, step: Any = None, **values: Any) -> Collection[str]:
+        """Records `values` at `step`, and returns their names. Without a step, each uses its previous one plus one."""
         if self._directory is not None and self._pid != os.getpid():
             raise UsageError("A forked process cannot log to its parent's run. Send the parent the values.")
-        (self._recorder or self._start()).log(step, values)
+        return (self._recorder or self._start()).log(step, values)
+
+    def fetch(self) -> None:
+        """Waits until the values that were logged are on the host."""
+        if self._recorder is not None:
+            self._recorder.fetch()
+
+    @property
+    def last_step(self) -> float | None:
+        return self._recorder.last_step if self._recorder else None
 
     def close(self) -> dict[str, bool | int | float | str]:
         """Writes pending rows, warning if that fails, and returns the last value of each scalar metric."""
@@ -61,7 +72,7 @@ class RunLog:
 
         with self._lock:
             if self._recorder is None:
-                self._recorder = Recorder(self._metrics)
+                self._recorder = Recorder(self._metrics, self.on_row)
                 if self._saved_step is not None:  # The job saved before it first logged.
                     self._recorder.checkpoint(self._saved_step)
                 if self not in _open_logs:
@@ -84,8 +95,7 @@ def read_history(path: Location) -> "dict[str, dict[str, np.ndarray]]":
 def fetch_logged_arrays() -> None:
     """Copies logged values from the device to the host. Call it before deleting a job's device arrays."""
     for log in list(_open_logs):
-        if log._recorder is not None:
-            log._recorder.fetch()
+        log.fetch()
 
 
 def before_checkpoint(step: int) -> dict[str, dict[str, int]]:

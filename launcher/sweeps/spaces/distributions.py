@@ -13,8 +13,16 @@ from typing import Any
 
 from launcher.config.text.parse import Call
 from launcher.config.values import Typed
-from launcher.sweeps.spaces.axes import MAX_POINTS, as_axis, geometric, linear
-from launcher.sweeps.spaces.parse import BadEntry, function_name, list_items, numbers, read_entries, whole
+from launcher.sweeps.spaces.axes import MAX_POINTS, Axis, as_axis, geometric, linear
+from launcher.sweeps.spaces.parse import (
+    AXES,
+    BadEntry,
+    function_name,
+    list_items,
+    numbers,
+    read_entries,
+    whole,
+)
 
 
 @dataclass(frozen=True)
@@ -47,6 +55,27 @@ class RandInt:
 
 
 @dataclass(frozen=True)
+class LogRandInt:
+    """As `RandInt`, but uniform in the logarithm."""
+
+    low: int
+    high: int
+
+    def at(self, fraction: Fraction) -> int:
+        return min(max(math.floor(geometric(self.low, self.high, fraction)), self.low), self.high - 1)
+
+
+@dataclass(frozen=True)
+class Steps:
+    """One of the values of `range`, `linspace` or `geomspace`. Unlike a choice's options, they have an order."""
+
+    axis: Axis
+
+    def at(self, fraction: Fraction) -> Any:
+        return self.axis.at(math.floor(self.axis.size * fraction))
+
+
+@dataclass(frozen=True)
 class Choice:
     """One of `options`, which are `Typed` if they came from text."""
 
@@ -56,7 +85,7 @@ class Choice:
         return self.options[math.floor(len(self.options) * fraction)]
 
 
-Distribution = Uniform | LogUniform | RandInt | Choice
+Distribution = Uniform | LogUniform | RandInt | LogRandInt | Steps | Choice
 
 
 def draw(distribution: Distribution, key: str, index: int) -> Any:
@@ -68,6 +97,20 @@ def draw(distribution: Distribution, key: str, index: int) -> Any:
 def parse_distributions(given: str | Mapping[str, Any], flag: str = "--random") -> dict[str, Distribution]:
     """Reads `'lr: loguniform(1e-4, 1e-1), act: [relu, tanh]'`, or a mapping with such text or lists."""
     return read_entries(given, flag, _distribution)
+
+
+def parse_case(given: str | Mapping[str, Any]) -> tuple[dict[str, Distribution], bool]:
+    """A `--case` as a search takes it, and whether it has a distribution, which a grid cannot."""
+    calls = []
+
+    def build(value: Any) -> Distribution:
+        raw = value.value if isinstance(value, Typed) else value
+        if isinstance(raw, Call):
+            calls.append(function_name(raw, is_random=True))
+            return _called(raw)
+        return Choice(tuple(axis)) if (axis := as_axis(value)).size <= MAX_POINTS else Steps(axis)
+
+    return read_entries(given, "--case", build), not set(calls) <= set(AXES)
 
 
 def _distribution(value: Any) -> Distribution:
@@ -92,6 +135,8 @@ def _distribution(value: Any) -> Distribution:
 
 def _called(call: Call) -> Distribution:
     name = function_name(call, is_random=True)
+    if name in AXES:
+        return Steps(as_axis(call))
     if name == "choice":
         options: Any = call.arguments
         if len(options) == 1 and isinstance(options[0].value, list):  # choice([x, y]), as in NumPy.
@@ -100,15 +145,21 @@ def _called(call: Call) -> Distribution:
             raise BadEntry("there is nothing to choose from. Write choice(x, y, ...).")
         return Choice(tuple(list_items(options)))
     usage = f"{name}(low, high)"
+    if len(call.arguments) == 3:
+        raise BadEntry(
+            f"{usage} takes no step. Write range(start, stop, step) or linspace(first, last, count)."
+        )
     low, high = numbers(call, usage, 2)
     if low >= high:
         raise BadEntry(
-            f"in {usage}, low must be less than high{', which is excluded' * (name == 'randint')}."
+            f"in {usage}, low must be less than high{', which is excluded' * name.endswith('randint')}."
         )
     if name == "randint":
         return RandInt(whole(low, usage), whole(high, usage))
     if name == "uniform":
         return Uniform(float(low), float(high))
     if low <= 0:
-        raise BadEntry("loguniform takes the ends, not their exponents, and they must be above 0.")
+        raise BadEntry(f"{name} takes the ends, not their exponents, and they must be above 0.")
+    if name == "lograndint":
+        return LogRandInt(whole(low, usage), whole(high, usage))
     return LogUniform(float(low), float(high))

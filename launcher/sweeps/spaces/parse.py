@@ -12,8 +12,8 @@ from launcher.errors import UsageError, did_you_mean
 
 T = TypeVar("T")
 
-_AXES = ("range", "linspace", "geomspace")
-_DISTRIBUTIONS = ("uniform", "loguniform", "randint", "choice")
+AXES = ("range", "linspace", "geomspace")
+_DISTRIBUTIONS = ("uniform", "loguniform", "randint", "lograndint", "choice")
 _CALL = re.compile(r"\s*([A-Za-z_][\w.]*)\s*\(.*", re.DOTALL)
 _POWER = re.compile(r"([0-9]{1,3}) *\*\* *(-?[0-9]{1,2})")
 
@@ -49,14 +49,13 @@ def read_entries(given: str | Mapping[str, Any], flag: str, build: Callable[[Any
 
 
 def function_name(call: Call, *, is_random: bool) -> str:
-    """The name of the function called. Raises unless it is a distribution (if `is_random`) or else an axis."""
+    """The name of the function called. Raises unless it is an axis or, if `is_random`, a distribution."""
     name = re.sub(r"^(np|jnp|numpy)\.", "", call.name)
-    known = _DISTRIBUTIONS if is_random else _AXES
+    known = _DISTRIBUTIONS + AXES if is_random else AXES
     if name in known:
         return name
-    if name in _AXES + _DISTRIBUTIONS:
-        home = "--grid or --zip" if is_random else "--random"
-        raise BadEntry(f"{name}() belongs in {home}. Here, use a list or {', '.join(known)}.")
+    if name in _DISTRIBUTIONS:
+        raise BadEntry(f"{name}() belongs in --random or --search. Here, use a list or {', '.join(known)}.")
     advice = did_you_mean(name, known)
     if name == "logspace":
         advice = " Write geomspace(1e-4, 1e-1, 4), with the ends rather than their exponents."
@@ -67,7 +66,7 @@ def list_items(items: Any) -> list[Any]:
     """`items` as a list. Refuses an unquoted call such as `[range(2)]`, which would be taken for text."""
     for item in items:
         is_unquoted = isinstance(item, Typed) and item.value == item.text
-        if is_unquoted and (call := _CALL.match(item.text)) and call[1] in _AXES + _DISTRIBUTIONS:
+        if is_unquoted and (call := _CALL.match(item.text)) and call[1] in AXES + _DISTRIBUTIONS:
             raise BadEntry(
                 f"{item.text} is not expanded inside a list. Drop the brackets; quote it if it is text."
             )

@@ -1,0 +1,77 @@
+"""The flags that say which trials a sweep has and what it aims at, checked against each other."""
+
+import hashlib
+import os
+import time
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from launcher.config.values import untyped
+from launcher.errors import UsageError
+from launcher.runs.spec import Job, Pruning, Setup
+from launcher.sweeps.options import SweepOptions
+from launcher.sweeps.planner import Points
+from launcher.sweeps.spaces.space import collect_points
+from launcher.sweeps.tuning.scores import Aim
+from launcher.sweeps.tuning.search import Search, parse_search
+
+
+@dataclass(frozen=True)
+class SweepRequest:
+    """With a `search`, each of its settings is tried at all of `points`."""
+
+    points: Points
+    options: SweepOptions
+    search: Search | None
+    aim: Aim | None
+    deadline: float | None
+
+
+def _aim(minimize: Any, maximize: Any) -> Aim | None:
+    if minimize is None and maximize is None:
+        return None
+    metric = minimize if maximize is None else maximize
+    if (minimize is not None and maximize is not None) or not isinstance(metric, str) or not metric:
+        raise UsageError("A sweep needs one aim. Give either --minimize METRIC or --maximize METRIC.")
+    return Aim(metric, maximize is not None)
+
+
+def read_request(space: Iterable[Mapping[str, Any]] | None, given: Mapping[str, Any]) -> SweepRequest:
+    """`given` has the flags of `sweep` by name."""
+    options = SweepOptions(**{field.name: given[field.name] for field in fields(SweepOptions)})
+    deadline = None if options.budget is None else time.time() + options.budget_seconds
+    aim = _aim(given["minimize"], given["maximize"])
+    if options.prune and aim is None:
+        raise UsageError(
+            "--prune needs a logged metric to go by. Add --minimize METRIC or --maximize METRIC."
+        )
+    flags = {name: given[name] for name in ("samples", "random", "case")}
+    search = parse_search(given["search"], aim, sampler=given["sampler"], has_budget=bool(deadline), **flags)
+    if aim and not search and not options.prune:
+        raise UsageError(
+            f"{str(aim).split()[0]} is the aim of a search or of --prune. Add --prune or "
+            "--search 'lr: loguniform(1e-5, 1e-1)', or drop it."
+        )
+    if search:
+        flags.update(samples=None, case=() if any(search.cases) else given["case"])
+    points = collect_points(space, **flags, **{name: given[name] for name in ("grid", "zip", "points")})
+    return SweepRequest(points, options, search, aim, deadline)
+
+
+def with_limits(setup: Setup, request: SweepRequest) -> Setup:
+    """Adds the deadline and the pruning to a setup whose job has been imported."""
+    options, aim = request.options, request.aim
+    if not options.prune or aim is None:
+        return replace(setup, deadline=request.deadline) if request.deadline else setup
+    assert isinstance(setup.job, Job)
+    pruning = Pruning(aim.metric, aim.maximize, options.pruner or "halving", options.prune_after)
+    # Trials compete only with those of the same code and the same shared bindings.
+    code = sorted((setup.sources or {}).get(os.path.realpath(file), b"") for file in setup.modules.values())
+    layers = [
+        untyped(dict(layer)) for layer in (*(entries for _, entries in setup.hparams_files), *setup.hparams)
+    ]
+    gin = sorted(text for _, text in setup.gin_texts.values()), setup.gin_bindings, setup.ambient
+    shared = repr([setup.job.name, setup.job.session, code, layers, gin, pruning])
+    contest = hashlib.sha256(shared.encode(errors="backslashreplace")).hexdigest()[:16]
+    return replace(setup, deadline=request.deadline, pruning=replace(pruning, contest=contest))

@@ -1,0 +1,1 @@
+"""Sweeps with an aim: the search, and the scores of its settings."""

@@ -1,0 +1,27 @@
+"""The sampler of `--prune` for points that are known ahead."""
+
+from launcher.sweeps.planner import Planner, SweepPlan, without_seeds
+from launcher.sweeps.sampler import FixedSampler
+from launcher.sweeps.tuning.scores import Aim, Scores
+
+
+class PrunedSampler(FixedSampler):
+    def __init__(self, planner: Planner, plan: SweepPlan, aim: Aim) -> None:
+        # A trial is compared with those before it, so along an axis that keeps improving none would be pruned.
+        first = next(iter(plan.settings.values()), "")
+        trials = sorted(plan.trials, key=lambda trial: (trial.setting != first, trial.setting))
+        super().__init__(planner, trials, list(plan.points))
+        self._scores = Scores(aim, planner.output_dir)
+        by_setting: dict[str, list[str]] = {}
+        for id, setting in plan.settings.items():
+            by_setting.setdefault(setting, []).append(id)
+        for setting, ids in by_setting.items():
+            self._scores.add(setting, without_seeds(plan.points[ids[0]]), ids)
+
+    def tell(self, id: str) -> None:
+        self._scores.check_logged(id)
+
+    def conclusion(self) -> str:
+        for setting in self._scores.ids:
+            self._scores.score(setting)
+        return self._scores.conclusion()
