@@ -253,6 +253,28 @@ launcher.sweep(f, search="x: uniform(0, 2)", minimize="loss", samples=12, backen
     assert len(runs) == 12 and runs.best("loss").id in done.stderr
 
 
+def test_gin_files_are_chosen_and_trials_are_pruned_on_the_cluster(project, cluster):
+    job = """
+        import launcher
+        def f(x, y):
+            for step in range(9):
+                launcher.current_run().log(step=step, loss=x + y)
+    """
+    project.write("job.py", job)
+    for y in (0, 10):
+        project.write(f"{y}.gin", f"f.y = {y}")
+    options = {
+        "prune": True,
+        "prune_after": 2,
+        "minimize": "loss",
+        "backend": "dask",
+        "scheduler": cluster.address,
+    }
+    runs = launcher.sweep("job.py:f", grid="gin_file: [0.gin, 10.gin], x: range(4)", **options)
+    assert [run.metrics["loss"] for run in runs] == [0, 1, 2, 3, 10, 11, 12, 13]
+    assert runs[0].status == "done" and len(runs.where(status="pruned")) >= 4
+
+
 def test_isolated_trials_get_members_of_enums_that_the_workers_cannot_import(project, cluster, monkeypatch):
     job = """
         import enum, os

@@ -62,6 +62,23 @@ def test_an_error_in_one_process_ends_all_and_one_process_can_resume(project, sh
     sharded.assert_trained(4, processes=1)
 
 
+def test_a_group_is_pruned_as_one(project):
+    job = """
+        import launcher
+        from jax.experimental.multihost_utils import sync_global_devices
+
+        def train(loss: float):
+            for step in range(5):
+                sync_global_devices(str(step))
+                launcher.current_run().log(step=step, loss=loss)
+    """
+    project.write("job.py", job)
+    errors = project.launcher(
+        "sweep", "job.py:train", "--grid=loss: nan", "--prune", "--minimize=loss", "--processes=2"
+    ).stderr
+    assert "1 pruned, 0 failed" in errors and launcher.load_runs("runs")[0].status == "pruned"
+
+
 def test_a_signal_to_one_process_stops_all_at_one_step(project, sharded):
     project.write("fault", "SIGTERM")
     start_both("--distributed", joins="in the job")

@@ -107,6 +107,23 @@ def test_a_failing_trial_is_reported_and_alone_is_submitted_again(project):
     assert statuses() == ["done"] * 3
 
 
+def test_a_detached_sweep_prunes_and_keeps_to_its_budget(project):
+    job = """
+        import launcher
+        def f(x):
+            for step in range(9):
+                launcher.current_run().log(step=step, loss=x)
+    """
+    project.write("job.py", job)
+    flags = "--prune", "--minimize=loss", "--prune_after=2", "--workers=1"
+    finish(launch("--grid", "x: range(3)", *flags, "--detach"), 0)
+    wait_until(lambda: not queue())
+    assert statuses() == ["done", "pruned", "pruned"]
+    late = "--slurm", "begin: now+12", "--budget=10s"
+    errors = finish(launch("--grid", "x: range(4)", *flags, *late), 0)
+    assert "2 pruned, 1 to run" in errors and "1 trial was not started" in errors and len(statuses()) == 3
+
+
 def test_a_task_cancelled_with_scancel_stays_cancelled(project):
     project.write("hold_0", "")
     sweep = launch("--grid", "x: range(4)", "--trials_per_task=2")
