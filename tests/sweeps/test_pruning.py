@@ -68,8 +68,8 @@ def test_the_rules_decide_as_optunas_do(tmp_path, rule, pruner, steps, maximize)
     generator, endings = random.Random(0), []
     study = optuna.create_study(direction="maximize" if maximize else "minimize", pruner=pruner)
     for number in range(30):
-        level, slope = generator.random(), generator.gauss(0, 0.3)
-        rows = [(step, level + slope * step**0.5 + generator.gauss(0, 0.2)) for step in steps]
+        level, slope = generator.random(), generator.random() * (1 if maximize else -1)
+        rows = [(step, level + slope * (step - 2) + generator.gauss(0, 0.2)) for step in steps]
         trial, expected = study.ask(), None
         for step, value in rows:
             trial.report(value, step)
