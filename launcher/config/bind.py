@@ -9,6 +9,7 @@ from launcher.config.configuration import Configuration
 from launcher.config.hparams import Binding, Resolver
 from launcher.config.macros import convert_macro, uses_of_macros
 from launcher.config.names import Names
+from launcher.config.objects.shapes import forget_shapes
 from launcher.config.text.parse import as_typed
 from launcher.config.values import map_leaves, untyped
 from launcher.seeds import seed_generators
@@ -21,6 +22,7 @@ def bind_hparams(hparams: Mapping[str, Any] | str) -> None:
     one configurable with that parameter. Values are converted by their parameters' annotations. `seed` also
     seeds the global generators. It works after `gin.finalize()` too, and leaves the configuration locked.
     """
+    forget_shapes()
     messages: list[str] = []
     names = Names()
     names.dynamic = ambient_contexts()
@@ -28,8 +30,9 @@ def bind_hparams(hparams: Mapping[str, Any] | str) -> None:
     present = {each.key: Binding(each.value, each.origin) for each in ambient_statements()}
     typed = as_typed(hparams)
     bindings = resolver.resolve(typed, Configuration(resolver, present).macros, "--hparams", present)
-    uses = uses_of_macros({**present, **bindings})
-    values = {key: binding.value for key, binding in bindings.items()}
+    merged = resolver.with_outer_fields({**present, **bindings})
+    uses = uses_of_macros(merged)
+    values = {key: merged[key].value for key in bindings}
     for key, binding in bindings.items():
         if binding.given is not None and key in uses:
             values[key] = map_leaves(

@@ -7,7 +7,16 @@ from typing import Any
 
 from launcher.config import registry
 from launcher.config.gin_files import Statement
-from launcher.config.hparams import REQUIRED, SEED, Binding, Resolver, converted, macros_in, sets_fields
+from launcher.config.hparams import (
+    REQUIRED,
+    SEED,
+    Binding,
+    Resolver,
+    applying,
+    converted,
+    macros_in,
+    sets_fields,
+)
 from launcher.config.macros import convert_macro, uses_of_macros
 from launcher.config.names import Names, links
 from launcher.config.objects.shapes import shape_of
@@ -98,7 +107,7 @@ class Configuration:
 
     def settled(self) -> "Configuration":
         """The final configuration: macros are converted to their parameters' types, and the seed is normalised."""
-        bindings = dict(self.bindings)
+        bindings = self.resolver.with_outer_fields(self.bindings)
         for macro, uses in uses_of_macros(bindings).items():
             binding = bindings[macro]
             convert = partial(convert_macro, uses=uses, names=self.names, warn=self.resolver.warn)
@@ -160,12 +169,7 @@ class Configuration:
         return key == ("", self.job, "seed") and isinstance(value, Macro) and value.name == "seed"
 
     def applying(self, scope: str, selector: str, parameter: str) -> Key | None:
-        """The key of the binding that applies to a call in `scope`. As in Gin, the longest matching scope wins."""
-        while (key := Key(scope, selector, parameter)) not in self.bindings:
-            if not scope:
-                return None
-            scope = scope.rpartition("/")[0]
-        return key
+        return applying(self.bindings, Key(scope, selector, parameter))
 
     def check_complete(self) -> None:
         """Raises one error that lists all missing required values, before the job can fail on the first."""

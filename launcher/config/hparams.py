@@ -5,7 +5,7 @@ import enum
 import os
 import re
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from launcher.config import registry
@@ -35,8 +35,19 @@ class Binding:
     """For a macro set by an hparam, its unconverted value. It is converted once the macro's uses are known."""
     whole: Any = DEFAULT
     """If fields have been set in the value: what it was before."""
-    by_field: bool = False
-    """Whether it was given field by field, and so is best shown that way."""
+    fields: tuple[tuple[Path, Any], ...] = ()
+    """What was given for those fields, in order."""
+    outer: Key | None = None
+    """The binding in an outer scope from which it has its other fields."""
+
+
+def applying(bindings: Collection[Key], key: Key) -> Key | None:
+    """The key of the binding that applies to a call in the scope of `key`. As in Gin, the longest scope wins."""
+    while key not in bindings:
+        if not key.scope:
+            return None
+        key = key._replace(scope=key.scope.rpartition("/")[0])
+    return key
 
 
 def macros_in(value: Any) -> set[str]:
@@ -124,10 +135,25 @@ class Resolver:
             raise UsageError(f"a macro has no fields. Bind all of {self.names.spell(key)}.")
         shape, current = shape_of(key), before.value if before else DEFAULT
         current = DEFAULT if isinstance(current, Macro) and current == REQUIRED else current
-        whole = before.whole if before and before.by_field else current
+        whole = before.whole if before and before.fields else current
         for inner, item in assignments(shape, value, path):
             current = with_field(shape, current, whole, inner, item, self.names.spell(key), self.warn)
-        return Binding(map_leaves(self.names.link, current), origin, None, whole, by_field=True)
+        fields = (*(before.fields if before else ()), (path, value))
+        return Binding(map_leaves(self.names.link, current), origin, None, whole, fields)
+
+    def with_outer_fields(self, bindings: Mapping[Key, Binding]) -> dict[Key, Binding]:
+        """Puts the fields that are set in a scope on top of the outer scope's, as Gin does with parameters."""
+        result = dict(bindings)
+        for key in sorted((key for key in bindings if key.scope), key=lambda key: len(key.scope)):
+            own = bindings[key]
+            outer = applying(result, key._replace(scope=key.scope.rpartition("/")[0]))
+            if own.fields and outer and (own.whole is DEFAULT or shape_of(key).kind):
+                merged = result[outer]
+                for path, value in own.fields:
+                    with _locating(value, own.origin):
+                        merged = self.with_fields(key, path, value, own.origin, merged)
+                result[key] = replace(merged, outer=outer)
+        return result
 
     def _flattened(
         self, hparams: Mapping[str, Any], macros: Collection[str], origin: str

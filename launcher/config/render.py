@@ -43,7 +43,7 @@ def hparams_of(configuration: Configuration) -> dict[str, Any]:
 def by_field(configuration: Configuration) -> list[str]:
     """The keys of the record's hparams whose values are shown field by field."""
     return sorted(
-        configuration.names.spell(key) for key, each in configuration.bindings.items() if each.by_field
+        configuration.names.spell(key) for key, each in configuration.bindings.items() if each.fields
     )
 
 

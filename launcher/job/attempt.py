@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-from launcher.config.active import Usage, operative_text, unseeded, unused_bindings
+from launcher.config.active import Usage
 from launcher.config.render import by_field, config_text, hparams_of
+from launcher.config.usage_report import operative_text, unseeded, unused_bindings
 from launcher.job.code.provenance import process_facts
 from launcher.job.loaded_job import Plan, Session
 from launcher.runs import folder

@@ -17,6 +17,7 @@ from launcher.config.gin_files import GinReader
 from launcher.config.hparams import Resolver, Warn
 from launcher.config.literals import Unstorable
 from launcher.config.names import Names
+from launcher.config.objects.shapes import forget_shapes
 from launcher.config.render import canonical_lines
 from launcher.errors import UsageError
 from launcher.jax_compat.internals import is_tracing
@@ -193,6 +194,7 @@ def load_session(
     name = re.sub(r"\W", "", job.attribute.partition("#")[0].rpartition(".")[2])
     selector, configured = registry.register(function, name, job.module)
     _check_signature(job, selector)
+    forget_shapes()
     if not _chooses_files(selector):
         setup = replace(setup, gin_choice=())
     with registry.redefinable():

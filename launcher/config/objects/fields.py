@@ -19,7 +19,8 @@ def assignments(shape: Shape, value: Any, path: Path = ()) -> Iterator[tuple[Pat
         yield path, value
         return
     for name, item in raw.items():
-        yield from assignments(shape, item, (*path, *str(untyped(name)).split(".")))
+        parts = name.split(".") if isinstance(name := untyped(name), str) else [name]
+        yield from assignments(shape, item, (*path, *parts))
 
 
 def converted_to(shape: Shape, value: Any, name: str, warn: Warn) -> Any:
@@ -47,7 +48,7 @@ def converted_to(shape: Shape, value: Any, name: str, warn: Warn) -> Any:
 
 def _unknown_field(shape: Shape, known: list[str], path: Path, name: str) -> UsageError:
     nested = [".".join(each) for each, _, _ in shape.leaves(DEFAULT) if each[1:] and each[-1] == path[-1]]
-    close = difflib.get_close_matches(path[0], known, n=2, cutoff=0.5)
+    close = difflib.get_close_matches(str(path[0]), known, n=2, cutoff=0.5)
     offers = " or ".join(f"'{name}.{each}'" for each in nested[:2] or close)
     hint = f"Did you mean {offers}?" if offers else f"It has: {', '.join(known[:30])}."
     if shape.kind is None:
@@ -57,7 +58,7 @@ def _unknown_field(shape: Shape, known: list[str], path: Path, name: str) -> Usa
 
 def _check_scalar(shape: Shape, value: Any, name: str) -> None:
     """A field that takes a config object and nothing else is not given a word or a number."""
-    others = set(alternatives(shape.annotation)) - {shape.kind, type(None), EMPTY} if shape.kind else ()
+    others = [each for each in alternatives(shape.annotation) if each not in (shape.kind, type(None), EMPTY)]
     if shape.kind and not others and type(raw := raw_value(value)) in (str, int, float, bool):
         example = next(iter(shape.fields), "field")
         raise UsageError(
@@ -101,4 +102,4 @@ def with_field(shape: Shape, current: Any, whole: Any, path: Path, value: Any, n
         shape.arguments  # noqa: B018 (raises if the default cannot be made again)
     except UsageError as error:
         raise UsageError(f"{name}: {error}") from None
-    return dict(sorted({**current, field: item}.items()))
+    return dict(sorted({**current, field: item}.items(), key=lambda pair: str(pair[0])))

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import inspect
 import sys
 from collections.abc import Mapping
@@ -21,28 +22,50 @@ def is_config_class(kind: Any) -> bool:
     return is_named_tuple or dataclasses.is_dataclass(kind) or is_config_dict(kind)
 
 
-def copied(value: Any) -> Any:
-    """A copy of all the config objects and containers in `value` that can be changed. Nothing is constructed."""
-    kind = type(value)
+def copied(value: Any, memo: dict[int, Any] | None = None) -> Any:
+    """A copy of the config objects and containers in `value` that can be changed. All else is shared.
+
+    Nothing is constructed. As in `copy.deepcopy`, `memo` keeps two references to one object together.
+    """
+    kind, memo = type(value), {} if memo is None else memo
+    if id(value) in memo:
+        return memo[id(value)]
     if is_config_dict(kind):
-        return copy.deepcopy(value)  # Only this keeps its references between fields.
+        _copy_leaves(value, memo)
+        return copy.deepcopy(value, memo)  # Only this keeps its references between fields.
     if kind is dict:
-        return {key: copied(item) for key, item in value.items()}
-    if kind in (list, set):
-        return kind(map(copied, value))
-    if kind is tuple or (isinstance(value, tuple) and is_config_class(kind)):
-        items = list(map(copied, value))
-        return value if all(a is b for a, b in zip(items, value, strict=True)) else tuple.__new__(kind, items)
-    if not is_config_class(kind):
-        return value
-    old = {each.name: getattr(value, each.name, None) for each in dataclasses.fields(value)}
-    new = {name: twin for name, item in old.items() if (twin := copied(item)) is not item}
-    if not new and (kind.__dataclass_params__.frozen or kind.__setattr__ is not object.__setattr__):
-        return value
-    result = copy.copy(value)
-    for name, twin in new.items():
-        object.__setattr__(result, name, twin)
+        result = memo[id(value)] = {}
+        result.update((key, copied(item, memo)) for key, item in value.items())
+    elif kind is list:
+        result = memo[id(value)] = []
+        result.extend(copied(item, memo) for item in value)
+    elif kind is set:
+        result = memo[id(value)] = set(value)
+    elif kind is tuple or (isinstance(value, tuple) and is_config_class(kind)):
+        items = [copied(item, memo) for item in value]
+        is_same = all(a is b for a, b in zip(items, value, strict=True))
+        result = value if is_same else tuple.__new__(kind, items)
+    elif is_config_class(kind):
+        is_frozen = kind.__dataclass_params__.frozen or kind.__setattr__ is not object.__setattr__
+        result = memo[id(value)] = value if is_frozen else copy.copy(value)
+        old = {each.name: getattr(value, each.name, None) for each in dataclasses.fields(value)}
+        new = {name: twin for name, item in old.items() if (twin := copied(item, memo)) is not item}
+        if new and is_frozen:
+            result = memo[id(value)] = copy.copy(value)
+        for name, twin in new.items():
+            object.__setattr__(result, name, twin)
+    else:
+        result = value
     return result
+
+
+def _copy_leaves(config: Any, memo: dict[int, Any]) -> None:
+    """Enters in `memo` what stands for each value of a ConfigDict, since `deepcopy` fails on a lock or a module."""
+    for item in config.values(preserve_field_references=True):
+        if is_config_dict(type(item)):
+            _copy_leaves(item, memo)
+        elif not isinstance(item, sys.modules["ml_collections"].FieldReference):
+            memo[id(item)] = copied(item, memo)
 
 
 def _parts(value: Any) -> Any:
@@ -64,13 +87,30 @@ def _is_same(one: Any, other: Any) -> bool:
     return bool(one == other)
 
 
-def _only_stores(kind: type, parameters: Mapping[str, inspect.Parameter]) -> bool:
+def _keeps_arguments(kind: type, parameters: Mapping[str, inspect.Parameter]) -> bool:
+    """Whether the constructor's parameters are the fields, with no `InitVar` among them."""
+    if not dataclasses.is_dataclass(kind):
+        return True
+    return {each.name for each in dataclasses.fields(kind) if each.init} >= set(parameters)
+
+
+def _only_stores(kind: type) -> bool:
     """Whether the constructor is the generated one, which keeps its arguments as they are."""
     if not dataclasses.is_dataclass(kind):
         return True
-    names = {each.name for each in dataclasses.fields(kind) if each.init}
     is_generated = inspect.unwrap(kind.__init__).__code__.co_filename.startswith("<")
-    return is_generated and names == set(parameters) and not hasattr(kind, "__post_init__")
+    return is_generated and not hasattr(kind, "__post_init__")
+
+
+def _attributes(instance: Any) -> dict[str, Any]:
+    """The instance's own public ones, without those that a `cached_property` has stored."""
+    kind = type(instance)
+    names = getattr(instance, "__dict__", None) or getattr(kind, "__slots__", ())
+    return {
+        name: getattr(instance, name, None)
+        for name in names
+        if not name.startswith("_") and not isinstance(getattr(kind, name, None), functools.cached_property)
+    }
 
 
 def arguments_of(instance: Any, parameters: Mapping[str, inspect.Parameter]) -> dict[str, Any] | None:
@@ -78,10 +118,28 @@ def arguments_of(instance: Any, parameters: Mapping[str, inspect.Parameter]) -> 
 
     A field that `__post_init__` computes is left out, so that it is computed again from the new values.
     """
-    kind = type(instance)
+    kind, attributes = type(instance), _attributes(instance)
+    is_kept = _keeps_arguments(kind, parameters)
     arguments = {name: getattr(instance, name) for name in parameters if hasattr(instance, name)}
-    if _only_stores(kind, parameters):
+    if not (is_kept and _only_stores(kind)):
+        if (fewest := _fewest_arguments(instance, arguments, parameters)) is None:
+            return None
+        arguments = fewest
+    if not (others := attributes.keys() - parameters.keys()):
         return arguments
+    # They may have been assigned later. And they are all that shows of an argument that is not kept.
+    try:
+        made = _attributes(kind(**copied(arguments)))
+        is_made = all(name in made and (is_kept or _is_same(made[name], attributes[name])) for name in others)
+    except Exception:
+        return None
+    return arguments if is_made else None
+
+
+def _fewest_arguments(
+    instance: Any, arguments: dict[str, Any], parameters: Mapping[str, inspect.Parameter]
+) -> dict[str, Any] | None:
+    kind = type(instance)
 
     def gives_instance(candidate: dict[str, Any]) -> bool:
         try:

@@ -1,10 +1,10 @@
 """What a parameter's annotation and default say of its fields, and the object that bound fields make."""
 
-import copy
+import contextlib
 import dataclasses
 import functools
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, get_args, get_origin
 
 from launcher.config import registry
@@ -26,11 +26,29 @@ def _is_mapping(annotation: Any) -> bool:
     return isinstance(kind := _origin(annotation), type) and issubclass(kind, Mapping)
 
 
+def _item_types(annotation: Any) -> tuple[Any, ...]:
+    """The annotations of a container's items. The arguments of a `Callable` or a `type` are none."""
+    kind = _origin(annotation)
+    return get_args(annotation) if isinstance(kind, type) and issubclass(kind, Iterable) else ()
+
+
+def _names_config_class(annotation: Any, outer: tuple[Any, ...] = ()) -> bool:
+    """Whether it, or its items at any depth, are annotated with one. An alias may contain itself."""
+    return any(
+        is_config_class(_origin(member))
+        or any(_names_config_class(item, (*outer, member)) for item in _item_types(member))
+        for member in alternatives(annotation)
+        if member not in outer
+    )
+
+
 class Shape:
     """A parameter, or a part of one. `kind` is its class, if it takes a config object."""
 
-    def __init__(self, annotation: Any = EMPTY, default: Any = EMPTY) -> None:
-        self.annotation, self.default = annotation, default
+    def __init__(
+        self, annotation: Any = EMPTY, default: Any = EMPTY, outer: tuple["Shape", ...] = ()
+    ) -> None:
+        self.annotation, self.default, self._outer = annotation, default, outer
         self._members = () if annotation is EMPTY else alternatives(annotation)
         self.kind: Any = None
         classes = [kind for kind in map(_origin, self._members) if is_config_class(kind)]
@@ -40,6 +58,13 @@ class Shape:
             self.kind = type(default)
         elif len(classes) == 1 and (default is None or default is EMPTY):
             self.kind = classes[0]
+
+    def _part(self, annotation: Any, default: Any = EMPTY) -> "Shape":
+        return Shape(annotation, default, (*self._outer, self))
+
+    @property
+    def _is_inside_itself(self) -> bool:
+        return any(each.kind is self.kind and each.default is self.default for each in self._outer)
 
     @property
     def has_object(self) -> bool:
@@ -63,7 +88,8 @@ class Shape:
     def _declared_default(self, name: str) -> Any:
         for each in dataclasses.fields(self.kind) if dataclasses.is_dataclass(self.kind) else ():
             if each.name == name and each.default_factory is not dataclasses.MISSING:
-                return each.default_factory()
+                with contextlib.suppress(Exception):  # It may need the run, or the field may be bound.
+                    return each.default_factory()
         parameter = self._parameters[name]
         return EMPTY if registry.is_required(parameter) else parameter.default
 
@@ -71,14 +97,17 @@ class Shape:
     def fields(self) -> dict[str, "Shape"]:
         """The fields of the object, or the entries of the default dict."""
         if is_config_dict(self.kind):
-            items = self.default.items() if self.has_object else ()
-            return {name: Shape(_checked_type(self.default, name), item) for name, item in items}
+            names = self.default.keys() if self.has_object else ()
+            return {
+                name: self._part(_checked_type(self.default, name), _entry(self.default, name))
+                for name in names
+            }
         if self.kind is None:
             items = self.default.items() if isinstance(self.default, Mapping) else ()
-            return {name: Shape(self._item_type(), item) for name, item in items}
+            return {name: self._part(self._item_type(), item) for name, item in items}
         return {
-            name: Shape(
-                parameter.annotation,
+            name: self._part(
+                hint.type if isinstance(hint := parameter.annotation, dataclasses.InitVar) else hint,
                 getattr(self.default, name)
                 if self.has_object and hasattr(self.default, name)
                 else self._declared_default(name),
@@ -89,7 +118,7 @@ class Shape:
     def _item_type(self, index: int | None = None) -> Any:
         """The annotation of a dict's values, or with an index of a sequence's item."""
         for member in self._members:
-            arguments = get_args(member)
+            arguments = _item_types(member)
             if index is None and _is_mapping(member) and len(arguments) == 2:
                 return arguments[1]
             if index is not None and arguments and not _is_mapping(member):
@@ -109,13 +138,11 @@ class Shape:
     @functools.cached_property
     def holds_objects(self) -> bool:
         """Whether it is a config object, or a dict or list of them."""
-        if self.kind is not None:
+        if self.kind is not None or any(
+            _names_config_class(item) for member in self._members for item in _item_types(member)
+        ):
             return True
-        types = {self._item_type(), *(self._item_type(index) for index in range(2))} if self._members else ()
-        inner = [*self.fields.values(), *(Shape(each) for each in types if each is not EMPTY)]
-        return any(shape.kind is not None for shape in inner) or any(
-            shape.holds_objects for shape in self.fields.values()
-        )
+        return not self._is_inside_itself and any(shape.holds_objects for shape in self.fields.values())
 
     @functools.cached_property
     def arguments(self) -> dict[str, Any]:
@@ -125,7 +152,8 @@ class Shape:
         if (found := arguments_of(self.default, self._parameters)) is None:
             raise UsageError(
                 f"the default {self.kind.__name__} cannot be made again with another value, because its constructor "
-                "changes its arguments. Give the class those values as its own defaults, or bind '@name()'."
+                "changes its arguments or does not keep them, or it was given attributes later. "
+                "Give the class those values as its own defaults, or bind '@name()'."
             )
         return found
 
@@ -137,7 +165,8 @@ class Shape:
 
     def leaves(self, value: Any, path: Path = ()) -> Iterator[tuple[Path, "Shape", Any]]:
         """Each innermost field, with its part of the binding `value`, or `DEFAULT`."""
-        if type(value) is not dict and not (value is DEFAULT and self.fields and self.default is not None):
+        has_fields = value is DEFAULT and self.default is not None and not self._is_inside_itself
+        if type(value) is not dict and not (has_fields and self.fields):
             yield path, self, value
             return
         given = value if type(value) is dict else {}
@@ -148,7 +177,7 @@ class Shape:
         for name in dict.fromkeys(names):
             shape = self.field(name)
             if value is given and self.has_object and name in self._computed() and name not in given:
-                shape = Shape(shape.annotation, self._declared_default(name))
+                shape = self._part(shape.annotation, self._declared_default(name))
             yield from shape.leaves(given.get(name, DEFAULT), (*path, name))
 
     def _computed(self) -> set[str]:
@@ -185,18 +214,26 @@ class Shape:
         if not self.has_object:
             return self.kind(value)
         is_frozen = isinstance(self.default, ml_collections.FrozenConfigDict)
-        result = copy.deepcopy(self.default.as_configdict() if is_frozen else self.default)
+        result = copied(self.default.as_configdict() if is_frozen else self.default)
         self._assign(result, value)
         return self.kind(result) if is_frozen else result
 
     def _assign(self, target: Any, value: dict[str, Any]) -> None:
         """In place, so that the fields that refer to these follow them."""
         for name, item in value.items():
-            if type(item) is dict and is_config_dict(type(target.get(name))):
+            if type(item) is dict and is_config_dict(type(_entry(target, name))):
                 self.field(name)._assign(target[name], item)
             elif item is not DEFAULT:
                 with target.unlocked():
                     target[name] = self.field(name).build(item)
+
+
+def _entry(config: Any, name: str) -> Any:
+    """A ConfigDict's value, or None if it has none yet, as when it is computed from an empty placeholder."""
+    try:
+        return config[name]
+    except Exception:
+        return None
 
 
 def _checked_type(config: Any, name: str) -> Any:
@@ -207,7 +244,9 @@ def _checked_type(config: Any, name: str) -> Any:
 
 _NONE = Shape()
 _shapes: dict[int, tuple[inspect.Parameter, Shape]] = {}
-registry.CACHES.append(_shapes.clear)
+forget_shapes = _shapes.clear
+"""A shape remembers what its default object held, which a program may change between runs."""
+registry.CACHES.append(forget_shapes)
 
 
 def shape_of(key: Key) -> Shape:

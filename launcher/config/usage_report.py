@@ -1,0 +1,122 @@
+"""Reports what a job used: its operative configuration, and the bindings and the seed that never arrived."""
+
+import math
+from typing import Any
+
+from launcher.config import registry
+from launcher.config.active import Usage, outline
+from launcher.config.configuration import Configuration
+from launcher.config.hparams import SEED, macros_in
+from launcher.config.literals import Unstorable, gin_text
+from launcher.config.objects.shapes import EMPTY, shape_of
+from launcher.config.registry import Key
+from launcher.config.render import gin_file
+from launcher.config.values import DEFAULT, is_plain
+from launcher.errors import did_you_mean
+
+
+def _unbound_fields(configuration: Configuration, usage: Usage) -> dict[str, Any]:
+    """The fields that kept their defaults, in the job's parameters and in other bound ones."""
+    values: dict[Key, Any] = {
+        Key("", configuration.job, name): DEFAULT for name in usage.defaults[configuration.job]
+    }
+    used = usage.used()
+    values.update({key: each.value for key, each in configuration.bindings.items() if key in used})
+    return {
+        ".".join([configuration.names.spell(key), *path]): field.default
+        for key, value in values.items()
+        if (shape := shape_of(key)).kind or (shape.fields and not is_plain(shape.default))
+        for path, field, bound in shape.leaves(value)
+        if path and bound is DEFAULT and field.default is not EMPTY
+    }
+
+
+def _note(name: str, default: Any, configuration: Configuration) -> str:
+    try:
+        return f"{name} = {gin_text(outline(default), configuration.names.short)}"
+    except Unstorable:
+        text = getattr(default, "__name__", None) or repr(outline(default))
+        return f"{name} = {' '.join(str(text).split()):.200}"
+
+
+def _displaced_macros(configuration: Configuration) -> set[Key]:
+    """The macros whose use was overridden or skipped, and those that Gin files define them by."""
+    bindings = configuration.bindings
+    found = [key for key in map(Key.macro, configuration.displaced) if key in bindings]
+    for key in found:
+        inner = map(Key.macro, macros_in(bindings[key].value))
+        found += [
+            each for each in inner if each in bindings and bindings[each].given is None and each not in found
+        ]
+    return set(found)
+
+
+def _with_outer(configuration: Configuration, used: set[Key]) -> set[Key]:
+    """Adds the bindings in outer scopes that gave their fields to those in `used`."""
+    found = set(used)
+    for key in sorted(configuration.bindings, key=lambda key: -len(key.scope)):
+        if key in found and (outer := configuration.bindings[key].outer):
+            found.add(outer)
+    return found
+
+
+def unused_bindings(configuration: Configuration, usage: Usage) -> list[dict[str, str]]:
+    """The bindings that never reached their function, each with the reason."""
+    names, used = (
+        configuration.names,
+        _with_outer(configuration, usage.used()) | _displaced_macros(configuration),
+    )
+    unused = []
+    for key, binding in configuration.bindings.items():
+        if key in used or configuration.is_seed(key):
+            continue
+        scopes = [scope for scope, selector in usage.calls if selector == key.selector]
+        within = [scope for scope in scopes if not key.scope or f"{scope}/".startswith(f"{key.scope}/")]
+        if key.is_macro:
+            reason = "nothing used this macro"
+        elif not scopes:
+            reason = f"{names.short(key.selector)} was never called through Gin"
+        elif not within:
+            hint = did_you_mean(key.scope, filter(None, scopes)).removesuffix("?").replace("Did", "did")
+            reason = f"{names.short(key.selector)} was never called in the scope '{key.scope}'"
+            reason += f";{hint}?" if hint else ""
+        elif any(key.parameter in usage.calls[scope, key.selector] for scope in within):
+            reason = "another binding took its place in every call"
+        else:
+            reason = f"the caller passed {key.parameter} itself"
+        unused.append({"key": names.spell(key), "reason": reason, "origin": binding.origin})
+    return unused
+
+
+def unseeded(configuration: Configuration, usage: Usage) -> list[str]:
+    """The `seed` parameters of called configurables that the run's seed did not reach, if nothing else took it."""
+    if not configuration.seed or SEED in usage.used():
+        return []
+    calls = (call for call, arguments in usage.calls.items() if "seed" in arguments)
+    keys = [configuration.names.spell(Key(*call, "seed")) for call in calls if call[1] != configuration.job]
+    return keys + [name for name in _unbound_fields(configuration, usage) if name.endswith(".seed")]
+
+
+def operative_text(configuration: Configuration, usage: Usage) -> str:
+    """What the job really used, defaults included, as a Gin file."""
+    values = {
+        key: configuration.bindings[key].value for key in usage.queried if key in configuration.bindings
+    }
+    notes = [_note(*field, configuration) for field in _unbound_fields(configuration, usage).items()]
+    for (scope, selector), arguments in usage.calls.items():
+        if selector == registry.CONSTANT or not registry.matching(selector):
+            continue
+        for name, value in arguments.items():
+            values[Key(scope, selector, name)] = (
+                configuration.bindings[value].value if type(value) is Key else value
+            )
+        for name, parameter in registry.parameters(selector).items():
+            key, default = Key(scope, selector, name), parameter.default
+            if name in arguments or registry.is_required(parameter):
+                continue
+            # Gin keeps no note of a default that it cannot write, nor of whether the caller overrode it.
+            if (scope, selector) == ("", configuration.job):
+                values[key] = usage.defaults[selector][name]
+            elif type(default) is float and not math.isfinite(default):
+                notes.append(f"{configuration.names.spell(key)} = {default}, unless its caller passed it")
+    return gin_file(configuration, values, notes)
