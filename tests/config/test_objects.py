@@ -2,7 +2,9 @@
 
 import dataclasses
 import random
-from typing import NamedTuple
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import gin
 import ml_collections
@@ -238,6 +240,93 @@ def test_the_job_cannot_change_the_default(project, hparams):
     config.history[0].append(2)
     config.batch = 7
     assert default == Derived(history=[[1]])
+
+
+def test_only_the_items_of_containers_are_built(project):
+    assert received(None, "cfg: null", Callable[[int], Size] | None) is None
+    assert received(None, "cfg: {a: [{height: 1}]}", dict[str, list[Size]]) == {"a": [Size(1)]}
+    assert received(None, "cfg: [1, 2, {height: 1}]", tuple[int, int, Size]) == (1, 2, Size(1))
+
+
+@dataclasses.dataclass
+class Tree:
+    left: "Tree | None"
+    size: int = 0
+    data: Any = dataclasses.field(default_factory=lambda: 1 / 0)
+
+
+def test_a_default_may_hold_itself_or_what_cannot_be_copied(project):
+    tree, lock = Tree(None, data=[]), threading.Lock()
+    tree.left = tree
+    copy = received(tree, None)
+    assert copy is not tree and copy.left is copy and copy.data is not tree.data
+    config = ml_collections.ConfigDict({"lr": 1.0, "inner": {"lock": lock, "steps": {}}})
+    assert received(config, None).inner["lock"] is lock
+    assert received(config, "cfg.inner.steps: {10: 0.1}").inner.to_dict() == {
+        "lock": lock,
+        "steps": {10: 0.1},
+    }
+
+
+def test_a_class_may_name_itself_and_have_a_factory_that_fails(project):
+    assert received(None, "cfg: {left: null, data: 1}", Tree | None) == Tree(None, data=1)
+    with pytest.raises(UsageError, match="Did you mean 'job.cfg.size'"):
+        received(gin.REQUIRED, "size: 1", Tree)
+
+
+@dataclasses.dataclass
+class Initialised:
+    lr: float = 1.0
+    depth: dataclasses.InitVar[int] = 2
+
+    def __post_init__(self, depth):
+        self.layers = [8] * depth
+
+
+def test_what_the_constructor_would_lose_is_refused(project):
+    assert received(Initialised(), "cfg.depth: 1.0").layers == [8]
+    extended = Derived()
+    extended.later = 1
+    for default in (Initialised(depth=5), extended):
+        with pytest.raises(UsageError, match="cannot be made again"):
+            received(default, "cfg.lr: 2")
+
+
+def test_a_default_that_the_program_changes_between_runs_is_read_again(project):
+    default = Derived()
+
+    def job(cfg=default):
+        return {"lr": cfg.lr}
+
+    assert launcher.run(job, "cfg.batch: 3").metrics["lr"] == 1
+    default.lr = 5.0
+    assert launcher.run(job, "cfg.batch: 4").metrics["lr"] == 5
+
+
+def test_fields_in_a_scope_go_on_top_of_those_outside_it(project):
+    job = """
+        import dataclasses, gin
+
+        @dataclasses.dataclass
+        class Crop:
+            x: int = 0
+            y: int = 0
+            z: int = 0
+
+        @gin.configurable
+        def crop(box=Crop(), extra={"a": 0, "b": 0}):
+            return repr((box, extra))
+
+        def f():
+            with gin.config_scope("eval/last"):
+                return {"got": crop()}
+    """
+    project.write("job.py", job)
+    hparams = ["eval/last/box.z: 3, eval/box.y: 2, eval/extra.b: 2", "box.x: 1, box.y: 1, extra.a: 1"]
+    run = launcher.run("job.py:f", hparams, strict=True)
+    assert run.metrics["got"] == "(Crop(x=1, y=2, z=3), {'a': 1, 'b': 2})"
+    again = launcher.run("job.py:f", gin_files=run.dir / "config.gin", output_dir="again")
+    assert (again.id, again.metrics) == (run.id, run.metrics)
 
 
 def test_a_seed_that_does_not_reach_the_field_is_reported(project, capfd):

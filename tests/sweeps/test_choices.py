@@ -60,6 +60,14 @@ def test_each_choice_of_files_is_the_run_that_the_flags_give(project):
     assert "mlp.gin + sgd.gin" in Path("plot.svg").read_text()
 
 
+def test_a_macro_that_each_file_gives_to_its_own_parameter_is_one_column(project):
+    write_study(project)
+    project.write("adam.gin", "train.opt = @adam\nadam.b1 = %DECAY")
+    project.write("sgd.gin", "train.opt = @sgd\nsgd.momentum = %DECAY")
+    runs = launcher.sweep("job.py:train", grid="gin_file: [adam.gin, sgd.gin], DECAY: [1, 2]", workers=1)
+    assert repr(runs).split()[:5] == ["id", "status", "gin_file", "DECAY", "model"]
+
+
 def test_files_are_read_at_launch_also_for_a_job_that_needs_a_process_for_each_import(project):
     write_study(project)
     job = """

@@ -211,7 +211,7 @@ class Frame:
         return len(present) > 1 or len(pairs) > len(self.fact("job").distinct)
 
     def telling_apart(self, given: Sequence[Column] = ()) -> list[Column]:
-        """As `varied`, but with `gin_file` in place of what the files decide.
+        """As `varied`, but with `gin_file` in place of what the files decide, alone or with a macro.
 
         That holds where `given` has `gin_file`, or where a sweep varied it and `given` has none of those columns.
         """
@@ -224,11 +224,16 @@ class Frame:
             if column.kind == "hparams"
             and column.key != "seed"
             and self._bound.fields.get(column.key, column.key) not in self._swept
-            and self._decide([files], column)
+            and self._decide([files, *self._macros_of(column)], column)
         ]
         if files not in given and any(column in given for column in decided):
             return self.varied
         return [files, *(column for column in self.varied if column not in (files, *decided))]
+
+    def _macros_of(self, column: Column) -> list[Column]:
+        """The varied macros to which some run binds `column`."""
+        written = self._bound.written(column.key)
+        return [each for each in self.varied if each.key.startswith("%") and each.key in written]
 
     def _gin_files(self) -> list[Any]:
         """Each run's Gin files, without those that all runs of the study have."""

@@ -2,6 +2,7 @@
 
 import io
 import math
+import textwrap
 from typing import Any
 
 import matplotlib
@@ -65,7 +66,9 @@ def figure(chart: Chart) -> Figure:
         is_map = isinstance(panel.x, list) and len(panel.x) == 2
         axes = page.add_subplot(down, across, index + 1, sharey=None if is_map else first.get(panel.y))
         first.setdefault(panel.y, axes)
-        axes.set_title(literal(panel.title), fontsize="medium")
+        axes.set_title(
+            "\n".join(map(literal, textwrap.wrap(panel.title, 40, max_lines=4))), fontsize="medium"
+        )
         if is_map:
             _draw_map(axes, panel, means)
         else:

@@ -97,11 +97,8 @@ class Shape:
     def fields(self) -> dict[str, "Shape"]:
         """The fields of the object, or the entries of the default dict."""
         if is_config_dict(self.kind):
-            names = self.default.keys() if self.has_object else ()
-            return {
-                name: self._part(_checked_type(self.default, name), _entry(self.default, name))
-                for name in names
-            }
+            items = self.default.items() if self.has_object else ()
+            return {name: self._part(_checked_type(self.default, name), item) for name, item in items}
         if self.kind is None:
             items = self.default.items() if isinstance(self.default, Mapping) else ()
             return {name: self._part(self._item_type(), item) for name, item in items}
@@ -221,19 +218,11 @@ class Shape:
     def _assign(self, target: Any, value: dict[str, Any]) -> None:
         """In place, so that the fields that refer to these follow them."""
         for name, item in value.items():
-            if type(item) is dict and is_config_dict(type(_entry(target, name))):
+            if type(item) is dict and is_config_dict(type(target.get(name))):
                 self.field(name)._assign(target[name], item)
             elif item is not DEFAULT:
                 with target.unlocked():
                     target[name] = self.field(name).build(item)
-
-
-def _entry(config: Any, name: str) -> Any:
-    """A ConfigDict's value, or None if it has none yet, as when it is computed from an empty placeholder."""
-    try:
-        return config[name]
-    except Exception:
-        return None
 
 
 def _checked_type(config: Any, name: str) -> Any:
