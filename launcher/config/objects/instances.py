@@ -33,6 +33,7 @@ def copied(value: Any, memo: dict[int, Any] | None = None) -> Any:
     if is_config_dict(kind):
         _copy_leaves(value, memo)
         return copy.deepcopy(value, memo)  # Only this keeps its references between fields.
+    result: Any
     if kind is dict:
         result = memo[id(value)] = {}
         result.update((key, copied(item, memo)) for key, item in value.items())
