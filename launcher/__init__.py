@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from launcher.config.text.flag import YAMLDictParser as YAMLDictParser
     from launcher.driver.run import run as run
     from launcher.driver.sweep import sweep as sweep
+    from launcher.driver.upkeep.accept import accept as accept
+    from launcher.driver.upkeep.remove import remove as remove
+    from launcher.driver.upkeep.tag import tag as tag
     from launcher.job.cached import cached as cached
     from launcher.job.current import current_run as current_run
     from launcher.job.process.buffers import BufferIdSet as BufferIdSet
@@ -35,6 +38,7 @@ _HOMES = {
     "Checkpoints": "storage.checkpoints",
     "H5Logger": "storage.metrics.logger",
     "YAMLDictParser": "config.text.flag",
+    "accept": "driver.upkeep.accept",
     "bind_hparams": "config.bind",
     "cached": "job.cached",
     "current_run": "job.current",
@@ -45,11 +49,13 @@ _HOMES = {
     "load_pytree": "storage.pytrees.save_load",
     "load_runs": "analysis.study",
     "main": "cli.app",
+    "remove": "driver.upkeep.remove",
     "run": "driver.run",
     "sampled": "sweeps.spaces.space",
     "save_h5py": "storage.results.save_load",
     "save_pytree": "storage.pytrees.save_load",
     "sweep": "driver.sweep",
+    "tag": "driver.upkeep.tag",
     "zipped": "sweeps.spaces.space",
 }
 __all__ = list(_HOMES)

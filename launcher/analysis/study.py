@@ -1,21 +1,25 @@
 """`load_runs`, and the sequence of runs that it and `sweep` return."""
 
+import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, overload
 
+from launcher.analysis.load.children import with_children
 from launcher.analysis.load.columns import Frame
+from launcher.analysis.load.ranking import warn_of_mixed_code
 from launcher.analysis.load.scan import scan
 from launcher.analysis.load.trust import tally
 from launcher.analysis.load.values import counted, is_finite, listing
 from launcher.analysis.load.where import Condition, parse_conditions, select
 from launcher.analysis.tables.export import flat_columns
-from launcher.analysis.tables.listing import Listing, Query, list_runs
+from launcher.analysis.tables.listing import Listing, Query, list_runs, list_settings
 from launcher.analysis.tables.render import table_html, table_text
 from launcher.errors import UsageError
 from launcher.extras import require
 from launcher.runs.run import Run
+from launcher.runs.spec import Job
 from launcher.storage.files.paths import Location
 
 if TYPE_CHECKING:
@@ -25,10 +29,18 @@ if TYPE_CHECKING:
 _DISPLAYED_ROWS = 30
 
 
-def load_runs(output_dir: Location = "runs") -> "Runs":
-    """The runs in `output_dir`, sorted by the hparams that vary. A damaged one is skipped with a warning."""
+def load_runs(output_dir: Location = "runs", *, children: Location | Iterable[Location] = ()) -> "Runs":
+    """The runs in `output_dir`, sorted by the hparams that vary. A damaged one is skipped with a warning.
+
+    `children` are folders of runs that build on these. Their metrics are added to their parents'.
+    """
     problems: list[str] = []
-    frame = Frame(scan(output_dir, problems.append))
+    runs = scan(output_dir, problems.append)
+    if children:
+        runs = with_children(
+            runs, [children] if isinstance(children, str | os.PathLike) else children, problems.append
+        )
+    frame = Frame(runs)
     _warn(problems)
     return Runs(frame.runs[row] for row in frame.in_order())
 
@@ -40,13 +52,13 @@ class Runs(Sequence[Run]):
     they are `train.NAME` and `metrics.NAME`.
     """
 
-    def __init__(self, runs: Iterable[Run]) -> None:
-        self._runs = tuple(runs)
+    def __init__(self, runs: Iterable[Run], _job: Job | None = None) -> None:
+        self._runs, self._job = tuple(runs), _job
         self._asked_for: frozenset[str] = frozenset()
 
     @cached_property
     def _frame(self) -> Frame:
-        return Frame(self._runs)
+        return Frame(self._runs, job=self._job)
 
     def __len__(self) -> int:
         return len(self._runs)
@@ -82,11 +94,11 @@ class Runs(Sequence[Run]):
             return self
         return self._narrowed(select(self._frame, tests, "where"), [test.name for test in tests])
 
-    def best(self, metric: str, mode: str = "min") -> Run:
+    def best(self, metric: str, mode: str = "min", *, over: str | Sequence[str] = ()) -> Run:
         """The finished run with the lowest `metric`, or with `mode='max'` the highest.
 
-        Stale and non-finite runs are passed over, unless `where(stale=True)` or `where(non_finite=True)` has
-        asked for them.
+        With `over='seed'` it is the best run of the setting whose mean is best. A non-finite run is passed over,
+        unless `where(non_finite=True)` has asked for it. It warns if that, or an edit of the code, bears on the choice.
         """
         if mode not in ("min", "max"):
             raise UsageError(f"best: mode is {mode!r}. Write 'min' or 'max'.")
@@ -99,11 +111,35 @@ class Runs(Sequence[Run]):
             raise UsageError(
                 f"best: no finished run has a finite number for '{metric}' ({tally(qualities)})."
             )
-        marks = [mark for mark in ("stale", "non_finite") if mark not in self._asked_for]
-        trusted = [row for row in rows if not any(getattr(qualities[row], mark) for mark in marks)]
+        sign, problems = 1 if mode == "min" else -1, list[str]()
+        trusted = [row for row in rows if "non_finite" in self._asked_for or not qualities[row].non_finite]
         if not trusted:
-            raise UsageError(self._none_trusted(metric, rows))
-        return self._runs[(min if mode == "min" else max)(trusted, key=values.__getitem__)]
+            raise UsageError(self._none_finite(metric, rows))
+        if over:
+            trusted = self._best_setting(
+                metric, mode, [over] if isinstance(over, str) else over, trusted, problems
+            )
+        winner = min(trusted, key=lambda row: sign * values[row])
+        if not over and any(sign * values[row] < sign * values[winner] for row in rows):
+            problems.append(
+                f"best: a run with a better '{metric}' is passed over, since it has NaN or inf elsewhere."
+            )
+        warn_of_mixed_code(self._frame.subset(rows), problems.append)
+        if qualities[winner].stale and not problems and "stale" not in self._asked_for:
+            problems.append(
+                f"best: run {self[winner].id} is stale: {listing(self._frame.changes(winner))} changed since."
+            )
+        _warn(problems)
+        return self._runs[winner]
+
+    def _best_setting(
+        self, metric: str, mode: str, over: Sequence[str], rows: list[int], problems: list[str]
+    ) -> list[int]:
+        """Those of `rows` that belong to the setting which `ls --over` ranks first."""
+        name = self._frame.column(metric, "best", "metrics").label
+        table = list_settings(self._frame, over, Query([name if mode == "min" else f"-{name}"], 1, [name]))
+        problems += [f"best: {table.reordered}."] if table.reordered else []
+        return next(filter(None, ([row for row in group if row in rows] for group in table.groups)))
 
     def to_dataframe(self) -> "pandas.DataFrame":
         """A row for each run: id, status, stale, non_finite, job, hparams, metrics, seconds and error."""
@@ -138,18 +174,12 @@ class Runs(Sequence[Run]):
         runs._frame, runs._asked_for = frame, self._asked_for.union(names)
         return runs
 
-    def _none_trusted(self, metric: str, rows: list[int]) -> str:
-        row = min(rows, key=self._frame.qualities.__getitem__)
-        quality = self._frame.qualities[row]
-        if quality.stale and "stale" not in self._asked_for:
-            changed = listing(self._frame.changed_files(row))
-            mark, cause = "stale", f"{changed} changed since. Sweep with rerun='stale'"
-        else:
-            leaves = self._runs[row]._record.get("non_finite") or ["a metric"]
-            mark, cause = "non_finite", f"{listing(map(str, leaves))} held NaN or inf. Fix the job"
+    def _none_finite(self, metric: str, rows: list[int]) -> str:
+        leaves = self._runs[rows[0]]._record.get("non_finite") or ["a metric"]
         return (
-            f"best: each of the {counted(len(rows), 'run')} with '{metric}' is stale or non-finite: {cause}, "
-            f"or rank them anyway with runs.where({mark}=True).best({metric!r})."
+            f"best: each of the {counted(len(rows), 'run')} with '{metric}' is non-finite: "
+            f"{listing(map(str, leaves))} held NaN or inf. Fix the job, "
+            f"or rank them anyway with runs.where(non_finite=True).best({metric!r})."
         )
 
 

@@ -10,8 +10,8 @@ from launcher.backends.source_files import read_sources
 from launcher.backends.worker.group import make_worker
 from launcher.backends.worker.handle import Worker, stop, wait
 from launcher.backends.worker.messages import Check, JobFiles
+from launcher.runs.choice import choice_of
 from launcher.runs.events import Event, Task
-from launcher.runs.gin_choice import chosen_files
 from launcher.runs.spec import Job, Setup
 from launcher.sweeps.backend import Backend
 from launcher.sweeps.options import SweepOptions
@@ -73,7 +73,7 @@ class LocalBackend(Backend):
     def _add(self, found: JobFiles) -> None:
         """Adds the Gin files that a point has chosen to the setup, with the modules that they import."""
         setup, sources = self.setup, {os.path.realpath(file): text for file, text in found.sources.items()}
-        if found.gin_texts.keys() - setup.gin_texts.keys():
+        if found.gin_texts.keys() - setup.gin_texts.keys() or found.modules.keys() - setup.modules.keys():
             self.setup = replace(
                 setup,
                 gin_texts={**found.gin_texts, **setup.gin_texts},
@@ -86,9 +86,9 @@ class LocalBackend(Backend):
 
     def check(self, points: Points, groups: bool) -> list[tuple[str, str]]:
         """The planner's `Check`. One of the workers must be idle."""
-        by_choice: dict[tuple[str, ...], list[int]] = {}
+        by_choice: dict[object, list[int]] = {}
         for index, point in enumerate(points):
-            by_choice.setdefault(chosen_files(point), []).append(index)
+            by_choice.setdefault(choice_of(point), []).append(index)
         answers: dict[int, tuple[str, str]] = {}
         for indices in by_choice.values():
             checked = self._idle().check(Check([points[index] for index in indices], groups), self._warn)

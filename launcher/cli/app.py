@@ -13,8 +13,8 @@ from typing import Any, NoReturn
 
 from absl import app, flags
 
-from launcher.cli import absl_flags
-from launcher.cli.flagfiles import expand_flagfiles
+from launcher.cli.flags import absl_flags
+from launcher.cli.flags.flagfiles import expand_flagfiles
 from launcher.errors import UsageError, did_you_mean
 
 COMMANDS = {
@@ -26,6 +26,9 @@ COMMANDS = {
     "diff": "compare two runs",
     "plot": "draw curves, scalars or a heat map",
     "rerun": "run a recorded configuration again, and compare the results",
+    "accept": "record that an edit of the code leaves runs valid",
+    "tag": "give runs tags and a note",
+    "rm": "delete runs, or their earlier attempts or checkpoints",
 }
 _TAKE_A_JOB = ("run", "sweep", "params")
 

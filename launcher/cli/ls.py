@@ -3,7 +3,7 @@
 Usage: launcher ls [DIR] [--where CONDITIONS] [--over KEYS] [--sort NAMES] [--top N] [--columns NAMES]
                    [--format table|csv|json]
 
-DIR is --output_dir unless given. When sorting by a result, failed, stale and non-finite runs come last.
+DIR is --output_dir unless given. When sorting by a result, unfinished and non-finite runs come last.
 
     launcher ls --where 'lr < 0.01, opt: adam' --sort=-accuracy --top 5
     launcher ls --over seed --sort loss
@@ -13,18 +13,21 @@ import sys
 
 from absl.flags import DEFINE_enum, DEFINE_integer, DEFINE_list, DEFINE_multi_string, FlagValues
 
+from launcher.analysis.load.children import with_children
 from launcher.analysis.load.columns import Frame, NoSuchColumn
+from launcher.analysis.load.ranking import warn_of_mixed_code
 from launcher.analysis.load.scan import scan, without_collections
 from launcher.analysis.load.values import counted
 from launcher.analysis.load.where import parse_conditions, select
 from launcher.analysis.tables.export import csv_text, json_text
 from launcher.analysis.tables.listing import Listing, Query, list_runs, list_settings
 from launcher.analysis.tables.render import print_table, write
+from launcher.cli.flags.run_flags import define_where
 from launcher.errors import UsageError
 
 
 def define(flags: FlagValues) -> None:
-    define_where(flags)
+    define_study(flags)
     DEFINE_list("sort", [], "Names to sort by, lowest first; --sort=-NAME for highest.", flag_values=flags)
     DEFINE_integer("top", None, "Lists only the first N rows.", lower_bound=1, flag_values=flags)
     DEFINE_list("columns", [], "The hparams and results to show, separated by commas.", flag_values=flags)
@@ -34,15 +37,18 @@ def define(flags: FlagValues) -> None:
     )
 
 
-def define_where(flags: FlagValues) -> None:
+def define_study(flags: FlagValues) -> None:
+    define_where(flags)
     DEFINE_multi_string(
-        "where", [], "Conditions on the runs, such as 'lr < 0.01, opt: adam'.", flag_values=flags
+        "children", [], "A folder of runs that build on these, whose metrics are added.", flag_values=flags
     )
 
 
 def main(args: list[str], flags: FlagValues) -> int:
     with without_collections():
-        table = _listing(chosen_runs(args, flags), flags)
+        table = _listing(frame := chosen_runs(args, flags), flags)
+        if flags.sort or flags.over:
+            warn_of_mixed_code(frame, report)
         if flags.format == "table":
             print_table(table, sys.stdout)
         else:
@@ -57,7 +63,8 @@ def chosen_runs(args: list[str], flags: FlagValues) -> Frame:
             f"expected one folder, but got {' '.join(args)}. Quote a flag's value if it has spaces."
         )
     conditions = [condition for text in flags.where for condition in parse_conditions(text, "--where")]
-    everything = Frame(scan(args[0] if args else flags.output_dir, report, brief=True))
+    runs = scan(args[0] if args else flags.output_dir, report, brief=True)
+    everything = Frame(with_children(runs, flags.children, report) if flags.children else runs)
     if not everything.runs:
         return everything
     frame = select(everything, conditions, "--where")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
-from launcher.cli import job_flags
+from launcher.cli.flags import job_flags
 from launcher.errors import warn
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ Runs are averaged over --over only. Any other hparam that varies gets a line per
 from absl.flags import DEFINE_list, DEFINE_string, FlagValues
 
 from launcher.analysis.plots.chart import chart
-from launcher.cli.ls import chosen_runs, define_where, report
+from launcher.cli.ls import chosen_runs, define_study, report
 from launcher.errors import UsageError
 from launcher.extras import require
 from launcher.storage.files.atomic import write_bytes
@@ -25,7 +25,7 @@ def define(flags: FlagValues) -> None:
     DEFINE_list("by", [], "The hparams that get a line for each value.", flag_values=flags)
     DEFINE_list("over", ["seed"], "The hparams to average over; '' for none.", flag_values=flags)
     DEFINE_string("out", "plot.png", "The picture's file: .png, .svg or .pdf.", flag_values=flags)
-    define_where(flags)
+    define_study(flags)
 
 
 def main(args: list[str], flags: FlagValues) -> int:

@@ -8,11 +8,12 @@ and particles.
 
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from absl import flags
 
-from launcher.cli import job_flags
+from launcher.cli.flags import job_flags, run_flags
 from launcher.errors import UsageError, warn
 from launcher.runs.record import SETTLED
 
@@ -22,6 +23,7 @@ _MOST_METRICS = 12
 def define(values: flags.FlagValues) -> None:
     job_flags.define_bindings(values)
     job_flags.define_results(values)
+    run_flags.define_parent(values)
     flags.DEFINE_bool(
         "fuse", False, "Reuse the programs that earlier runs compiled with other numbers.", flag_values=values
     )
@@ -42,12 +44,14 @@ def _debug(error: BaseException) -> None:
 
 def main(args: list[str], values: flags.FlagValues, function: Callable[..., Any] | None) -> int:
     from launcher.driver.arguments import make_setup
+    from launcher.driver.parents import one_parent
     from launcher.driver.run import run_once
     from launcher.job.code.locate import job_of
     from launcher.job.group.shared_attempt import leave
 
     job = job_flags.job_argument(args, function)
     setup = make_setup(job if isinstance(job, str) else job_of(job)[0], **job_flags.keywords(values))
+    setup = replace(setup, parent=one_parent(run_flags.parents(values)))
     if setup.processes > 1 and values.pdb_post_mortem:
         raise UsageError(
             "--pdb_post_mortem cannot reach the processes that --processes starts. Leave one out."

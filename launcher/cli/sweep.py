@@ -11,7 +11,7 @@ from typing import Any
 
 from absl import flags
 
-from launcher.cli import job_flags
+from launcher.cli.flags import job_flags, run_flags
 from launcher.sweeps.options import SweepOptions
 
 _SPACES = {
@@ -69,6 +69,7 @@ def define(values: flags.FlagValues) -> None:
         default = [] if kind is flags.DEFINE_multi_string else getattr(SweepOptions, name, None)
         kind(name, default, text, flag_values=values)
     job_flags.define_results(values)
+    run_flags.define_parent(values)
 
 
 def main(args: list[str], values: flags.FlagValues, function: Callable[..., Any] | None) -> int:
@@ -78,7 +79,7 @@ def main(args: list[str], values: flags.FlagValues, function: Callable[..., Any]
 
     job = job_flags.job_argument(args, function)
     setup = make_setup(job if isinstance(job, str) else "", **job_flags.keywords(values))
-    request = read_request(None, {name: values[name].value for name in values})
+    request = read_request(None, {name: values[name].value for name in values}, run_flags.parents(values))
     if function:
         from launcher.driver.for_workers import for_workers
 

@@ -26,6 +26,8 @@ from launcher.errors import UsageError, did_you_mean
 from launcher.storage.files.paths import absolute, as_path, list_names
 
 DYNAMIC = "__gin__.dynamic_registration"
+INHERITED = "the parent's config.gin"
+"""How the origin of an inherited binding begins."""
 _MOST_SHOWN = 160
 _PYTHON_WORDS = {"true": "True", "false": "False", "none": "None", "null": "None"}
 
@@ -114,6 +116,7 @@ class GinReader:
         """A line for each statement that `skip_unknown` has left out."""
         self.macros_of_skipped: set[str] = set()
         self._include_stack: list[str] = []
+        self._is_inherited = False
 
     def report_skipped(self, warn: Callable[[str], None]) -> None:
         if self.skipped:
@@ -133,6 +136,14 @@ class GinReader:
         self._include_stack.append(path)
         yield from self.text(text, path)
         self._include_stack.pop()
+
+    def inherited(self, text: str) -> list[Statement]:
+        """Reads a parent's `config.gin`, without what this job does not know."""
+        lenient = GinReader(self.names, (), {}, skip_unknown=True)
+        lenient._is_inherited = True
+        statements = [each for each in lenient.text(text, INHERITED) if each.value != Macro("gin.REQUIRED")]
+        self.imports += lenient.imports
+        return statements
 
     def shipped(self, name: str) -> Iterator[Statement]:
         """Reads a built-in job's Gin file, which a user's file of the same name must not shadow."""
@@ -247,7 +258,11 @@ class GinReader:
         if field:
             key, path = field
         elif parameter:
-            key = self.names.parameter(scope, self.names.selector(name, own), parameter)
+            selector = self.names.selector(name, own)
+            is_known = parameter in registry.parameters(selector) or registry.takes_any_keyword(selector)
+            if self._is_inherited and not is_known:
+                return
+            key = self.names.parameter(scope, selector, parameter)
         else:
             key = Key.macro(f"{scope}/{name}" if scope else name)
         for link in links(value):

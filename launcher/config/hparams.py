@@ -12,6 +12,7 @@ from launcher.config import registry
 from launcher.config.convert.converters import raw_value
 from launcher.config.convert.to_parameter import Warn as Warn
 from launcher.config.convert.to_parameter import convert
+from launcher.config.gin_files import INHERITED
 from launcher.config.literals import stored
 from launcher.config.names import Names, links
 from launcher.config.objects.fields import assignments, converted_to, with_field
@@ -39,6 +40,10 @@ class Binding:
     """What was given for those fields, in order."""
     outer: Key | None = None
     """The binding in an outer scope from which it has its other fields."""
+
+    @property
+    def is_inherited(self) -> bool:
+        return self.origin.startswith(INHERITED)
 
 
 def applying(bindings: Collection[Key], key: Key) -> Key | None:

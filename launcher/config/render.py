@@ -19,14 +19,14 @@ def _line(key: Key, value: Any, spell: Callable[[str], str], *, sort: bool = Fal
 
 
 def canonical_lines(configuration: Configuration, identify: Callable[[str], str]) -> list[str]:
-    """The lines that the run id hashes: one per binding, except the seed.
+    """The lines that the run id hashes: one per binding, except the seed and a parent's.
 
     `identify` gives a selector a name that does not depend on how its module was imported.
     """
     return [
         _line(key, binding.value, identify, sort=True)
         for key, binding in configuration.bindings.items()
-        if not configuration.is_seed(key)
+        if not configuration.is_seed(key) and not binding.is_inherited
     ]
 
 

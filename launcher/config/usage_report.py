@@ -68,7 +68,7 @@ def unused_bindings(configuration: Configuration, usage: Usage) -> list[dict[str
     )
     unused = []
     for key, binding in configuration.bindings.items():
-        if key in used or configuration.is_seed(key):
+        if key in used or configuration.is_seed(key) or binding.is_inherited:
             continue
         scopes = [scope for scope, selector in usage.calls if selector == key.selector]
         within = [scope for scope in scopes if not key.scope or f"{scope}/".startswith(f"{key.scope}/")]

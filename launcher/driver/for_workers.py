@@ -15,7 +15,7 @@ from launcher.config.render import gin_file
 from launcher.config.values import map_leaves
 from launcher.job.code.caller_settings import describe_caller
 from launcher.job.code.pickling import portable
-from launcher.runs.spec import Setup
+from launcher.runs.spec import Parent, Setup
 
 Points = Sequence[Mapping[str, Any]]
 
@@ -25,7 +25,7 @@ def _leaf(value: Any) -> Any:
     if isinstance(value, enum.Enum):
         value = as_constant(value)
     importable_enum = isinstance(value, enum.Enum) and type(value).__module__ != "__main__"
-    keep = importable_enum or isinstance(value, PurePath) or type(value).__module__ == "numpy"
+    keep = importable_enum or isinstance(value, PurePath | Parent) or type(value).__module__ == "numpy"
     return value if keep else stored(value)
 
 

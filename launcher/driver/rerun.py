@@ -6,7 +6,7 @@ import shlex
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -23,11 +23,12 @@ from launcher.analysis.reports.compare import (
 from launcher.analysis.reports.recover_sources import recovery
 from launcher.config.hparams import Warn
 from launcher.driver.arguments import make_setup
+from launcher.driver.parents import as_parent
 from launcher.driver.run import run_once
 from launcher.errors import UsageError
 from launcher.fuse.obstacles import Obstacle
 from launcher.job.attempt import Attempt
-from launcher.job.code.locate import BUILT_IN, job_in_file, locate
+from launcher.job.code.locate import BUILT_IN, job_in_file, job_of, locate
 from launcher.runs.code import digest
 from launcher.runs.folder import CONFIG
 from launcher.runs.record import SETTLED, Record
@@ -35,10 +36,11 @@ from launcher.runs.run import Run
 from launcher.runs.spec import Job, Pruning, Setup
 
 
-def rerun(original: Run, warn: Warn) -> tuple[bool, str]:
-    """Returns whether the rerun is identical, and a report. The rerun's folder is kept only if it differs."""
-    _check_comparable(original)
-    (job, use_recorded_cwd), record = _find_job(original), original._record
+@contextlib.contextmanager
+def recorded_setup(run: Run, output_dir: Path, function: Callable[..., Any] | None = None) -> Iterator[Setup]:
+    """What repeats `run` with the present code. In the block, the working directory is the run's."""
+    record = run._record
+    job, use_recorded_cwd = (job_of(function)[0], False) if function else _find_job(run)
     cwd = record["cwd"] if use_recorded_cwd and os.path.isdir(record.get("cwd") or "") else os.getcwd()
     root = record["job"].get("root")
     if use_recorded_cwd and root and root != job.root and Path(cwd).is_relative_to(root):
@@ -46,12 +48,19 @@ def rerun(original: Run, warn: Warn) -> tuple[bool, str]:
         sys.path.append(str(job.root / Path(cwd).relative_to(root)))
     storage = record.get("storage") or {}
     compaction: dict[str, Any] = {name: storage.get(name) for name in ("compression", "keep_bits")}
+    with contextlib.chdir(cwd):
+        yield make_setup(job, gin_files=[run.dir / CONFIG], output_dir=output_dir, **compaction)
+
+
+def rerun(original: Run, warn: Warn) -> tuple[bool, str]:
+    """Returns whether the rerun is identical, and a report. The rerun's folder is kept only if it differs."""
+    _check_comparable(original)
+    record, parent = original._record, as_parent(original.parent) if original.parent else None
     scratch = Path(tempfile.mkdtemp(prefix="launcher-rerun-"))
     keep = False
     try:
-        with contextlib.chdir(cwd):
-            setup = make_setup(job, gin_files=[original.dir / CONFIG], output_dir=scratch, **compaction)
-            setup = replace(setup, processes=record.get("processes", 1))
+        with recorded_setup(original, scratch) as setup:
+            setup = replace(setup, processes=record.get("processes", 1), parent=parent)
             again, error = _run_as_recorded(setup, record, warn)
         if isinstance(error, KeyboardInterrupt):
             raise error

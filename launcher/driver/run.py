@@ -4,12 +4,14 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from launcher.backends import compilation_cache
 from launcher.config.hparams import Warn
 from launcher.driver.arguments import Hparams, Locations, setup_from
-from launcher.errors import UsageError
+from launcher.driver.parents import one_parent, read_parents
+from launcher.errors import UsageError, say
 from launcher.jax_compat import sharing
 from launcher.jax_compat.internals import is_distributed
 from launcher.job.attempt import Attempt, Busy
@@ -19,11 +21,12 @@ from launcher.job.execute import execute
 from launcher.job.group import joining
 from launcher.job.in_process import clear_caches, open_session
 from launcher.job.process import signals
-from launcher.runs.folder import writable_output_dir
+from launcher.runs.folder import repeat_remark, writable_output_dir
 from launcher.runs.record import SETTLED, Record
 from launcher.runs.run import Run
 from launcher.runs.spec import Setup, Trial
 from launcher.storage.files.paths import Location
+from launcher.storage.files.primary_process import is_first_process
 
 
 @contextlib.contextmanager
@@ -69,6 +72,8 @@ def run_once(
     ):
         plan = session.plan()
         writable_output_dir(setup.output_dir)
+        if (remark := repeat_remark(session.output_dir / plan.id)) and is_first_process():
+            say(remark)
         if may_have_run:
             clear_caches()
         record = None
@@ -109,6 +114,7 @@ def run(
     grace: float = 30,
     processes: int = 1,
     distributed: bool = False,
+    parent: Any = None,
 ) -> Run:
     """Runs `job` once, in this process, and returns its `Run`.
 
@@ -118,6 +124,7 @@ def run(
     """
     stop_if_importing()
     setup = setup_from(job if isinstance(job, str) else job_of(job)[0], locals())
+    setup = replace(setup, parent=one_parent(read_parents(parent, output_dir)))
     result, error = run_once(setup, warnings.warn, None if isinstance(job, str) else job, may_have_run=True)
     if error is not None:
         raise error

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from launcher.backends.local import LocalBackend, local_workers
 from launcher.config.hparams import Warn
-from launcher.errors import UsageError
+from launcher.errors import UsageError, say
 from launcher.job.process import signals
 from launcher.runs import folder
 from launcher.runs.events import Finished
@@ -60,6 +60,8 @@ def run_processes(setup: Setup, warn: Warn, ends_at: float | None) -> tuple[Run,
             planner = Planner(backend.resolve(), options, backend.check, backend)
             [id] = planner.identify([{}])
             run = folder.writable_output_dir(setup.output_dir) / id
+            if remark := folder.repeat_remark(run):
+                say(remark)
             trial = Trial(id, {}, (folder.earlier_record(run) or {}).get("attempt"), ends_at=ends_at)
             echo = _Echo(run, warn)
             SweepLoop(FixedSampler(planner, [trial]), backend, echo, options).run(leave=echo.show)

@@ -13,13 +13,14 @@ from typing import TYPE_CHECKING, Any
 from launcher.backends.local import LocalBackend, local_workers
 from launcher.backends.machine import warn_if_held
 from launcher.driver.arguments import Hparams, Locations, setup_from
+from launcher.driver.parents import read_parents
 from launcher.driver.sweep_arguments import SweepRequest, read_request, with_limits
 from launcher.errors import say, warn
 from launcher.job.process import signals
+from launcher.runs.choice import with_choice
 from launcher.runs.folder import contest_folder, earlier_record, true_record, writable_output_dir
-from launcher.runs.gin_choice import chosen_files
 from launcher.runs.run import Run
-from launcher.runs.spec import Setup
+from launcher.runs.spec import Job, Setup
 from launcher.storage.files.atomic import remove
 from launcher.storage.files.paths import Location, as_path, list_names
 from launcher.sweeps.announce import announce
@@ -86,7 +87,7 @@ def run_sweep(setup: Setup, request: SweepRequest) -> SweepResult:
             check_search(search, points, options),
             int(min(search.samples * len(points), sys.maxsize)),
         )
-    setup = replace(setup, gin_choice=chosen_files(to_check[0]))
+    setup = with_choice(setup, to_check[0])
 
     def warn_once(text: str) -> None:
         if text not in said:
@@ -138,12 +139,12 @@ def _say_what_is_left(progress: Progress, planner: Planner) -> None:
         say("The same command without --detach waits for them.")
 
 
-def collect(output_dir: Location, ids: Iterable[str]) -> "Runs":
+def collect(output_dir: Location, ids: Iterable[str], job: Job | None = None) -> "Runs":
     from launcher.analysis.study import Runs
 
     root = as_path(output_dir)
     records = ((root / id, earlier_record(root / id)) for id in ids)
-    return Runs(Run(folder, true_record(folder, record)) for folder, record in records if record)
+    return Runs((Run(folder, true_record(folder, record)) for folder, record in records if record), job)
 
 
 def sweep(
@@ -160,6 +161,7 @@ def sweep(
     strict: bool = False,
     compression: str | None = None,
     keep_bits: int | None = None,
+    parent: Any = None,
     grid: Any = (),
     zip: Any = (),
     case: Any = (),
@@ -204,7 +206,7 @@ def sweep(
     from launcher.job.code.importing import stop_if_importing
 
     stop_if_importing()
-    setup, request = setup_from("", keywords), read_request(space, keywords)
+    setup, request = setup_from("", keywords), read_request(space, keywords, read_parents(parent, output_dir))
     # The choices of a search travel to the workers as the values of points do.
     choices = request.search.options if request.search else []
     setup, fit = for_workers(setup, job, [*choices, *request.points])
@@ -212,4 +214,4 @@ def sweep(
     result = run_sweep(setup, replace(request, points=fit[len(choices) :], search=searched))
     if result.conclusion:
         say(result.conclusion)
-    return collect(setup.output_dir, result.ids)
+    return collect(setup.output_dir, result.ids, setup.job if isinstance(setup.job, Job) else None)

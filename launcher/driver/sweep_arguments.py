@@ -3,15 +3,18 @@
 import hashlib
 import os
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from launcher.config.values import untyped
 from launcher.errors import UsageError
-from launcher.runs.spec import Job, Pruning, Setup
+from launcher.runs.choice import PARENT_KEY
+from launcher.runs.code import meaning
+from launcher.runs.spec import Job, Parent, Pruning, Setup
 from launcher.sweeps.options import SweepOptions
 from launcher.sweeps.planner import Points
+from launcher.sweeps.spaces.axes import MAX_POINTS, too_many
 from launcher.sweeps.spaces.space import collect_points
 from launcher.sweeps.tuning.scores import Aim
 from launcher.sweeps.tuning.search import Search, parse_search
@@ -37,7 +40,9 @@ def _aim(minimize: Any, maximize: Any) -> Aim | None:
     return Aim(metric, maximize is not None)
 
 
-def read_request(space: Iterable[Mapping[str, Any]] | None, given: Mapping[str, Any]) -> SweepRequest:
+def read_request(
+    space: Iterable[Mapping[str, Any]] | None, given: Mapping[str, Any], parents: Sequence[Parent]
+) -> SweepRequest:
     """`given` has the flags of `sweep` by name."""
     options = SweepOptions(**{field.name: given[field.name] for field in fields(SweepOptions)})
     deadline = None if options.budget is None else time.time() + options.budget_seconds
@@ -56,6 +61,9 @@ def read_request(space: Iterable[Mapping[str, Any]] | None, given: Mapping[str, 
     if search:
         flags.update(samples=None, case=() if any(search.cases) else given["case"])
     points = collect_points(space, **flags, **{name: given[name] for name in ("grid", "zip", "points")})
+    if len(parents) * len(points) > MAX_POINTS:
+        raise too_many("The space, times the parents,", len(parents) * len(points))
+    points = [{PARENT_KEY: parent, **point} for parent in parents for point in points] or points
     return SweepRequest(points, options, search, aim, deadline)
 
 
@@ -67,11 +75,13 @@ def with_limits(setup: Setup, request: SweepRequest) -> Setup:
     assert isinstance(setup.job, Job)
     pruning = Pruning(aim.metric, aim.maximize, options.pruner or "halving", options.prune_after)
     # Trials compete only with those of the same code and the same shared bindings.
-    code = sorted((setup.sources or {}).get(os.path.realpath(file), b"") for file in setup.modules.values())
+    code = sorted(
+        meaning((setup.sources or {}).get(os.path.realpath(file), b"")) for file in setup.modules.values()
+    )
     layers = [
         untyped(dict(layer)) for layer in (*(entries for _, entries in setup.hparams_files), *setup.hparams)
     ]
     gin = sorted(text for _, text in setup.gin_texts.values()), setup.gin_bindings, setup.ambient
-    shared = repr([setup.job.name, setup.job.session, code, layers, gin, pruning])
+    shared = repr([setup.job.name, setup.job.sent, code, layers, gin, pruning])
     contest = hashlib.sha256(shared.encode(errors="backslashreplace")).hexdigest()[:16]
     return replace(setup, deadline=request.deadline, pruning=replace(pruning, contest=contest))

@@ -15,13 +15,14 @@ from launcher.config.render import by_field, config_text, hparams_of
 from launcher.config.usage_report import operative_text, unseeded, unused_bindings
 from launcher.job.code.provenance import process_facts
 from launcher.job.loaded_job import Plan, Session
-from launcher.runs import folder
-from launcher.runs.code import OLDER_CODE, Code, changed_files
+from launcher.runs import family, folder
+from launcher.runs.code import OLDER_CODE, Code
 from launcher.runs.record import FORMAT, Record, now, to_json, write_record
-from launcher.runs.spec import Trial
+from launcher.runs.spec import Parent, Trial
+from launcher.runs.staleness import Staleness
 from launcher.storage.files.atomic import errors_naming, move, sync_directory, write_bytes
 from launcher.storage.files.locks import Lock, try_lock
-from launcher.storage.files.paths import is_remote
+from launcher.storage.files.paths import as_path, is_remote
 
 T = TypeVar("T")
 _ROOM_FOR_RECORD = _ROOM_FOR_RESULTS = 64 * 1024
@@ -79,7 +80,7 @@ class Attempt:
             "id": plan.id,
             "status": "running",
             "attempt": uuid.uuid4().hex,
-            "job": {name: job[name] for name in job if name not in ("session", "shipped", "mirror")},
+            "job": {name: job[name] for name in job if name not in ("session", "shipped", "mirror", "sent")},
             "seed": plan.configuration.seed,
             "hparams": hparams_of(plan.configuration),
             "by_field": by_field(plan.configuration),
@@ -103,6 +104,12 @@ class Attempt:
         }
         if setup.pruning:
             self.record["last_step"] = None
+        if parent := session.parent:
+            self.record.update(
+                parent=family.parent_field(session.output_dir, parent),
+                hparams={**parent.hparams, **self.record["hparams"]},
+                by_field=sorted({*parent.by_field, *self.record["by_field"]}),
+            )
 
     @classmethod
     def begin(cls, session: Session, plan: Plan, trial: Trial | None = None) -> "Attempt":
@@ -118,10 +125,19 @@ class Attempt:
                 raise AlreadyEnded(earlier)
             attempt = cls(session, plan, lock)
             attempt.trial = trial or attempt.trial
-            earlier = folder.set_aside(path, resume=trial is None or trial.resume)
+            # What an attempt has made from a parent's earlier results must not be taken over.
+            parents = [
+                (each.get("parent") or {}).get("attempt")
+                for each in (earlier or attempt.record, attempt.record)
+            ]
+            earlier = folder.set_aside(
+                path, resume=(trial is None or trial.resume) and parents[0] == parents[1]
+            )
             attempt.resumes = earlier is not None and folder.has_progress(path)
             if earlier and (path / folder.CHECKPOINTS).exists():
                 attempt._note_resumption(earlier)
+            if session.parent:
+                attempt._build_on(session.parent)
             attempt.note_process()
             write_record(path, attempt.record)
             write_bytes(path / folder.CONFIG, _encoded(attempt._config))
@@ -133,9 +149,15 @@ class Attempt:
             raise
         return attempt
 
+    def _build_on(self, parent: Parent) -> None:
+        """Before the record is written, so that a copy which is cut short is set aside by the next attempt."""
+        if parent.job == self.session.job.name and not self.resumes:
+            self.resumes = family.take_over_progress(as_path(parent.dir), self.folder)
+            if not self.resumes:
+                self._remarks.append("The parent has no checkpoints, so the job started from the beginning.")
+
     def _note_resumption(self, earlier: Record) -> None:
-        job = self.session.job
-        self._resumed_across = changed_files(earlier["code"], job.root, job.session)
+        self._resumed_across = Staleness(self.session.job).changed_code(self.folder, earlier)
         if self._resumed_across:
             self._remarks.append(
                 "Resumed from checkpoints that older code wrote, so the result counts as stale. "

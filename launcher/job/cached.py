@@ -26,9 +26,9 @@ from launcher.config import registry
 from launcher.config.active import watching_reads
 from launcher.config.children.parent import watching_new_children
 from launcher.errors import UsageError, warn
-from launcher.job.code.locate import captured_values, lookup
+from launcher.job.code.locate import captured_values
 from launcher.job.code.provenance import NUMERIC_SETTINGS
-from launcher.job.code.user_files import describe_code, is_user_file
+from launcher.job.code.user_files import describe_code, is_user_file, lookup
 from launcher.job.current import watching_use
 from launcher.job.process import cgroups
 from launcher.seeds import generator_states

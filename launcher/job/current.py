@@ -15,6 +15,7 @@ from launcher.storage.run_outputs import Journal
 
 if TYPE_CHECKING:
     from launcher.job.pruning.judge import Judge
+    from launcher.runs.run import Run
     from launcher.storage.checkpoints import Checkpoints
 
 T = TypeVar("T")
@@ -34,6 +35,7 @@ class RunContext:
     on_use: Callable[[str], None] = lambda attribute: None
     stopping: Callable[[], bool] = lambda: False
     judge: "Judge | None" = None
+    parent: "Run | None" = None
 
 
 class CurrentRun:
@@ -67,6 +69,11 @@ class CurrentRun:
     def checkpoints(self) -> "Checkpoints":
         """The run's checkpoints, which an interrupted run finds again."""
         return self._use("checkpoints").journal.checkpoints
+
+    @property
+    def parent(self) -> "Run | None":
+        """The run that `--parent` names."""
+        return self._use("parent").parent
 
     @property
     def stopping(self) -> bool:
@@ -116,7 +123,7 @@ _CURRENT = CurrentRun()
 
 
 def current_run() -> CurrentRun:
-    """The run in progress: `dir`, `key`, `log`, `checkpoints`, `stopping`, `prune` and `progress`.
+    """The run in progress: `dir`, `key`, `log`, `checkpoints`, `parent`, `stopping`, `prune` and `progress`.
 
     Outside the launcher it works all the same, with seed 0, and keeps nothing.
     """

@@ -23,6 +23,7 @@ from launcher.job.pruning.judge import Judge, Pruned, asks_to_prune
 from launcher.job.reloader import NeedsNewProcess
 from launcher.runs import folder
 from launcher.runs.record import Record, verdict_text
+from launcher.runs.run import Run
 from launcher.seeds import seed_generators
 from launcher.storage.metrics.run_log import read_history
 from launcher.storage.run_outputs import Journal
@@ -77,7 +78,10 @@ def _call(attempt: Attempt, terminal: TextIO | None, guard: Guard, on_wait: Call
     if attempt.session.setup.pruning and attempt.resumes:
         with contextlib.suppress(OSError):
             judge.resume(read_history(attempt.folder / folder.METRICS))
-    context = RunContext(attempt.folder, configuration.seed, journal, terminal, on_use, stopping, judge)
+    parent = Run(attempt.folder, attempt.record).parent
+    context = RunContext(
+        attempt.folder, configuration.seed, journal, terminal, on_use, stopping, judge, parent
+    )
     usage, returned, clock = Usage(), False, compile_clock.read()
     try:
         with (

@@ -27,8 +27,8 @@ from launcher.job.code.provenance import git_state
 from launcher.job.code.user_code import UserCode
 from launcher.job.code.user_files import module_file
 from launcher.job.process.absl_logging import set_up_logging
-from launcher.runs.gin_choice import GIN_FILE, chosen_files
-from launcher.runs.spec import Job, Setup, run_id
+from launcher.runs.choice import GIN_FILE, PARENT_KEY, chosen_files
+from launcher.runs.spec import Job, Parent, Setup, run_id
 from launcher.storage.files.paths import as_path
 
 _SWEEP = "the sweep"
@@ -55,6 +55,7 @@ class Session:
     sources: UserCode
     gin_choice: tuple[str, ...] = ()
     """The Gin files that `base` has from a point."""
+    parent: Parent | None = None
 
     @functools.cached_property
     def output_dir(self) -> Path:
@@ -84,18 +85,21 @@ class Session:
         return selector
 
     def suits(self, point: Mapping[str, Any]) -> bool:
-        """Whether it was loaded with the Gin files that `point` chooses."""
-        return chosen_files(point) == self.gin_choice or not _chooses_files(self.base.job)
+        """Whether it was loaded with the Gin files and the parent that `point` chooses."""
+        has_files = chosen_files(point) == self.gin_choice or not _chooses_files(self.base.job)
+        return has_files and point.get(PARENT_KEY, self.parent) == self.parent
 
     def plan(self, point: Mapping[str, Any] | None = None) -> Plan:
         hparams, swept = dict(point or {}), []
+        assert self.suits(hparams)
+        hparams.pop(PARENT_KEY, None)
         if GIN_FILE in hparams and _chooses_files(self.base.job):
-            assert self.suits(hparams)
             del hparams[GIN_FILE]
             swept.append(GIN_FILE)
         configuration = (self.base.with_hparams(hparams, _SWEEP) if hparams else self.base).settled()
         configuration.check_complete()
         lines = canonical_lines(configuration, self._identities)
+        lines += [f"{PARENT_KEY} {self.parent.id}"] if self.parent else []
         bindings = configuration.bindings
         swept += [configuration.names.spell(key) for key in bindings if bindings[key].origin == _SWEEP]
         return Plan(run_id(self.job.name, configuration.seed, lines), configuration, tuple(swept))
@@ -142,6 +146,8 @@ def _base_configuration(setup: Setup, job: Job, selector: str, warn: Warn) -> tu
     job_folder = [os.path.dirname(job.file)] if job.file else []
     reader = GinReader(names, [*setup.gin_search_paths, *job_folder], setup.gin_texts, setup.gin_skip_unknown)
     statements = list(reader.shipped(f"{job.name}.gin")) if job.name in BUILT_IN else []
+    if setup.parent:
+        statements += reader.inherited(setup.parent.config)
     for file in setup.gin_files:
         statements += reader.file(file)
     for file in setup.gin_choice:
@@ -203,4 +209,4 @@ def load_session(
     launch = setup.launch if "git" in setup.launch else {**setup.launch, "git": git_state(job.root)}
     modules = {name: file for name, module in sources.modules().items() if (file := module_file(module))}
     settled = replace(setup, job=job, gin_texts=reader.texts, modules=modules, launch=launch)
-    return Session(settled, job, configured, base, sources, setup.gin_choice)
+    return Session(settled, job, configured, base, sources, setup.gin_choice, setup.parent)

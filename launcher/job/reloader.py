@@ -31,7 +31,7 @@ from launcher.job.process import cpu_fallback
 from launcher.job.process.accelerators import visible_gpus
 from launcher.job.process.patching import replaced
 from launcher.job.process.state import ABSENT, Changes, forget_unheld_loggers
-from launcher.runs.gin_choice import chosen_files
+from launcher.runs.choice import with_choice
 from launcher.runs.spec import Setup
 
 _BACKEND_SETTINGS = ("platform", "_devices", "jax_cpu_", "jax_pjrt_", "jax_xla_backend", "mock_")
@@ -181,11 +181,11 @@ class Reloader:
         return self._session
 
     def fresh(self, point: Mapping[str, Any]) -> Session:
-        """An import of the job that has not been called, with the Gin files that `point` chooses."""
+        """An import of the job that has not been called, with the Gin files and parent that `point` chooses."""
         if self._has_run or (self._session and not self._session.suits(point)):
             self.unload()
         if self._session is None:
-            self._setup = replace(self._setup, gin_choice=chosen_files(point))
+            self._setup = with_choice(self._setup, point)
         return self.session
 
     def _check_import(self) -> None:

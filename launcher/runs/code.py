@@ -1,7 +1,8 @@
-"""Fingerprints and stores a job's source files, and detects whether they have changed since a run."""
+"""Fingerprints and stores a job's source files."""
 
 import hashlib
 import json
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,6 +14,8 @@ from launcher.storage.files.atomic import write_bytes
 
 SESSION = "<session>"
 """Stands for the code of a notebook or a prompt, which has no file."""
+SENT = "<what the job takes along>"
+"""For such a job, a digest of each object that it uses. Records without it are compared by `SESSION`."""
 OLDER_CODE = "<the code that wrote its checkpoints>"
 """A pseudo-file of a run that resumed after its code was edited. It always counts as changed."""
 
@@ -54,32 +57,43 @@ def stored_name(name: str) -> str:
     """The path of the copy of file `name`, relative to a sources folder."""
     if name == SESSION:
         return "_session.py"
+    if name == SENT:
+        return "_globals.json"
     if name == OLDER_CODE:
         return "_edited_before_resuming.txt"
     return f"_outside{name}" if name.startswith("/") else name
 
 
-def changed_files(code: Mapping[str, Any], root: str | None = None, session: str | None = None) -> list[str]:
-    """The files in a record's `code` that have changed since the run.
+def stored_source(output_dir: Path, code: Mapping[str, Any], name: str) -> bytes | None:
+    """The copy of one file of a record's `code`, unless it is gone or damaged."""
+    if not str(code["fingerprint"]).isalnum() or ".." in Path(name).parts:
+        return None
+    try:
+        content = (sources_folder(output_dir, code["fingerprint"]) / stored_name(name)).read_bytes()
+    except OSError:
+        return None
+    return content if digest(content) == code["files"][name] else None
 
-    They are looked for under `root`, by default the recorded one. If none is found, as with runs copied from another
-    machine, none counts as changed. Notebook code is compared only if its current text is given as `session`.
-    """
-    files = dict(code.get("files", {}))
-    changed, missing = [OLDER_CODE] if files.pop(OLDER_CODE, None) else [], []
-    for name, recorded in files.items():
-        try:
-            if name != SESSION:
-                content = (Path(root or code["root"]) / name).read_bytes()
-            elif session is not None:
-                content = session.encode()
-            else:
-                continue
-        except OSError:
-            if not name.startswith("/"):
-                missing.append(name)
-        else:
-            if digest(content) != recorded:
-                changed.append(name)
-    in_project = [name for name in files if name != SESSION and not name.startswith("/")]
-    return changed if missing == in_project else sorted(changed + missing)
+
+def meaning(source: bytes) -> str:
+    """A hash of Python code that ignores comments, docstrings and formatting. It may differ between Pythons."""
+    import ast
+
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(source)
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Constant):
+                node.kind = None
+            for name, body in ast.iter_fields(node):
+                if isinstance(body, list):
+                    idle = (
+                        each
+                        for each in body
+                        if isinstance(each, ast.Expr) and isinstance(each.value, ast.Constant)
+                    )
+                    dropped = {*map(id, idle), *(id(each) for each in body if isinstance(each, ast.Pass))}
+                    setattr(node, name, [each for each in body if id(each) not in dropped])
+        return digest(ast.dump(tree).encode(errors="backslashreplace"))
+    except (SyntaxError, ValueError, RecursionError):
+        return digest(source)

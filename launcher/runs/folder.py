@@ -28,6 +28,15 @@ def log_of(process: int) -> str:
     return f"log.{process}.txt" if process else LOG
 
 
+def study_of(folder: Path) -> Path:
+    """The output folder of a run, or of an earlier attempt."""
+    return folder.parents[2] if folder.parent.name == PREVIOUS and folder.name.isdecimal() else folder.parent
+
+
+def last_attempt_number(folder: Path) -> int:
+    return max((int(name) for name in list_names(folder / PREVIOUS) if name.isdecimal()), default=0)
+
+
 def contest_folder(output_dir: Path, contest: str) -> Path:
     """Where the trials of a pruned sweep compare themselves."""
     return output_dir / HIDDEN / "pruning" / contest
@@ -75,6 +84,14 @@ def earlier_record(folder: Path) -> Record | None:
         return None
 
 
+def repeat_remark(folder: Path) -> str | None:
+    """What to say before a single run replaces a finished one."""
+    if (earlier_record(folder) or {}).get("status") != "done":
+        return None
+    target = folder / PREVIOUS / str(last_attempt_number(folder) + 1)
+    return f"This configuration has finished before, and is run again. The earlier result goes to {target}"
+
+
 def is_void(record: Record) -> bool:
     """Whether the attempt's results and checkpoints must be ignored.
 
@@ -99,7 +116,7 @@ def set_aside(folder: Path, *, resume: bool) -> Record | None:
     names = [name for name in list_names(folder) if name != PREVIOUS and not name.startswith(LOCK)]
     if not names:
         return None
-    last = max((int(name) for name in list_names(folder / PREVIOUS) if name.isdecimal()), default=0)
+    last = last_attempt_number(folder)
     # Move the record first, so that a `done` record is never left without its results. So if files are here
     # without a record, the last move was killed halfway, and they belong in the folder that it made.
     target = folder / PREVIOUS / str(last + 1 if RECORD in names else max(last, 1))
@@ -140,16 +157,20 @@ def _move_keeping_both(source: Path, target: Path) -> None:
         remove(source)
 
 
-def has_progress(folder: Path) -> bool:
-    """Whether the folder has checkpoints, or other files that the job wrote and could resume from."""
-    ours = (RECORD, PREVIOUS, METRICS)
-    return any(
-        name not in ours
+def jobs_files(folder: Path) -> list[str]:
+    """The names of the checkpoints' folder, and of what else the job wrote and could resume from."""
+    return [
+        name
+        for name in list_names(folder)
+        if name not in (RECORD, PREVIOUS, METRICS)
         and not is_per_attempt(name)
         and not name.startswith(LOCK)
         and not _is_temporary(name)
-        for name in list_names(folder)
-    )
+    ]
+
+
+def has_progress(folder: Path) -> bool:
+    return bool(jobs_files(folder))
 
 
 def record_lost(folder: Path, status: str, cause: str | None) -> Record | None:

@@ -4,11 +4,16 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from launcher.config.values import unmarked
 from launcher.runs import folder
-from launcher.runs.record import Record
+from launcher.runs.family import parent_folder
+from launcher.runs.labels import read_labels
+from launcher.runs.record import Record, read_record
+
+if TYPE_CHECKING:
+    from launcher.storage.checkpoints import Checkpoints
 
 
 def function_name(job: Mapping[str, Any]) -> str:
@@ -140,6 +145,31 @@ class Run:
         from launcher.storage.metrics.run_log import read_history
 
         return read_history(self.dir / folder.METRICS)
+
+    @property
+    def checkpoints(self) -> "Checkpoints":
+        """The run's checkpoints, to restore from."""
+        from launcher.storage.checkpoints import ReadOnlyCheckpoints
+
+        return ReadOnlyCheckpoints(self.dir / folder.CHECKPOINTS)
+
+    @cached_property
+    def parent(self) -> "Run | None":
+        """The run that `--parent` named, as it is now."""
+        if not self._record.get("parent"):
+            return None
+        place = parent_folder(self.dir, self._record)
+        if (record := read_record(place)) is None:
+            raise FileNotFoundError(f"The parent of run {self.id} is no longer in {place}")
+        return Run(place, folder.true_record(place, record))
+
+    @property
+    def tags(self) -> tuple[str, ...]:
+        return read_labels(folder.study_of(self.dir), self.id).tags
+
+    @property
+    def note(self) -> str:
+        return read_labels(folder.study_of(self.dir), self.id).note
 
     def __repr__(self) -> str:
         return f"Run({self.id}, {self.status}, hparams={self.hparams}, metrics={self.metrics})"

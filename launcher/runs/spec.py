@@ -28,6 +28,8 @@ class Job:
     """The pickled function, for one that another process cannot import."""
     mirror: str = ""
     """On a cluster, the folder that holds a copy of the sources by their absolute paths. The paths above are in it."""
+    sent: str | None = field(default=None, repr=False)
+    """For a function that cannot be imported, JSON with a digest of each object that it uses."""
 
     def under(self, mirror: str) -> "Job":
         """The same job in another copy of its sources, or with `""` in the project itself."""
@@ -54,6 +56,24 @@ class Caller:
     """The numeric globals that the job names."""
     mesh: bytes | None = field(default=None, repr=False)
     """What `jax.set_mesh` has set, pickled."""
+
+
+@dataclass(frozen=True, repr=False)
+class Parent:
+    """A run that another builds on, as it was at launch."""
+
+    id: str
+    attempt: str
+    dir: str
+    job: str
+    code: str
+    """Its fingerprint."""
+    config: str
+    hparams: Mapping[str, Any] = field(compare=False)
+    by_field: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        return self.id
 
 
 @dataclass(frozen=True)
@@ -108,6 +128,8 @@ class Setup:
     gin_skip_unknown: bool = False
     absl_logging: tuple[tuple[str, Any], ...] = ()
     """The logging flags of absl that were given, with their values."""
+    parent: Parent | None = None
+    """In a sweep, a point's, as `gin_choice` is."""
     pruning: Pruning | None = None
     deadline: float | None = None
     """The time after which no new trial starts."""

@@ -29,6 +29,8 @@ from launcher.storage.pytrees import encoding
 from launcher.storage.pytrees.nodes import build
 from launcher.storage.pytrees.templates import fill
 
+Mode = Literal["min", "max"]
+
 _NAME = re.compile(r"(\d+)_step(-?\d+)(?:_(min|max)(nan|-?inf|-?\d+(?:\.\d+)?(?:e[+-]\d+)?))?\.h5")
 _UNFINISHED = re.compile(r"\.\d+_step.*\.tmp")
 # The files that process 0 restored last, which it does not prune until the other processes have read them.
@@ -61,38 +63,57 @@ class Checkpoints:
     Args:
         directory: Where they are kept. It is made by the first save.
         keep: How many of the most recently saved to keep, besides the best.
-        mode: Whether the best metric is the lowest, 'min', or the highest, 'max'.
+        mode: Whether the best metric is the lowest, 'min', or the highest, 'max'. By default, what `save` is told.
     """
 
-    def __init__(
-        self, directory: Location | None, keep: int = 3, mode: Literal["min", "max"] = "min"
-    ) -> None:
-        if mode not in ("min", "max"):
-            raise UsageError(f"mode must be 'min' or 'max', not {mode!r}.")
+    def __init__(self, directory: Location | None, keep: int = 3, mode: Mode | None = None) -> None:
         self._keep = _whole_number(keep, "keep")
         if self._keep < 1:
             raise UsageError(
                 f"keep must be at least 1, not {keep}: a job resumes from its latest checkpoint."
             )
         self._directory = None if directory is None else absolute(directory)
-        self._mode = mode
+        self._mode = _checked_mode(mode)
         self._damaged: set[str] = set()
 
-    def save(self, step: int, state: Any, metric: float | None = None, metadata: Any = None) -> None:
+    def save(
+        self,
+        step: int,
+        state: Any,
+        metric: float | None = None,
+        metadata: Any = None,
+        mode: Mode | None = None,
+    ) -> None:
         """Saves the pytrees `state` and `metadata`, in place of any checkpoint of the same step.
 
-        Only process 0 writes. If an array is sharded across processes, every process must make the call.
+        `mode='max'` says that the best `metric` is the highest. Only process 0 writes.
+        If an array is sharded across processes, every process must make the call.
         """
         step = _whole_number(step, "step")
         metric = None if metric is None else _real_number(metric)
+        if _checked_mode(mode) and self._mode not in (None, mode):
+            raise UsageError(
+                f"These checkpoints have mode={self._mode!r}, not {mode!r}. Give it in one place."
+            )
         if self._directory is None:
             run_log.before_checkpoint(step)
             return
         encoder = encoding.Encoder(tree=state, metadata=metadata)
-        with_gathered(encoder.split, functools.partial(self._write, self._directory, step, metric, encoder))
+        with_gathered(
+            encoder.split,
+            functools.partial(
+                self._write, self._directory, step, metric, mode or self._mode or "min", encoder
+            ),
+        )
 
     def _write(
-        self, directory: Path, step: int, metric: float | None, encoder: encoding.Encoder, gathered: Gathered
+        self,
+        directory: Path,
+        step: int,
+        metric: float | None,
+        mode: Mode,
+        encoder: encoding.Encoder,
+        gathered: Gathered,
     ) -> None:
         if not is_first_process():
             return
@@ -100,11 +121,11 @@ class Checkpoints:
         names = list_names(directory)
         entries = _parse(names)
         if metric is not None:
-            self._check_mode(entries)
+            self._check_mode(entries, mode)
         for name in filter(_UNFINISHED.fullmatch, names):  # Temporary files of a killed save.
             atomic.remove(directory / name)
         serial = entries[-1].serial + 1 if entries else 0
-        name = f"{serial:06d}_step{step}{'' if metric is None else f'_{self._mode}{metric!r}'}.h5"
+        name = f"{serial:06d}_step{step}{'' if metric is None else f'_{mode}{metric!r}'}.h5"
         encoder.add(checkpoint={"step": step, "metric": metric, "rows": rows})
         encoder.write(directory / name, gathered)
 
@@ -155,7 +176,8 @@ class Checkpoints:
         if which == "latest":
             return entries[::-1]
         if which == "best":
-            self._check_mode(entries)
+            if self._mode:
+                self._check_mode(entries, self._mode)
             if ranked := _ranked(_newest_per_step(entries)):
                 return ranked
             raise UsageError(
@@ -185,13 +207,28 @@ class Checkpoints:
             f"No checkpoint could be restored. {' '.join(faults)} To start afresh, move {directory} away."
         )
 
-    def _check_mode(self, entries: list[_CheckpointFile]) -> None:
-        if other := {entry.mode for entry in entries} - {None, self._mode}:
+    def _check_mode(self, entries: list[_CheckpointFile], wanted: Mode) -> None:
+        if other := {entry.mode for entry in entries} - {None, wanted}:
             mode = other.pop()
             raise UsageError(
-                f"The checkpoints in {self._directory} were ranked with mode={mode!r}, not {self._mode!r}. "
-                f"Use Checkpoints(directory, mode={mode!r}), or another folder."
+                f"The checkpoints in {self._directory} were ranked with mode={mode!r}, not {wanted!r}. "
+                f"Give mode={mode!r} to each save, or use another folder."
             )
+
+
+class ReadOnlyCheckpoints(Checkpoints):
+    """Those of another run."""
+
+    def save(self, *args: Any, **keywords: Any) -> None:
+        raise UsageError(
+            "Another run's checkpoints are read-only. Save with launcher.current_run().checkpoints."
+        )
+
+
+def _checked_mode(mode: Mode | None) -> Mode | None:
+    if mode not in (None, "min", "max"):
+        raise UsageError(f"mode must be 'min' or 'max', not {mode!r}.")
+    return mode
 
 
 def _is_being_restored(path: Path) -> bool:
@@ -220,7 +257,7 @@ def _load(path: Path, like: Any) -> Checkpoint:
         about = build(trees["checkpoint"], path)
         state = build(trees["tree"], path) if like is None else fill(trees["tree"], like, path)
         metadata = build(trees["metadata"], path)
-    run_log.after_restore(about["rows"])
+    run_log.after_restore(about["rows"], path)
     return Checkpoint(about["step"], state, about["metric"], metadata)
 
 

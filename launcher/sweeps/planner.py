@@ -7,11 +7,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from launcher.config.values import untyped
-from launcher.runs.code import changed_files, digest
+from launcher.runs.code import digest
 from launcher.runs.events import Task
 from launcher.runs.folder import earlier_record, true_record
 from launcher.runs.record import SETTLED
 from launcher.runs.spec import Job, Setup, Trial
+from launcher.runs.staleness import Staleness
 from launcher.storage.files.paths import as_path, list_names
 from launcher.sweeps.backend import Backend
 from launcher.sweeps.options import SweepOptions, parse_shard
@@ -77,7 +78,7 @@ class Planner:
 
     def _compare_with_folder(self, plan: SweepPlan) -> None:
         present, rerun = set(list_names(self.output_dir)), self.options.rerun
-        changes: dict[str, list[str]] = {}
+        staleness = Staleness(self.job)
         ends: dict[str, float] = {}
         for id, point in plan.points.items():
             record = earlier_record(self.output_dir / id) if id in present else None
@@ -85,10 +86,7 @@ class Planner:
             if record:
                 replaces = None if record["status"] == "running" else record.get("attempt")
                 state = true_record(self.output_dir / id, record)["status"]
-                fingerprint = record["code"].get("fingerprint")
-                if fingerprint not in changes:
-                    changes[fingerprint] = changed_files(record["code"], self.job.root, self.job.session)
-                changed = changes[fingerprint]
+                changed = staleness.changes(self.output_dir / id, record)
             is_pruned = state == "pruned"
             if state in SETTLED and changed and not (is_pruned and rerun == "pruned"):
                 state = "stale"

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import launcher
-from launcher.cli.flagfiles import expand_flagfiles
+from launcher.cli.flags.flagfiles import expand_flagfiles
 from launcher.errors import UsageError
 
 

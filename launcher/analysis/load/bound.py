@@ -1,12 +1,14 @@
 """The value that each of some runs had for an hparam: bound, through a macro, or by default."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any
 
 from launcher.analysis.load.defaults import Defaults
 from launcher.analysis.load.values import ABSENT
 from launcher.config.values import DEFAULT, entries_of
+from launcher.runs.record import SETTLED
 from launcher.runs.run import Run, fields_in, followed
 
 
@@ -38,6 +40,23 @@ class BoundValues:
         return has_fields and all(
             each is ABSENT or (type(each) is dict and each) for each in self.written(key)
         )
+
+    def changed_defaults(self, bound: Collection[str]) -> list[str]:
+        """The parameters that no run binds, and whose default differs between versions of the code."""
+        versions: dict[tuple[Any, ...], list[Run]] = defaultdict(list)
+        for run, record in zip(self._runs, self._records, strict=True):
+            if record["status"] in SETTLED:
+                versions[
+                    record["job"]["name"],
+                    record["code"].get("fingerprint"),
+                    (record.get("parent") or {}).get("code"),
+                ].append(run)
+        texts = defaultdict(set)
+        for (job, *_), runs in versions.items() if len(versions) > 1 else ():
+            for key, text in self._defaults.steady(runs).items():
+                texts[job, key].add(text)
+        keys = {key for (_, key), found in texts.items() if len(found) > 1}
+        return [key for key in keys if not any(f".{key}".endswith(f".{other}") for other in bound)]
 
     def written(self, key: str) -> list[Any]:
         """As the records have it."""

@@ -7,16 +7,32 @@ from functools import cached_property
 from typing import Any, Literal
 
 from launcher.analysis.load.bound import BoundValues
-from launcher.analysis.load.trust import Quality, error_text, quality_of
+from launcher.analysis.load.facts import fact_values
+from launcher.analysis.load.trust import Quality, quality_of
 from launcher.analysis.load.values import ABSENT, distinct_texts, factorize, listing
 from launcher.errors import UsageError, did_you_mean
-from launcher.runs.code import changed_files
-from launcher.runs.gin_choice import GIN_FILE
+from launcher.runs.choice import GIN_FILE
 from launcher.runs.run import Run, function_name, readings
+from launcher.runs.spec import Job
+from launcher.runs.staleness import Staleness
 
 Kind = Literal["hparams", "metrics", "run"]
 
-FACTS = ("id", "status", "stale", "non_finite", "job", "seconds", "started", "error", GIN_FILE)
+FACTS = (
+    "id",
+    "status",
+    "stale",
+    "non_finite",
+    "job",
+    "seconds",
+    "started",
+    "error",
+    GIN_FILE,
+    "parent",
+    "tags",
+    "note",
+    "size",
+)
 _RESERVED = {*FACTS[:5], "seed"}
 """These names always mean the fact or the seed. For other facts, an hparam or metric of that name wins."""
 
@@ -58,7 +74,7 @@ class Column:
 
     @property
     def is_setting(self) -> bool:
-        return self.kind == "hparams" or (self.kind == "run" and self.key in ("job", GIN_FILE))
+        return self.kind == "hparams" or (self.kind == "run" and self.key in ("job", GIN_FILE, "parent"))
 
     @property
     def is_result(self) -> bool:
@@ -69,12 +85,13 @@ class Column:
 class Frame:
     """Runs as rows, with lazily computed columns. A subset can also look up its `parent`'s columns."""
 
-    def __init__(self, runs: Sequence[Run], parent: "Frame | None" = None) -> None:
+    def __init__(self, runs: Sequence[Run], parent: "Frame | None" = None, job: Job | None = None) -> None:
+        """`job` is the present one, if it is at hand."""
         self.runs = runs
         self._parent = parent
         self._records = [run._record for run in runs]
         self._bound: BoundValues = BoundValues(runs, parent._bound if parent else None)
-        self._changed: dict[tuple[str, str], list[str]] = parent._changed if parent else {}
+        self.staleness: Staleness = parent.staleness if parent else Staleness(job)
 
     def subset(self, rows: Iterable[int]) -> "Frame":
         return Frame([self.runs[row] for row in rows], self)
@@ -84,14 +101,9 @@ class Frame:
         """The original frame, before any `subset`."""
         return self._parent.whole if self._parent else self
 
-    def changed_files(self, row: int) -> list[str]:
-        """The source files that differ from what a run loaded."""
-        code = self._records[row]["code"]
-        if not code:
-            return []
-        if (place := (code["fingerprint"], code["root"])) not in self._changed:
-            self._changed[place] = changed_files(code)
-        return self._changed[place]
+    def changes(self, row: int) -> list[str]:
+        """What has changed since a run."""
+        return self.staleness.changes(self.runs[row].dir, self._records[row])
 
     @cached_property
     def qualities(self) -> list[Quality]:
@@ -101,7 +113,7 @@ class Frame:
             for value in record["metrics"].values():
                 if type(value) is float and not math.isfinite(value):
                     non_finite = True
-            stale = record["status"] == "done" and bool(self.changed_files(row))
+            stale = record["status"] == "done" and bool(self.changes(row))
             qualities.append(quality_of(record["status"], non_finite, stale))
         return qualities
 
@@ -129,6 +141,7 @@ class Frame:
             bound.update(record["hparams"])
             metrics.update(record["metrics"])
         bound.update({name: None for name, key in self._bound.fields.items() if key in bound})
+        bound.update(dict.fromkeys(self._bound.changed_defaults(bound)))
         # The seed comes last, so that the runs of one setting stand together.
         keys = sorted(bound, key=lambda key: (key == "seed", key.lstrip("%")))
         taken = {*metrics, *_RESERVED}
@@ -193,7 +206,10 @@ class Frame:
             columns = [job, *(column for column in self.hparams if self._varies_among_jobs(column))]
         # Two Gin files may import different things under one name.
         if GIN_FILE in self._swept and not self._decide(columns, files):
-            return [files, *columns]
+            columns = [files, *columns]
+        # A child's own bindings may hide what its parents differ in.
+        if len((parents := self.fact("parent")).distinct) > 1 and not self._decide(columns, parents):
+            columns = [parents, *columns]
         return columns
 
     @cached_property
@@ -234,15 +250,6 @@ class Frame:
         """The varied macros to which some run binds `column`."""
         written = self._bound.written(column.key)
         return [each for each in self.varied if each.key.startswith("%") and each.key in written]
-
-    def _gin_files(self) -> list[Any]:
-        """Each run's Gin files, without those that all runs of the study have."""
-        everywhere = [record.get("gin_files") or () for record in self.whole._records]
-        common = set(everywhere[0]).intersection(*everywhere) if len(set(map(tuple, everywhere))) > 1 else ()
-        return [
-            " + ".join(name for name in record.get("gin_files") or () if name not in common) or ABSENT
-            for record in self._records
-        ]
 
     def in_order(self) -> list[int]:
         """The rows, stably sorted by the columns that vary."""
@@ -320,13 +327,7 @@ class Frame:
             return self._bound.used(key)
         if key in ("stale", "non_finite"):
             return [getattr(quality, key) for quality in self.qualities]
-        if key == GIN_FILE:
-            return self._gin_files()
-        if key == "job":
-            return [record["job"]["name"] for record in records]
-        if key == "error":
-            return [error_text(record.get("error")) or ABSENT for record in records]
-        return [ABSENT if (value := record.get(key)) is None else value for record in records]
+        return fact_values(key, self.runs, self.whole.runs)
 
 
 def _is_tied(bound: dict[str, Any], one: str, other: str) -> bool:

@@ -1,5 +1,6 @@
 """Looks up the defaults that a run used for unbound parameters, in its `operative_config.gin`."""
 
+import contextlib
 import re
 from collections.abc import Container, Sequence
 from typing import Any
@@ -7,12 +8,15 @@ from typing import Any
 from launcher.analysis.load.values import ABSENT, is_number
 from launcher.config.values import DEFAULT, entries_of, marked
 from launcher.runs.folder import OPERATIVE_CONFIG
+from launcher.runs.record import DamagedRecord
 from launcher.runs.run import Run, followed, function_name, is_own
 from launcher.storage.files.paths import read_text
 
 _BINDING = re.compile(r"^([\w./]+\.\w+) = (.+)$", re.MULTILINE)
 _FIELD = re.compile(r"^# ([\w./]+\.\w+\.\w+) = (.+)$", re.MULTILINE)
+_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 _FILES_TO_TRY = 4
+_CHOICES_TO_TRY = 16
 
 
 def inherited_from(key: str, bound: Container[str]) -> str | None:
@@ -42,6 +46,8 @@ class Defaults:
         if outer := inherited_from(key, bound):
             return followed(bound[outer], bound)
         place: tuple[Any, ...] = (record["job"]["name"], record["code"].get("fingerprint"), key)
+        if parent := record.get("parent"):
+            place += (parent.get("code"),)
         if not is_own(key, [function_name(record["job"])]):
             place += tuple((name, repr(value)) for name, value in bound.items() if not is_number(value))
         return self._shared(run, key, place)
@@ -73,13 +79,31 @@ class Defaults:
             run, name, (record["job"]["name"], record["code"].get("fingerprint"), name, choices)
         )
 
-    def _recorded(self, run: Run, key: str) -> Any:
+    def steady(self, runs: Sequence[Run]) -> dict[str, str]:
+        """The text of each value on which a sample of `runs` agrees. That leaves out a timestamp, say."""
+        by_choice = {
+            repr([item for item in run._record["hparams"].items() if not is_number(item[1])]): run
+            for run in runs
+        }
+        texts: dict[str, set[str]] = {}
+        for run in [runs[0], *list(by_choice.values())[-_CHOICES_TO_TRY:]]:
+            for key, text in self._texts(run).items():
+                texts.setdefault(key, set()).add(_ADDRESS.sub("", text))
+        return {key: found.pop() for key, found in texts.items() if len(found) == 1}
+
+    def _texts(self, run: Run) -> dict[str, str]:
+        """A child has its parent's too."""
         if run not in self._used:
             text = read_text(run.dir / OPERATIVE_CONFIG) or ""
-            self._used[run] = dict([*_BINDING.findall(text), *_FIELD.findall(text)])
+            self._used[run] = own = dict([*_BINDING.findall(text), *_FIELD.findall(text)])
+            with contextlib.suppress(OSError, DamagedRecord):
+                self._used[run] = {**self._texts(run.parent), **own} if run.parent else own
+        return self._used[run]
+
+    def _recorded(self, run: Run, key: str) -> Any:
         scope, _, name = key.rpartition("/")
         for wanted_scope in (scope, ""):
-            for written, text in self._used[run].items():
+            for written, text in self._texts(run).items():
                 # Under dynamic registration the file spells out the module too.
                 its_scope, _, its_name = written.rpartition("/")
                 if its_scope == wanted_scope and f".{its_name}".endswith(f".{name}"):

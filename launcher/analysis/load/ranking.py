@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from launcher.analysis.load.columns import Column, Frame
-from launcher.analysis.load.values import ABSENT, factorize, is_finite
+from launcher.analysis.load.values import ABSENT, factorize, is_finite, listing
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Group:
 
     rows: list[int]
     pooled: list[int]
-    """The rows to average: those with the group's best `Quality`. Qualities are never mixed."""
+    """The rows to average: those with the group's best tier."""
 
 
 def sort_keys(frame: Frame, names: Sequence[str]) -> list[SortKey]:
@@ -61,6 +61,21 @@ def ranked(
     return rows
 
 
+def best_first(frame: Frame, names: Sequence[str]) -> list[int]:
+    qualities, keys = frame.qualities, sort_keys(frame, names)
+    return ranked(frame.in_order(), keys, lambda column: column.values, lambda row, _: qualities[row].tier)
+
+
+def warn_of_mixed_code(frame: Frame, report: Callable[[str], None]) -> None:
+    """For runs that are ranked or averaged together."""
+    finished = ((run.dir, run._record) for run in frame.runs if run.status == "done")
+    if names := frame.staleness.differences(finished):
+        report(
+            f"These runs were made with different versions of {listing(names, 5)}. If the edit was harmless, "
+            "use launcher accept. If not, sweep with --rerun stale, or choose runs with 'stale: false'."
+        )
+
+
 def distinct_runs(frame: Frame) -> list[int]:
     """One row for each combination of the varying hparams, sorted. Prefers the best quality, then the latest.
 
@@ -83,8 +98,10 @@ def groups(frame: Frame, by: Sequence[Column], rows: Sequence[int]) -> list[Grou
         members.setdefault(settings[row], []).append(row)
     found = []
     for setting in sorted(members):
-        best = min(qualities[row] for row in members[setting])
-        found.append(Group(members[setting], [row for row in members[setting] if qualities[row] == best]))
+        best = min(qualities[row].tier for row in members[setting])
+        found.append(
+            Group(members[setting], [row for row in members[setting] if qualities[row].tier == best])
+        )
     return found
 
 

@@ -40,7 +40,11 @@ _BRIEF = (
     "by_field",
     "gin_files",
     "swept",
+    "attempt",
+    "parent",
+    "accepted",
 )
+_PARENT_FIELDS = {"id", "attempt", "dir", "relative"}
 _OPTIONAL_FIELDS = {
     **dict.fromkeys(["error", "git", "packages", "jax", "environment", "storage", "unsaved"], dict),
     **dict.fromkeys(["non_finite", "unused", "command", "devices", "by_field", "gin_files", "swept"], list),
@@ -151,6 +155,11 @@ def _brief(record: Record, folder: Path, shared: _Shared) -> Record:
     return brief
 
 
+def _is_code(code: Any) -> bool:
+    has_files = type(code) is dict and type(code.get("files")) is dict
+    return has_files and type(code.get("root")) is type(code.get("fingerprint")) is str
+
+
 def _checked(record: Record, folder: Path) -> Record:
     """Returns `record`, or raises DamagedRecord if a field that readers rely on has the wrong type."""
     code = record["code"]
@@ -161,10 +170,14 @@ def _checked(record: Record, folder: Path) -> Record:
     ]
     if type(record["job"].get("name")) is not str:
         wrong.append("job")
-    if code and not (
-        type(code.get("files")) is dict and type(code.get("root")) is type(code.get("fingerprint")) is str
-    ):
+    if code and not _is_code(code):
         wrong.append("code")
+    if (accepted := record.get("accepted")) and not (
+        type(accepted) is dict and _is_code(accepted.get("code"))
+    ):
+        wrong.append("accepted")
+    if (parent := record.get("parent")) and not (type(parent) is dict and parent.keys() >= _PARENT_FIELDS):
+        wrong.append("parent")
     if wrong:
         raise DamagedRecord(f"{folder / RECORD} is damaged: its '{wrong[0]}' is of the wrong type.")
     return record

@@ -15,6 +15,11 @@ class Quality(NamedTuple):
     status: str
 
     @property
+    def tier(self) -> tuple[bool, bool, str]:
+        """Runs are ranked and averaged only within a tier. Being stale changes none: the result may be as good."""
+        return self.unfinished, self.non_finite, self.status
+
+    @property
     def flaws(self) -> list[str]:
         if self.unfinished:
             return [self.status]

@@ -12,7 +12,7 @@ from launcher.analysis.load.columns import Column, Frame
 from launcher.analysis.load.values import ABSENT, SETTING_DIGITS, identity, is_number, listing, setting_text
 from launcher.config.values import Macro, Reference, Text, Typed, blurred, leaves, marked, unmarked
 from launcher.errors import UsageError, did_you_mean
-from launcher.runs.gin_choice import GIN_FILE
+from launcher.runs.choice import GIN_FILE
 from launcher.runs.record import STATUSES
 
 _ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
@@ -94,6 +94,15 @@ def _check_kind(study: Frame, column: Column, condition: Condition, flag: str) -
 def _test(column: Column, condition: Condition, flag: str) -> Callable[[Any], bool]:
     if condition.operator in _ORDERINGS:
         return _ordering(column, condition, flag)
+    if (column.kind, column.key) == ("run", "tags"):
+        options = _alternatives(column, condition.wanted)
+        names = {
+            each.text if isinstance(each, Typed) and not isinstance(each.value, str) else str(_plain(each))
+            for each in options
+        }
+        return lambda tags: (
+            (tags is ABSENT or names.isdisjoint(tags.split(", "))) == (condition.operator == "!=")
+        )
     equal = {
         each for wanted in _alternatives(column, condition.wanted) for each in _equals(column, wanted, flag)
     }
@@ -165,7 +174,7 @@ def _resembling(column: Column, plain: Any) -> list[Any]:
 def _abbreviates(text: str, value: str, column: Column) -> bool:
     if column.kind == "run":
         return (
-            (column.key == "id" and value.startswith(text))
+            (column.key in ("id", "parent") and value.startswith(text))
             or (column.key == "job" and value.endswith((f":{text}", f"/{text}")))
             or (
                 column.key == GIN_FILE and any(f"/{name}".endswith(f"/{text}") for name in value.split(" + "))

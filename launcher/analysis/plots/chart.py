@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from launcher.analysis.load.columns import Column, Frame, NoSuchColumn
-from launcher.analysis.load.ranking import distinct_runs, groups
+from launcher.analysis.load.ranking import distinct_runs, groups, warn_of_mixed_code
 from launcher.analysis.load.scan import Report
 from launcher.analysis.load.series import SeriesInfo, available_series, jobs_with, locate
 from launcher.analysis.load.values import counted, listing
@@ -101,6 +101,7 @@ def chart(
     if not any(np.isfinite(line.mean).any() for panel in panels for line in panel.lines):
         raise UsageError(f"no run has a finite value of {listing(panel.y for panel in panels[:1])} to plot.")
     maker.report_flaws()
+    warn_of_mixed_code(frame, report)
     return Chart(panels, split, pooled, maker.max_pooled)
 
 

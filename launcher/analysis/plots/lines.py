@@ -52,7 +52,7 @@ class LineMaker:
             steps = functools.reduce(np.union1d, (curves[row][0] for row in group.pooled))
             x_mean, _ = _moments(steps, [(curves[row][0], curves[row][1]) for row in group.pooled])
             mean, std = _moments(steps, [(curves[row][0], curves[row][2]) for row in group.pooled])
-            flaws = self._frame.qualities[group.pooled[0]].flaws
+            flaws = max(self._frame.qualities[row] for row in group.pooled).flaws
             label = self._label(group.rows[0]) + (f" ({', '.join(flaws)})" if flaws else "")
             lines.append(Line(group.rows[0], label.strip(), x_mean, mean, std, flaws == ["pruned"]))
         return lines

@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import sys
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,7 @@ from launcher.analysis.load.series import Series, last_at_each_step
 from launcher.analysis.load.trust import error_text
 from launcher.analysis.load.values import ABSENT, as_text, distinct_texts, identity, printable
 from launcher.analysis.reports.recover_sources import recorded_source
+from launcher.runs.code import SENT
 from launcher.runs.run import Run
 
 _MAX_DIFF_LINES = 60
@@ -136,7 +138,7 @@ def compare_inputs(old: Run, new: Run) -> Sections:
     frame = Frame([old, new])
     bindings = [
         f"{printable(column.key)}: {_change(*column.values)}"
-        for column in (frame.fact("job"), *frame.hparams)
+        for column in (frame.fact("job"), frame.fact("parent"), *frame.hparams)
         if len(column.distinct) > 1
     ]
     sections = {
@@ -206,11 +208,23 @@ def _present_names(before: Collection[str], after: Collection[str]) -> dict[str,
     }
 
 
-def _source_diff(before: str | None, after: str | None) -> list[str]:
+def source_changes(before: Mapping[str, bytes | None], after: Mapping[str, bytes]) -> list[str]:
+    """The whole difference between two sets of files. None stands for a file of which there is no copy."""
+    lines = []
+    for name in sorted({*before, *after} - {SENT}):
+        old, new = before.get(name, b""), after.get(name, b"")
+        if old is None:
+            lines.append(f"{printable(name)}: the run's copy is gone")
+        elif diff := _source_diff(old.decode(errors="replace"), new.decode(errors="replace"), sys.maxsize):
+            lines += [printable(name), *diff]
+    return lines
+
+
+def _source_diff(before: str | None, after: str | None, most: int = _MAX_DIFF_LINES) -> list[str]:
     if before is None or after is None:
         return []
     lines = list(difflib.unified_diff(before.splitlines(), after.splitlines(), lineterm="", n=1))[2:]
-    return [f"  {printable(line.expandtabs(4))}" for line in _first_lines(lines, _MAX_DIFF_LINES, " lines")]
+    return [f"  {printable(line.expandtabs(4))}" for line in _first_lines(lines, most, " lines")]
 
 
 def sections_text(sections: Sections) -> str:

@@ -13,6 +13,7 @@ from launcher.analysis.load.values import as_text, listing, printable
 from launcher.analysis.reports.compare import sections_text
 from launcher.analysis.reports.recover_sources import recovery
 from launcher.runs import folder
+from launcher.runs.family import parent_folder
 from launcher.runs.record import verdict_text
 from launcher.runs.run import Run
 from launcher.storage.files.paths import list_names, read_text
@@ -31,7 +32,11 @@ def describe(run: Run) -> str:
         "job": record["job"]["name"],
         "seed": run.hparams.get("seed"),
         "folder": run.dir,
-        "changed since": listing(frame.changed_files(0)),
+        "changed since": listing(frame.changes(0)),
+        "accepted": (record.get("accepted") or {}).get("when"),
+        "parent": record.get("parent") and parent_folder(run.dir, record),
+        "tags": ", ".join(run.tags),
+        "note": run.note,
         "not finite": listing(map(str, record.get("non_finite") or ())),
         "earlier attempts": listing(
             f"{folder.PREVIOUS}/{name}" for name in list_names(run.dir / folder.PREVIOUS)

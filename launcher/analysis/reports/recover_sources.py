@@ -6,7 +6,7 @@ from pathlib import Path
 
 from launcher.analysis.load.values import printable
 from launcher.runs.code import sources_folder, stored_name
-from launcher.runs.folder import PREVIOUS
+from launcher.runs.folder import study_of
 from launcher.runs.run import Run
 from launcher.storage.files.paths import is_remote, read_text
 
@@ -18,9 +18,7 @@ def _sources_folder(run: Run) -> Path | None:
     fingerprint = run._record["code"].get("fingerprint", "")
     if not _DIGEST.fullmatch(fingerprint) or not run._record["code"]["files"]:
         return None
-    is_earlier_attempt = run.dir.parent.name == PREVIOUS and run.dir.name.isdecimal()
-    output_dir = run.dir.parents[2] if is_earlier_attempt else run.dir.parent
-    folder = sources_folder(output_dir, fingerprint)
+    folder = sources_folder(study_of(run.dir), fingerprint)
     return folder if folder.exists() else None
 
 

@@ -6,18 +6,27 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from launcher.analysis.load.columns import Column, Frame
-from launcher.analysis.load.ranking import Group, distinct_runs, groups, ranked, sort_keys, spread
+from launcher.analysis.load.ranking import (
+    Group,
+    SortKey,
+    best_first,
+    distinct_runs,
+    groups,
+    ranked,
+    sort_keys,
+    spread,
+)
 from launcher.analysis.load.trust import tally
-from launcher.analysis.load.values import ABSENT, counted
+from launcher.analysis.load.values import ABSENT, counted, is_finite
 from launcher.errors import UsageError
-from launcher.runs.gin_choice import GIN_FILE
+from launcher.runs.choice import GIN_FILE
 
 
 @dataclass(frozen=True)
 class Field:
     name: str
     values: Sequence[Any]
-    style: Literal["id", "text", "setting", "result", "spread"]
+    style: Literal["id", "text", "setting", "result", "spread", "size"]
     essential: bool = False
     """Whether this column is among the last to be hidden on a narrow terminal."""
 
@@ -28,6 +37,10 @@ class Listing:
     total: int
     """The number of rows before --top is applied."""
     summary: str
+    groups: Sequence[list[int]] = ()
+    """For settings, the runs that each averages, in order and before --top is applied."""
+    reordered: str = ""
+    """A sentence, if something other than the sorted values has decided that order."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +56,7 @@ def list_runs(frame: Frame, query: Query, rows: Sequence[int] | None = None) -> 
     keys = sort_keys(frame, query.sort)
     qualities = frame.qualities
     if rows is None:
-        rows = ranked(frame.in_order(), keys, lambda column: column.values, lambda row, _: qualities[row])
+        rows = best_first(frame, query.sort)
     rows = rows[: query.top]
     sorted_by = [key.column for key in keys]
     if query.columns:
@@ -57,6 +70,9 @@ def list_runs(frame: Frame, query: Query, rows: Sequence[int] | None = None) -> 
         columns = [*settings, *frame.metrics, *map(frame.fact, ("seconds", "error"))]
     else:
         columns = [*frame.telling_apart(), *frame.metrics]
+    if not query.columns:
+        extra = ("parent", "tags", "note") if query.complete else ("tags", "note")
+        columns += [each for each in map(frame.fact, extra) if each.distinct not in ([], [ABSENT])]
     leading = ("id", "status", "stale", "non_finite") if query.complete else ("id", "status")
     facts = [frame.fact(name) for name in leading]
     columns = _each_once([*facts, *columns, *(() if query.columns else sorted_by)])
@@ -67,10 +83,21 @@ def list_runs(frame: Frame, query: Query, rows: Sequence[int] | None = None) -> 
             return Field("status", [texts[qualities[row]] for row in rows], "text", True)
         values = column.values
         style: Any = "id" if column is facts[0] else "setting" if column.is_setting else "result"
+        style = "size" if (column.kind, column.key) == ("run", "size") else style
         return Field(column.label, [values[row] for row in rows], style, style == "id" or column in sorted_by)
 
     summary = f"{counted(len(frame.runs), 'run')}: {tally(frame.qualities)}" if frame.runs else "No runs"
+    if keys and keys[0].column.is_result and rows and _has_hidden_winner(frame, keys[0], rows[0]):
+        summary += ". A non-finite run has a better value, and ranks after the others"
     return Listing([field_of(column) for column in columns], len(frame.runs), summary)
+
+
+def _has_hidden_winner(frame: Frame, key: SortKey, first: int) -> bool:
+    values, sign = key.column.values, -1 if key.descending else 1
+    rivals = (values[row] for row, quality in enumerate(frame.qualities) if quality.non_finite)
+    return is_finite(values[first]) and any(
+        is_finite(each) and sign * each < sign * values[first] for each in rivals
+    )
 
 
 def list_settings(frame: Frame, over: Sequence[str], query: Query) -> Listing:
@@ -115,7 +142,7 @@ def list_settings(frame: Frame, over: Sequence[str], query: Query) -> Listing:
         """Ranks a setting lower if any seed crashed, diverged or gave no value, whatever the others' mean."""
         own = [qualities[run] for run in found[row].rows]
         lost = any(each.non_finite or each.status not in ("done", "running") for each in own)
-        return min(own), lost or lacking(row, column) > 0
+        return min(each.tier for each in own), lost or lacking(row, column) > 0
 
     everything = ranked(range(len(found)), keys, sort_values, trust)
     rows = everything[: query.top]
@@ -134,9 +161,11 @@ def list_settings(frame: Frame, over: Sequence[str], query: Query) -> Listing:
         fields.append(Field("notes", [note or ABSENT for note in notes], "text", True))
     source = f"over {', '.join(over)}, from {counted(len(frame.runs), 'run')}"
     summary = f"{counted(len(found), 'setting')} {source}: {tally(qualities)}" if frame.runs else "No runs"
+    reordered = ""
     if keys and rows != ranked(range(len(found)), keys, sort_values, lambda *_: 0)[: query.top]:
-        summary += ". Settings with a lost or marked run rank after the others, whatever their mean"
-    return Listing(fields, len(found), summary)
+        reordered = "Settings with a lost or non-finite run rank after the others, whatever their mean"
+        summary += f". {reordered}"
+    return Listing(fields, len(found), summary, [found[row].pooled for row in everything], reordered)
 
 
 def _each_once(columns: Sequence[Column]) -> list[Column]:

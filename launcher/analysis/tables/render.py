@@ -20,6 +20,7 @@ from launcher.analysis.load.values import (
     listing,
     printable,
     result_digits,
+    size_text,
 )
 from launcher.analysis.tables.listing import Field, Listing, Query, list_runs
 from launcher.runs.run import Run
@@ -108,6 +109,8 @@ def _cells(field: Field) -> _Cells:
         distinct, codes = factorize(values)
         known = distinct_texts(distinct)
         texts = [known[code] for code in codes]
+    elif field.style == "size":
+        texts = list(map(size_text, values))
     elif field.style == "spread":
         digits = result_digits(value.mean for value in values)
         texts = [_spread_text(value, digits) for value in values]

@@ -15,9 +15,9 @@ from launcher.backends.worker.messages import Check, Checked, Idle, JobFiles, Lo
 from launcher.backends.worker.process import Process, describe_exit
 from launcher.errors import UsageError, say
 from launcher.job.process import signals
+from launcher.runs.choice import with_choice
 from launcher.runs.events import Event, Finished, Listening, Notice, Preparing, Returned, Started, Task
 from launcher.runs.folder import LOCK, LOG, record_lost
-from launcher.runs.gin_choice import chosen_files
 from launcher.runs.record import RECORD
 from launcher.runs.spec import Setup, Trial
 from launcher.storage.files.atomic import write_bytes
@@ -99,8 +99,7 @@ class Worker:
 
     def _choose(self, point: Mapping[str, Any]) -> None:
         """A new process imports the job as `point` needs it, since some jobs can be imported only once."""
-        if (choice := chosen_files(point)) != self.setup.gin_choice:
-            self.setup = replace(self.setup, gin_choice=choice)
+        self.setup = with_choice(self.setup, point)
 
     def _await(self, answer: type, request: Check | None, warn: Callable[[str], None]) -> Any:
         """Sends `request` once the job is loaded, again to a new process if this one ends, and waits."""

@@ -93,9 +93,13 @@ class Server:
             except UsageError as error:
                 where = f"\nIn the trial {untyped(dict(point))}." if point else ""
                 raise UsageError(f"{error}{where}") from None
-            group = f"{group_of(plan.configuration)}{session.gin_choice}" if request.groups else ""
+            group = (
+                f"{group_of(plan.configuration)}{session.gin_choice}{session.parent}"
+                if request.groups
+                else ""
+            )
             checked.append((plan.id, group))
-        return Checked(checked, _files_of(session) if session.gin_choice else None)
+        return Checked(checked, _files_of(session) if session.gin_choice or session.parent else None)
 
 
 def _files_of(session: Session) -> JobFiles:

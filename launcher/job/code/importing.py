@@ -18,8 +18,8 @@ from launcher.config import registry
 from launcher.config.children import handover
 from launcher.errors import EndOfDefinitions, UsageError, did_you_mean
 from launcher.extras import require
-from launcher.job.code.locate import BUILT_IN, job_in_file, lookup
-from launcher.job.code.user_files import is_user_file, module_file
+from launcher.job.code.locate import BUILT_IN, job_in_file
+from launcher.job.code.user_files import is_user_file, lookup, module_file
 from launcher.job.current import importing
 from launcher.runs.spec import Job
 from launcher.seeds import seed_generators

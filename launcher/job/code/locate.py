@@ -15,10 +15,12 @@ from pathlib import Path
 from typing import Any
 
 from launcher.errors import UsageError, did_you_mean
+from launcher.job.code.sent import sent_with
 from launcher.job.code.user_files import (
     PACKAGE,
     describe_code,
     describe_data,
+    lookup,
     module_file,
     place,
     session_text,
@@ -137,12 +139,6 @@ def locate(text: str) -> Job:
     return job_in_file(spec.origin, attribute, where)
 
 
-def lookup(owner: Any, attribute: str) -> Any:
-    for part in attribute.split("."):
-        owner = getattr(owner, part, None)
-    return owner
-
-
 def _is_frozen(value: Any) -> bool:
     if type(value) is tuple:
         return all(map(_is_frozen, value))
@@ -197,9 +193,12 @@ def job_of(function: Callable[..., Any]) -> tuple[Job, bool]:
     if file and os.path.isfile(file):
         spec = getattr(module, "__spec__", None)
         job = job_in_file(file, attribute, spec.name if spec else None)
-        return replace(job, session=captured or None), importable
+        is_sent = not importable or not imports_safely(job, function)
+        return replace(
+            job, session=captured or None, sent=sent_with(function) if is_sent else None
+        ), importable
     job = Job(f"__main__:{attribute}", "__main__", attribute, os.path.realpath(os.getcwd()))
-    return replace(job, session=session_text(function) + captured), False
+    return replace(job, session=session_text(function) + captured, sent=sent_with(function)), False
 
 
 def imports_safely(job: Job, function: Callable[..., Any]) -> bool:

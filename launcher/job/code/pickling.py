@@ -17,8 +17,8 @@ import gin
 from launcher.config import registry
 from launcher.errors import UsageError
 from launcher.job.code import device_pickling, old_pickles
-from launcher.job.code.locate import imports_safely, job_of, lookup
-from launcher.job.code.user_files import CACHE_TYPE, is_user_file, module_file
+from launcher.job.code.locate import imports_safely, job_of
+from launcher.job.code.user_files import CACHE_TYPE, is_user_file, lookup, module_file
 from launcher.runs.spec import Job
 from launcher.seeds import seed_generators
 

@@ -24,7 +24,7 @@ from launcher.job.code.user_files import is_user_file, module_file, place
 from launcher.job.process import compile_clock, cpu_fallback, state
 from launcher.job.process.patching import replaced
 from launcher.job.process.state import Changes
-from launcher.runs.code import SESSION, Code
+from launcher.runs.code import SENT, SESSION, Code
 from launcher.runs.spec import Job
 from launcher.seeds import generators_kept
 
@@ -226,6 +226,7 @@ class UserCode:
         if (key := tuple(texts.items())) not in self._codes:
             root = job.under("").root
             contents = {SESSION: job.session.encode()} if job.session else {}
+            contents.update({SENT: job.sent.encode()} if job.sent else {})
             for file, text in texts.items():
                 contents[place(os.path.realpath(file).removeprefix(job.mirror), root)] = text
             self._codes[key] = Code(root, contents)

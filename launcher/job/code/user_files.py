@@ -49,6 +49,12 @@ def place(file: str, root: str) -> str:
     return (path.relative_to(root) if path.is_relative_to(root) else path).as_posix()
 
 
+def lookup(owner: Any, attribute: str) -> Any:
+    for part in attribute.split("."):
+        owner = getattr(owner, part, None)
+    return owner
+
+
 def code_names(code: CodeType) -> list[str]:
     nested = (constant for constant in code.co_consts if isinstance(constant, CodeType))
     return [*code.co_names, *(name for inner in nested for name in code_names(inner))]

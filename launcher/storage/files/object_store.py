@@ -64,6 +64,16 @@ def _objects(path: Path) -> list[str]:
         return []
 
 
+def sizes(path: Path) -> dict[str, int]:
+    """The bytes of each object at or below `path`, by its key from there."""
+    try:
+        with connect(path) as fs:
+            found = fs.find(str(path), detail=True)
+    except FileNotFoundError:
+        return {}
+    return {key.removeprefix(key_of(path)).lstrip("/"): found[key]["size"] for key in found if key[-1] != "/"}
+
+
 def put(path: Path, data: bytes) -> None:
     with connect(path) as fs:
         fs.pipe_file(str(path), data)

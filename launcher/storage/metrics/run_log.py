@@ -100,22 +100,24 @@ def fetch_logged_arrays() -> None:
 
 def before_checkpoint(step: int) -> dict[str, dict[str, int]]:
     """Flushes every open log. Returns the row counts by run and metric, for the checkpoint to store."""
-    rows = {name: recorder.checkpoint(step) for name, recorder in _recorders()}
+    rows = {directory.name: recorder.checkpoint(step) for directory, recorder in _recorders()}
     for log in list(_open_logs):
         log._saved_step = step
     return rows
 
 
-def after_restore(rows: Mapping[str, Mapping[str, int]]) -> None:
+def after_restore(rows: Mapping[str, Mapping[str, int]], checkpoint: Path) -> None:
     """Makes a resumed run's log continue from `rows`, the counts that its checkpoint stored."""
-    for name, recorder in _recorders():
-        if name in rows:  # If not, the checkpoint is another run's, such as pretrained weights.
-            recorder.restored(rows[name])
+    for directory, recorder in _recorders():
+        if directory.name in rows:
+            recorder.restored(rows[directory.name])
+        elif len(rows) == 1 and directory in checkpoint.parents:  # It came from the parent, with the log.
+            recorder.restored(*rows.values())
 
 
-def _recorders() -> "list[tuple[str, Recorder]]":
+def _recorders() -> "list[tuple[Path, Recorder]]":
     return [
-        (log._directory.name, recorder)
+        (log._directory, recorder)
         for log in list(_open_logs)
         if log._directory is not None and (recorder := log._in_use())
     ]

@@ -11,7 +11,7 @@ from typing import Any
 from launcher.config.convert.converters import plain_data
 from launcher.config.text.parse import as_typed
 from launcher.errors import UsageError
-from launcher.runs.gin_choice import GIN_FILE, merged
+from launcher.runs.choice import GIN_FILE, merged
 from launcher.sweeps.spaces.axes import MAX_POINTS, Axis, as_axis, too_many
 from launcher.sweeps.spaces.distributions import draw, parse_distributions
 from launcher.sweeps.spaces.parse import read_entries

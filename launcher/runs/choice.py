@@ -1,12 +1,16 @@
-"""The key `gin_file` of a point, which chooses Gin files for one trial."""
+"""The keys of a point that choose its Gin files and its parent. The job is imported once for each choice."""
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from launcher.config.values import Typed
+from launcher.runs.spec import Setup
 
 GIN_FILE = "gin_file"
+PARENT_KEY = "--parent"
+"""No parameter can have this name."""
 
 
 def _names(value: Any) -> list[str]:
@@ -20,6 +24,16 @@ def _names(value: Any) -> list[str]:
 
 def chosen_files(point: Mapping[str, Any]) -> tuple[str, ...]:
     return tuple(_names(point.get(GIN_FILE)))
+
+
+def choice_of(point: Mapping[str, Any]) -> tuple[Any, ...]:
+    return chosen_files(point), point.get(PARENT_KEY)
+
+
+def with_choice(setup: Setup, point: Mapping[str, Any]) -> Setup:
+    files, parent = chosen_files(point), point.get(PARENT_KEY, setup.parent)
+    is_same = (files, parent) == (setup.gin_choice, setup.parent)
+    return setup if is_same else replace(setup, gin_choice=files, parent=parent)
 
 
 def merged(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,55 @@
+"""The values of the columns that are neither hparams nor metrics."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from launcher.analysis.load.trust import error_text
+from launcher.analysis.load.values import ABSENT
+from launcher.runs.choice import GIN_FILE
+from launcher.runs.folder import study_of
+from launcher.runs.labels import labels_folder
+from launcher.runs.run import Run
+from launcher.storage.files.paths import list_names
+from launcher.storage.files.trees import file_sizes
+
+
+def _gin_files(runs: Sequence[Run], study: Sequence[Run]) -> list[Any]:
+    """Each run's Gin files, without those that all runs of the study have."""
+    everywhere = {tuple(run._record.get("gin_files") or ()) for run in study}
+    common = set.intersection(*map(set, everywhere)) if len(everywhere) > 1 else ()
+    return [
+        " + ".join(name for name in run._record.get("gin_files") or () if name not in common) or ABSENT
+        for run in runs
+    ]
+
+
+def _labelled(runs: Sequence[Run]) -> list[bool]:
+    """By a listing of each study, since most runs have no labels to read."""
+    listed: dict[str, set[str]] = {}
+    found = []
+    for run in runs:
+        if (place := str(run.dir).rpartition("/")[0]) not in listed:
+            listed[place] = set(list_names(labels_folder(study_of(run.dir))))
+        found.append(f"{run.id}.json" in listed[place])
+    return found
+
+
+def fact_values(key: str, runs: Sequence[Run], study: Sequence[Run]) -> list[Any]:
+    records = [run._record for run in runs]
+    if key == GIN_FILE:
+        return _gin_files(runs, study)
+    if key in ("tags", "note"):
+        texts = (
+            has and (", ".join(run.tags) if key == "tags" else run.note)
+            for run, has in zip(runs, _labelled(runs), strict=True)
+        )
+        return [text or ABSENT for text in texts]
+    if key == "size":
+        return [sum(file_sizes(run.dir).values()) for run in runs]
+    if key == "parent":
+        return [parent["id"] if (parent := record.get("parent")) else ABSENT for record in records]
+    if key == "job":
+        return [record["job"]["name"] for record in records]
+    if key == "error":
+        return [error_text(record.get("error")) or ABSENT for record in records]
+    return [ABSENT if (value := record.get(key)) is None else value for record in records]

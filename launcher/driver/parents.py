@@ -1,0 +1,80 @@
+"""The runs that `--parent` names."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from launcher.errors import UsageError, warn
+from launcher.runs.family import note_children
+from launcher.runs.folder import CONFIG, study_of
+from launcher.runs.run import Run
+from launcher.runs.spec import Parent
+from launcher.storage.files.paths import Location, absolute, read_text
+
+
+def as_parent(run: Run) -> Parent:
+    record = run._record
+    if run.status == "running":
+        raise UsageError(f"--parent: run {run.id} is still running. Wait for it.")
+    if (config := read_text(run.dir / CONFIG)) is None:
+        raise UsageError(f"--parent: {run.dir} has no {CONFIG}, so its bindings are lost.")
+    about = (
+        record["job"]["name"],
+        record["code"].get("fingerprint", ""),
+        config,
+        record["hparams"],
+        tuple(record.get("by_field") or ()),
+    )
+    return Parent(run.id, record.get("attempt") or "", str(run.dir), *about)
+
+
+def read_parents(
+    given: Any,
+    output_dir: Location,
+    where: Sequence[str] = (),
+    sort: Sequence[str] = (),
+    top: int | None = None,
+) -> list[Parent]:
+    """Of several runs only the finished ones are parents. One that is named by itself may have ended in any way."""
+    if given is None:
+        if where or sort or top:
+            raise UsageError(
+                "--where, --sort and --top choose among the runs of --parent. Add it, or leave them out."
+            )
+        return []
+    from launcher.analysis.load.choose import choose, is_study
+    from launcher.analysis.load.ranking import best_first, warn_of_mixed_code
+
+    if top and not sort:
+        raise UsageError("--top needs an order. Add --sort METRIC, or --sort=-METRIC for the highest first.")
+    frame = choose(given, warn, where, output_dir)
+    count = len(frame.runs)
+    if is_study(given) or not isinstance(given, Run | str) and not hasattr(given, "__fspath__"):
+        # Children that share their parents' folder must not become parents when the command is repeated.
+        is_shared = is_study(given) and absolute(given) == absolute(output_dir)
+        frame = frame.subset(
+            row
+            for row, run in enumerate(frame.runs)
+            if run.status == "done" and not (is_shared and run._record.get("parent") and _are_together(run))
+        )
+    if not frame.runs:
+        raise UsageError(
+            f"--parent: {'none of those runs has finished' if count else 'there is no such run'}."
+        )
+    if sort:
+        warn_of_mixed_code(frame, warn)
+    runs = [frame.runs[row] for row in best_first(frame, sort)[:top]]
+    for study in {study_of(run.dir) for run in runs}:
+        note_children(study, absolute(output_dir))
+    return list(map(as_parent, runs))
+
+
+def _are_together(child: Run) -> bool:
+    return (study_of(child.dir) / child._record["parent"]["id"]).exists()
+
+
+def one_parent(parents: Sequence[Parent]) -> Parent | None:
+    if len(parents) > 1:
+        raise UsageError(
+            f"--parent names {len(parents)} runs. Choose one with --where or with --sort and --top 1, or use sweep."
+        )
+    return parents[0] if parents else None

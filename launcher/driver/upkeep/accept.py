@@ -1,0 +1,140 @@
+"""Records that runs stand for the present code, although it has been edited since."""
+
+import contextlib
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from launcher.analysis.load.choose import choose
+from launcher.analysis.load.values import counted
+from launcher.analysis.reports.compare import source_changes
+from launcher.driver.rerun import recorded_setup
+from launcher.errors import UsageError, say, warn
+from launcher.job.in_process import open_session
+from launcher.runs.code import OLDER_CODE, SENT, SESSION, Code, stored_source
+from launcher.runs.folder import LOCK, study_of
+from launcher.runs.record import SETTLED, Record, now, read_record, write_record
+from launcher.runs.run import Run
+from launcher.runs.spec import Job
+from launcher.runs.staleness import Staleness
+from launcher.storage.files.locks import try_lock
+
+
+@contextlib.contextmanager
+def _editing(run: Run) -> Iterator[Record]:
+    """The record, which is written back. An attempt that has begun since the run was read is left alone."""
+    lock = try_lock(run.dir / LOCK)
+    with lock or contextlib.nullcontext():
+        record = read_record(run.dir) if lock else None
+        if record is None or record.get("attempt") != run._record.get("attempt"):
+            raise UsageError(
+                f"run {run.id} has been started again meanwhile. Repeat the command for the others."
+            )
+        yield record
+        write_record(run.dir, record)
+
+
+def _present_code(run: Run, function: Callable[..., Any] | None) -> Code:
+    """What importing the job loads now, since an edit may have moved code, and the other files that the run loaded."""
+    with (
+        recorded_setup(run, study_of(run.dir), function) as setup,
+        open_session(setup, warn, function) as session,
+    ):
+        loaded = session.sources.code()
+    contents = {}
+    for name in run._record["code"]["files"].keys() - {OLDER_CODE, SENT, SESSION}:
+        with contextlib.suppress(OSError):
+            contents[name] = (Path(loaded.root) / name).read_bytes()
+    return Code(loaded.root, {**contents, **loaded.contents})
+
+
+def _check(runs: Sequence[Run], count: int, show: Callable[[str], None]) -> list[Run]:
+    """Reruns some from all over the list, each in a process of its own."""
+    ended = [run for run in runs if run.status in SETTLED]
+    if not ended:
+        raise UsageError("--check: none of these runs has finished, so there is nothing to compare with.")
+    count = min(count, len(ended))
+    chosen = [ended[index * (len(ended) - 1) // max(count - 1, 1)] for index in range(count)]
+    for run in chosen:
+        command = [sys.executable, "-m", "launcher", "rerun", str(run.dir)]
+        done = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+        )
+        if done.returncode:
+            report = (done.stdout or done.stderr)[-6000:].strip()
+            raise UsageError(
+                f"run {run.id} does not give the same again, so nothing is accepted.\n\n{report}"
+            )
+        show(f"Run {run.id} gives the same again.")
+    return chosen
+
+
+def accept_runs(
+    runs: Sequence[Run], check: int, show: Callable[[str], None], function: Callable[..., Any] | None = None
+) -> int:
+    job: Job | None = None
+    if function:
+        from launcher.job.code.locate import job_of
+
+        job = job_of(function)[0]
+        runs = [run for run in runs if run._record["job"]["name"] == job.name]
+    staleness = Staleness(job)
+    ended = [run for run in runs if run.status != "running"]
+    edited = [run for run in ended if staleness.changed_code(run.dir, run._record)]
+    present: dict[tuple[str, str], Code] = {}
+    codes = []
+    for run in edited:
+        old = staleness.code_of(run.dir, run._record)
+        if (version := (run._record["job"]["name"], old["fingerprint"])) not in present:
+            new = present[version] = _present_code(run, function)
+            before = {name: stored_source(study_of(run.dir), old, name) for name in old["files"]}
+            show(
+                "\n".join(
+                    [
+                        f"Since run {run.id}, and others of its code:",
+                        *source_changes(before, new.contents),
+                        "",
+                    ]
+                )
+            )
+        codes.append(present[version])
+    checked = _check(edited, check, show) if check and edited else []
+    for run, code in zip(edited, codes, strict=True):
+        code.keep(study_of(run.dir))
+        with _editing(run) as record:
+            record["accepted"] = {
+                "code": code.summary,
+                "when": now(),
+                "checked": [each.id for each in checked],
+            }
+    show(
+        f"Accepted {counted(len(edited), 'run')} for the present code."
+        if edited
+        else "No run's code has changed."
+    )
+    if orphans := sum(staleness.has_new_parent(run.dir, run._record) for run in ended):
+        show(f"Still stale, since the parent was run again: {counted(orphans, 'run')}.")
+    return len(edited)
+
+
+def undo_runs(runs: Sequence[Run], show: Callable[[str], None]) -> int:
+    accepted = [run for run in runs if run._record.get("accepted")]
+    for run in accepted:
+        with _editing(run) as record:
+            del record["accepted"]
+    show(f"Undid the acceptance of {counted(len(accepted), 'run')}.")
+    return len(accepted)
+
+
+def accept(runs: Any, *, check: int = 0, undo: bool = False, job: Callable[..., Any] | None = None) -> int:
+    """Records that `runs` stand for the code as it is now, and returns how many that changed.
+
+    `runs` is a study's folder, a run's, a `Run` or several. With `check`, that many are first run again, and must
+    give the same. `job` is needed for a notebook's runs: it is their function as it is now.
+    """
+    if type(check) is not int or check < 0:
+        raise UsageError(f"check={check!r}: give the number of runs to run again.")
+    chosen = choose(runs, warn).runs
+    return undo_runs(chosen, say) if undo else accept_runs(chosen, check, say, job)

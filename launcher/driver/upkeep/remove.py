@@ -1,0 +1,98 @@
+"""Deletes runs, or only their earlier attempts or their checkpoints."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from launcher.analysis.load.choose import choose
+from launcher.analysis.load.scan import scan
+from launcher.analysis.load.values import counted, listing
+from launcher.errors import UsageError, warn
+from launcher.runs.family import studies_of_children
+from launcher.runs.folder import CHECKPOINTS, LOCK, PREVIOUS, earlier_record, study_of
+from launcher.runs.labels import Labels, write_labels
+from launcher.runs.record import RECORD
+from launcher.runs.run import Run
+from launcher.storage.files import atomic
+from launcher.storage.files.locks import try_lock
+from launcher.storage.files.paths import is_remote, list_names
+from launcher.storage.files.trees import file_sizes
+
+PARTS = ("attempts", "checkpoints")
+
+
+@dataclass(frozen=True)
+class Deletion:
+    run: Run
+    paths: list[Path]
+    size: int
+
+
+def _paths(run: Run, only: str | None) -> list[Path]:
+    if only == "checkpoints":
+        earlier = [run.dir / PREVIOUS / name for name in list_names(run.dir / PREVIOUS)]
+        return [folder / CHECKPOINTS for folder in (run.dir, *earlier)]
+    return [run.dir / PREVIOUS if only else run.dir]
+
+
+def plan_deletions(runs: Sequence[Run], only: str | None) -> list[Deletion]:
+    if only not in (None, *PARTS):
+        raise UsageError(f"only={only!r}: give 'attempts', 'checkpoints' or None.")
+    if running := [run.id for run in runs if run.status == "running"]:
+        raise UsageError(
+            f"{listing(running, 5)} is running, so nothing is deleted. Stop it, or add --where 'status != running'."
+        )
+    deletions = []
+    for run in runs:
+        sizes = {path: file_sizes(path) for path in _paths(run, only)}
+        if paths := [path for path in sizes if sizes[path]]:
+            deletions.append(Deletion(run, paths, sum(sum(sizes[path].values()) for path in paths)))
+    if only != "attempts":
+        _warn_of_children([each.run for each in deletions], only)
+    return deletions
+
+
+def _warn_of_children(runs: Sequence[Run], only: str | None) -> None:
+    ids, leaving = {run.id for run in runs}, set() if only else {run.dir for run in runs}
+    for study in {place for own in {study_of(run.dir) for run in runs} for place in studies_of_children(own)}:
+        children = scan(study, lambda problem: None, brief=True) if study.is_dir() else []
+        parents = Counter(
+            (child._record.get("parent") or {}).get("id") for child in children if child.dir not in leaving
+        )
+        if found := sorted(ids & parents.keys()):
+            count = counted(sum(parents[id] for id in found), "run")
+            warn(
+                f"{count} in {study} could not be made again without {listing(found, 5)}, which they build on."
+            )
+
+
+def delete(deletion: Deletion) -> None:
+    run, folder = deletion.run, deletion.run.dir
+    is_whole, is_link = deletion.paths == [folder], not is_remote(folder) and folder.is_symlink()
+    lock = try_lock(folder / LOCK)
+    with lock or contextlib.nullcontext():
+        if lock is None or (earlier_record(folder) or {}).get("attempt") != run._record.get("attempt"):
+            raise UsageError(f"run {run.id} has been started again meanwhile, and is not deleted.")
+        # The record goes first, so that a kill leaves no finished run without its results.
+        names = [RECORD, *(name for name in list_names(folder) if not name.startswith(LOCK))]
+        for path in deletion.paths if not is_whole else [] if is_link else [folder / name for name in names]:
+            atomic.remove(path)
+    if is_whole and folder.parent.name != PREVIOUS:
+        write_labels(study_of(folder), run.id, Labels())
+    if is_whole and not is_remote(folder):
+        with contextlib.suppress(OSError):  # Another sweep may have taken the empty folder.
+            folder.unlink() if is_link else folder.rmdir()
+
+
+def remove(runs: Any, only: str | None = None) -> int:
+    """Deletes `runs` without asking, or `only` their `'attempts'` or `'checkpoints'`. Returns the bytes deleted.
+
+    `runs` is a study's folder, a run's, a `Run` or several.
+    """
+    deletions = plan_deletions(choose(runs, warn).runs, only)
+    for deletion in deletions:
+        delete(deletion)
+    return sum(deletion.size for deletion in deletions)

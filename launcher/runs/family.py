@@ -1,0 +1,68 @@
+"""What links a run to its parent, and a study to those that hold its runs' children."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from launcher.runs.code import digest
+from launcher.runs.folder import CHECKPOINTS, HIDDEN, METRICS, jobs_files, study_of
+from launcher.runs.record import RECORD, Record
+from launcher.runs.spec import Parent
+from launcher.storage.files.atomic import write_bytes
+from launcher.storage.files.paths import absolute, as_path, is_remote, list_names
+from launcher.storage.files.trees import copy_tree
+
+FORMAT = 1
+
+
+def _link(source: Path, target: Path) -> dict[str, Any]:
+    """Both ways to `target`, of which the relative one survives a move of the two together."""
+    is_local = not is_remote(source) and not is_remote(target)
+    relative = os.path.relpath(os.path.realpath(target), os.path.realpath(source)) if is_local else None
+    return {"dir": str(target), "relative": relative}
+
+
+def _follow(source: Path, link: dict[str, Any], sign: str) -> Path:
+    if link["relative"] and not is_remote(source) and (source / link["relative"] / sign).exists():
+        return absolute(source / link["relative"])
+    return as_path(link["dir"])
+
+
+def parent_field(output_dir: Path, parent: Parent) -> dict[str, Any]:
+    """The `parent` of a child's record."""
+    return {
+        "id": parent.id,
+        "attempt": parent.attempt,
+        "code": parent.code,
+        **_link(output_dir, as_path(parent.dir)),
+    }
+
+
+def parent_folder(folder: Path, record: Record) -> Path:
+    return _follow(study_of(folder), record["parent"], RECORD)
+
+
+def note_children(study: Path, output_dir: Path) -> None:
+    """Tells the parents' study where to look for their children, if it can be written to."""
+    path = study / HIDDEN / "children" / f"{digest(os.fsencode(output_dir))}.json"
+    with contextlib.suppress(OSError):
+        if not path.exists():
+            write_bytes(path, json.dumps({"format": FORMAT, **_link(study, output_dir)}).encode())
+
+
+def studies_of_children(study: Path) -> Iterator[Path]:
+    for name in list_names(notes := study / HIDDEN / "children"):
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            yield _follow(study, json.loads((notes / name).read_bytes()), HIDDEN)
+
+
+def take_over_progress(parent: Path, folder: Path) -> bool:
+    """Copies the log, the checkpoints and the job's own files. False if there is nothing to go on from."""
+    names = jobs_files(parent)
+    for name in [*names, METRICS] if names else ():
+        # A checkpoint is replaced and never changed, so two runs can share its file.
+        copy_tree(parent / name, folder / name, may_link=name == CHECKPOINTS)
+    return bool(names)

@@ -1,0 +1,135 @@
+"""Whether runs stand for the code as it is now, and for their parents as they are now."""
+
+import json
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from launcher.runs.code import OLDER_CODE, SENT, SESSION, digest, meaning, stored_source
+from launcher.runs.family import parent_folder
+from launcher.runs.folder import study_of
+from launcher.runs.record import DamagedRecord, Record, read_record
+from launcher.runs.spec import Job
+from launcher.storage.files.paths import is_remote
+
+PARENT = "its parent"
+Summary = Mapping[str, Any]
+"""A record's `code`."""
+
+
+def project_of(folder: Path, record: Record) -> Path | None:
+    """Where the run's project is now. One that was moved or copied along with the run comes first."""
+    root, file = record["code"].get("root"), record["job"].get("file")
+    if not root:
+        return None
+    recorded, real = Path(root), None if is_remote(folder) else Path(os.path.realpath(folder))
+    if not isinstance(file, str) or not Path(file).is_relative_to(root):
+        return recorded
+    place, around = Path(file).relative_to(root), list(real.parents) if real else []
+    if recorded in around:
+        around = []
+    candidates = [*around, recorded, Path.cwd(), *Path.cwd().parents]
+    return next((each for each in candidates if (each / place).is_file()), recorded)
+
+
+class Staleness:
+    """Reads each file once. `job` is the present one, if it has been found: only that knows a notebook's code."""
+
+    def __init__(self, job: Job | None = None) -> None:
+        self._job = job
+        self._changed: dict[tuple[str, str], list[str]] = {}
+        self._meanings: dict[tuple[str, str], str] = {}
+        self._parents: dict[str, str | None] = {}
+
+    def changes(self, folder: Path, record: Record) -> list[str]:
+        """What has changed since the run: the names of files, of a notebook's globals, or `PARENT`."""
+        changed = self.changed_code(folder, record)
+        return [*changed, PARENT] if self.has_new_parent(folder, record) else changed
+
+    def has_new_parent(self, folder: Path, record: Record) -> bool:
+        if not (parent := record.get("parent")):
+            return False
+        if parent["dir"] not in self._parents:
+            try:
+                now = read_record(parent_folder(folder, record))
+            except (OSError, DamagedRecord):
+                now = None
+            self._parents[parent["dir"]] = now.get("attempt") if now else None
+        return self._parents[parent["dir"]] not in (None, parent["attempt"])
+
+    def changed_code(self, folder: Path, record: Record) -> list[str]:
+        return self._compare(folder, record, self.code_of(folder, record))
+
+    def code_of(self, folder: Path, record: Record) -> Summary:
+        """The code that the run stands for: its own, or what it was accepted for."""
+        accepted = record.get("accepted")
+        return (
+            accepted["code"] if accepted and self._compare(folder, record, record["code"]) else record["code"]
+        )
+
+    def _compare(self, folder: Path, record: Record, code: Summary) -> list[str]:
+        if not code:
+            return []
+        if (key := (code["fingerprint"], code["root"])) not in self._changed:
+            job = self._job if self._job and self._job.name == record["job"].get("name") else None
+            root = Path(job.root) if job else project_of(folder, {**record, "code": record["code"] or code})
+            changed = self._changed_files(folder, code, root or Path(code["root"]))
+            self._changed[key] = changed + (_changed_globals(folder, code, job) if job else [])
+        return self._changed[key]
+
+    def _changed_files(self, folder: Path, code: Summary, root: Path) -> list[str]:
+        """If none of the project's files is found, as with runs copied from another machine, none has changed."""
+        changed, missing = [OLDER_CODE] if OLDER_CODE in code["files"] else [], []
+        files = [name for name in code["files"] if name not in (OLDER_CODE, SESSION, SENT)]
+        for name in files:
+            try:
+                content = (root / name).read_bytes()
+            except OSError:
+                missing += [] if name.startswith("/") else [name]
+                continue
+            if digest(content) != code["files"][name] and meaning(content) != self._meaning(
+                folder, code, name
+            ):
+                changed.append(name)
+        in_project = [name for name in files if not name.startswith("/")]
+        return changed if missing == in_project else sorted(changed + missing)
+
+    def _meaning(self, folder: Path, code: Summary, name: str) -> str:
+        if (key := (name, code["files"][name])) not in self._meanings:
+            source = stored_source(study_of(folder), code, name)
+            self._meanings[key] = key[1] if source is None else meaning(source)
+        return self._meanings[key]
+
+    def differences(self, runs: Iterable[tuple[Path, Record]]) -> list[str]:
+        """The files of which runs of one job stand for different versions."""
+        codes = {}
+        for folder, record in runs:
+            if code := self.code_of(folder, record):
+                codes[record["job"]["name"], code["fingerprint"]] = folder, code
+        versions: dict[tuple[str, str], set[str]] = defaultdict(set)
+        for (job, _), (folder, code) in codes.items() if len(codes) > 1 else ():
+            if SENT in code["files"]:
+                for name, text in _sent(folder, code).items():
+                    versions[job, name].add(text)
+            for name in code["files"].keys() - ({SENT, SESSION} if SENT in code["files"] else set()):
+                versions[job, name].add(self._meaning(folder, code, name))
+        return sorted({name for (_, name), found in versions.items() if len(found) > 1 or name == OLDER_CODE})
+
+
+def _sent(folder: Path, code: Summary) -> dict[str, str]:
+    stored = stored_source(study_of(folder), code, SENT)
+    return {SENT: code["files"][SENT]} if stored is None else json.loads(stored)
+
+
+def _changed_globals(folder: Path, code: Summary, job: Job) -> list[str]:
+    files = code["files"]
+    if SENT in files and job.sent is not None:
+        if digest(job.sent.encode()) == files[SENT]:
+            return []
+        # What the job has stopped using has changed the job itself too.
+        then, now = _sent(folder, code), {SENT: "", **json.loads(job.sent)}
+        return sorted(name for name in then.keys() & now.keys() if then[name] != now[name])
+    is_comparable = SESSION in files and job.session is not None
+    return [SESSION] if is_comparable and digest((job.session or "").encode()) != files[SESSION] else []

@@ -1,0 +1,343 @@
+"""A study over weeks: edits, accepting them, runs that build on runs, tags and deleting."""
+
+import json
+import shutil
+import warnings
+from pathlib import Path
+
+import pytest
+
+import launcher
+from launcher.runs.code import meaning
+
+GOLDEN = Path(__file__).parents[1] / "golden"
+MODEL = """
+    import gin
+
+    @gin.configurable
+    def model(width=1):
+        return width
+"""
+TRAIN = """
+    import launcher
+    from model import model
+
+    def train(lr=0.1, epochs=3, batch=64, seed=0):
+        here, w, start = launcher.current_run(), seed / 100, 0
+        if saved := here.checkpoints.restore():
+            w, start = saved.state, saved.step + 1
+        for epoch in range(start, epochs):
+            w += lr * model()
+            here.log(score=w)
+            here.checkpoints.save(epoch, w, metric=w, mode="max")
+        return {"start": start}
+"""
+EVALUATE = """
+    import launcher
+    from model import model
+
+    def evaluate(scale=1):
+        parent = launcher.current_run().parent
+        assert parent.results["start"] == 0 and len(parent.history["score"]["step"]) == 3
+        return {"test": scale * parent.checkpoints.restore("best").state, "width": model()}
+"""
+SWEEP = (
+    "sweep",
+    "train.py:train",
+    "--grid=lr: [1, 2], seed: range(2)",
+    "--hparams=model.width: 2",
+    "--workers=1",
+)
+EVALS = "sweep", "eval.py:evaluate", "--parent=runs", "--output_dir=evals", "--workers=1", "--strict"
+
+
+def edit(file, old, new):
+    assert old in (text := Path(file).read_text())
+    Path(file).write_text(text.replace(old, new))
+
+
+def statuses(folder="runs"):
+    return launcher.load_runs(folder).to_dataframe()["stale"].map({True: "stale", False: "ok"}).tolist()
+
+
+def write_study(project):
+    for name, text in {"model.py": MODEL, "train.py": TRAIN, "eval.py": EVALUATE}.items():
+        project.write(name, text)
+
+
+def test_the_life_of_a_study(project, new_project, record, monkeypatch):
+    def table(*flags):
+        return json.loads(project.launcher("ls", *flags, "--format=json").stdout)
+
+    write_study(project)
+    project.launcher(*SWEEP)
+    edit("train.py", "seed=0):\n", 'seed=0,):  # A comment.\n    """A docstring."""\n\n')
+    assert statuses() == ["ok"] * 4
+
+    project.write("steps.py", "def step(lr, width):\n    return lr * width")
+    edit("train.py", "lr * model()", "step(lr, model())")
+    edit("train.py", "import launcher", "import launcher\nfrom steps import step")
+    assert statuses() == ["stale"] * 4
+    made_with = record(launcher.load_runs()[0])["code"]
+    shown = project.launcher("accept", "runs", "--check=2").stdout
+    assert "+        w += step(lr, model())" in shown and shown.count("gives the same again") == 2
+    assert statuses() == ["ok"] * 4 and record(launcher.load_runs()[0])["code"] == made_with
+    project.launcher("accept", "runs", "--where=lr: 2", "--undo")
+    assert statuses() == ["ok", "ok", "stale", "stale"] and launcher.accept("runs") == 2
+
+    project.launcher(*EVALS)
+    means = [(row["lr"], row["model.width"], row["test_mean"]) for row in table("evals", "--over=seed")]
+    assert means == [(1, 2, pytest.approx(6.005)), (2, 2, pytest.approx(12.005))]
+    assert [run.metrics["width"] for run in launcher.load_runs("evals")] == [2] * 4
+
+    edit("steps.py", "lr * width", "lr * width / 2")  # In a file that the runs themselves never loaded.
+    assert "does not give the same again" in project.launcher("accept", "runs", "--check=1", status=2).stderr
+    assert statuses() == ["stale"] * 4 and statuses("evals") == ["ok"] * 4
+    project.launcher(*SWEEP, "--rerun=stale")
+    assert statuses() == ["ok"] * 4 and statuses("evals") == ["stale"] * 4
+    assert "4 child runs whose parent has been run again" in project.launcher("ls", "--children=evals").stderr
+    assert "stale: its parent changed" in project.launcher(*EVALS).stderr
+    project.launcher(*EVALS, "--rerun=stale")
+    [top] = table("--children=evals", "--sort=-test", "--top=1")
+    assert (top["lr"], top["seed"], top["test"]) == (2, 1, pytest.approx(6.01))
+
+    best = launcher.load_runs().best("score", "max", over="seed")
+    before = {file: file.read_bytes() for file in best.dir.rglob("*") if file.is_file()}
+    longer = "run", "train.py:train", "--parent=runs", "--sort=-score", "--top=1", "--hparams=epochs: 5"
+    project.launcher(*longer, "--output_dir=longer")
+    [child] = launcher.load_runs("longer")
+    assert child.parent.id == best.id and child.metrics["start"] == 3 and child.hparams["lr"] == 2
+    assert child.history["score"]["value"] == pytest.approx([2.01, 4.01, 6.01, 8.01, 10.01])
+    assert before == {file: file.read_bytes() for file in best.dir.rglob("*") if file.is_file()}
+    assert project.launcher("rerun", child.dir).stdout.startswith("Identical")
+    assert (
+        f"earlier result goes to {child.dir}/previous/1"
+        in project.launcher(*longer, "--output_dir=longer").stderr
+    )
+
+    project = new_project(project.path.rename(project.path.with_name("moved")))
+    monkeypatch.chdir(project.path.parent)
+    edit("moved/eval.py", "scale * ", "-scale * ")
+    assert statuses("moved/evals") == ["stale"] * 4 and statuses("moved/runs") == ["ok"] * 4
+    assert launcher.load_runs("moved/longer")[0].parent.dir == project.path / "runs" / best.id
+    monkeypatch.chdir(project.path)
+    assert "4 already done" in project.launcher(*EVALS).stderr
+
+    project.launcher("tag", "runs", "--where=lr: 2", "--add=paper,v2", "--note==1+1")
+    project.launcher("tag", best.id[:6], "--remove=v2")
+    assert [(row["tags"], row["note"]) for row in table("--where=tags: paper")] == [
+        ("paper, v2", "=1+1"),
+        ("paper", "=1+1"),
+    ]
+    project.write("runs/notes.txt", "mine")
+    unwanted = "rm", "runs", "--where=tags != paper"
+    refused = project.launcher(*unwanted, input="n\n", status=1)
+    assert "Delete 2 runs, " in refused.stdout and "2 runs in" in refused.stderr and len(table()) == 4
+    project.launcher(*unwanted, input="y\n")
+    sizes = [row["size"] for row in table("--columns=size")]
+    project.launcher("rm", "runs", "--only=attempts", "--yes")
+    assert len(sizes) == 2 and all(
+        row["size"] < 0.6 * size for row, size in zip(table("--columns=size"), sizes, strict=True)
+    )
+    assert launcher.remove(launcher.load_runs(), only="checkpoints") > 0
+    assert not list(Path("runs").glob("*/checkpoints")) and statuses() == ["ok"] * 2
+    assert sorted(path.name for path in Path("runs").iterdir())[::3] == [".launcher", "notes.txt"]
+
+
+@pytest.mark.parametrize(
+    ("edited", "is_same"),
+    [
+        ('"""Doc."""\nx = (1,  # one\n     u"a" "b")\nclass C:\n  "Doc."\n', True),
+        ("x = 0x1, 'ab'\r\nclass C: ...", True),
+        ("x = 1.0, 'ab'\nclass C: pass", False),
+        ("x = True, 'ab'\nclass C: pass", False),
+        ("x = 1, 'ab '\nclass C: pass", False),
+        ("x = 1, 'ab'\nclass C: x", False),
+        ("x = (", False),
+    ],
+)
+def test_only_what_python_runs_counts_as_code(edited, is_same):
+    assert (meaning(edited.encode()) == meaning(b"x = 1, 'ab'\nclass C: pass")) == is_same
+
+
+def test_a_comment_leaves_a_run_of_the_first_release_current(project):
+    shutil.copytree(GOLDEN / "run_v1", project.path, dirs_exist_ok=True)
+    source = Path("golden_job.py").read_text()
+    project.write("stored/.launcher/sources/bdbe6c10be77536d/golden_job.py", source)
+    project.write("golden_job.py", f"# A comment.\n{source}")
+    assert statuses("stored") == ["ok"]
+    project.write("golden_job.py", f"{source}\nx = 1")
+    assert statuses("stored") == ["stale"]
+
+
+def test_marks_and_changed_defaults_do_not_mislead(project):
+    job = """
+        def f(lr, batch=64, seed=0):
+            return {"accuracy": [[0.1, 0.1, 0.1], [0.8, 0.8], [0.9, 0.2]][lr][seed] + batch / 1e6}
+    """
+    project.write("job.py", job)
+    launcher.sweep("job.py:f", grid="lr: range(3), seed: range(2)", workers=1)
+    with warnings.catch_warnings(action="error"):
+        runs = launcher.load_runs()
+        assert [runs.best("accuracy", "max", over=over).hparams["lr"] for over in ((), "seed")] == [2, 1]
+    edit("job.py", "    return", "    unused = 1\n    return")
+    launcher.run("job.py:f", "lr: 0, seed: 2")
+    with pytest.warns(UserWarning, match="different versions of job.py"):
+        assert launcher.load_runs().best("accuracy", "max", over="seed").hparams["lr"] == 1
+    listed = project.launcher("ls", "--over=seed", "--sort=-accuracy")
+    assert [line.split()[:2] for line in listed.stdout.splitlines()[1:4]] == [
+        ["1", "2/3"],
+        ["2", "2/3"],
+        ["0", "3/3"],
+    ]
+    assert "2 stale" in listed.stdout and "different versions" in listed.stderr
+    edit("job.py", "batch=64", "batch=256")
+    launcher.run("job.py:f", "lr: 0")
+    rows = json.loads(project.launcher("ls", "--over=seed", "--where=lr: 0", "--format=json").stdout)
+    assert [(row["batch"], row["count"]) for row in rows] == [(64, 2), (256, 1)]
+
+
+NOTEBOOK = """
+import dataclasses, functools, re, operator, gin, numpy as np
+
+class Base:
+    scale = 1
+    @property
+    def twice(self): return 2 * self.scale
+
+@dataclasses.dataclass
+class Config:
+    width: int = 1
+
+class Holder:
+    def __init__(self, size): self.size = size
+
+def close_over(value):
+    return lambda: value
+
+@gin.configurable
+def shift(by=1): return by
+
+add, holder, combine, closure = functools.partial(operator.add, 1), Holder(1), operator.add, close_over(1)
+data, names, pattern = np.ones(3), {"a", "b", "c"}, re.compile("a")
+
+def train():
+    return {"y": combine(add(Base().twice + Config().width + holder.size), closure()) + data.sum() + shift(),
+            "n": len(names) + len(pattern.pattern)}
+"""
+EDITS = {
+    "scale = 1": "scale = 2",
+    "2 * self": "3 * self",
+    "width: int = 1": "width: int = 2",
+    "operator.add, 1)": "operator.add, 2)",
+    "Holder(1)": "Holder(2)",
+    "operator.add, close": "operator.mul, close",
+    "close_over(1)": "close_over(2)",
+    "np.ones(3)": "np.zeros(3)",
+    '"c"}': '"d"}',
+    'compile("a")': 'compile("b")',
+    "by=1": "by=2",
+}
+CELLS = """
+import json, linecache, sys, gin, launcher
+from launcher.job.code.locate import job_of
+
+def run_cell(text, number):
+    linecache.cache[f"<cell {number}>"] = len(text), None, text.splitlines(True), f"<cell {number}>"
+    with gin.config.interactive_mode():
+        exec(compile(text, f"<cell {number}>", "exec"), globals())
+"""
+
+
+def test_a_notebooks_runs_go_stale_when_anything_that_the_job_uses_changes(project):
+    script = f"""{CELLS}
+def again(text, number):
+    run_cell(text, number)
+    return job_of(train)[0].sent
+
+first = again({NOTEBOOK!r}, 0)
+print(first)
+if sys.argv[1:]:
+    import optax
+    assert again({NOTEBOOK!r}.replace("def train():", "# New.\\ndef train(  ):\\n    'Doc.'"), 1) == first
+    for number, (old, new) in enumerate({EDITS!r}.items(), 2):
+        assert again({NOTEBOOK!r}.replace(old, new), number) != first, new
+    texts = ("optax.adam", "optax.sgd", "optax.adam(1)", "optax.adam(2)", "optax.adam(1)")
+    sent = [again(f"tx = {{text}}\\ndef train(): return tx", 20) for text in texts]
+    assert len(set(sent)) == 4 and sent[2] == sent[4]
+    run_cell({NOTEBOOK!r}, 30)
+    y = launcher.run(train).metrics["y"]
+    holder.size += 1
+    assert len(launcher.sweep(train, workers=1).where(stale=True)) == 1
+    assert launcher.sweep(train, rerun="stale", workers=1).where(stale=False)[0].metrics["y"] == y + 1
+    holder.size += 1
+    assert launcher.accept("runs", job=train) == 1 and not launcher.sweep(train, workers=1).where(stale=True)
+"""
+    whole = project.python("-c", script, "all", env={"PYTHONHASHSEED": "1"})
+    assert "stale: holder changed since" in whole.stderr
+    assert project.python("-c", script, env={"PYTHONHASHSEED": "2"}).stdout == whole.stdout
+
+
+def test_a_child_overrides_its_parent_and_several_children_are_told_apart(project):
+    write_study(project)
+    parents = launcher.sweep("train.py:train", grid="model.width: [2, 3]", workers=1)
+    children = launcher.sweep(
+        "eval.py:evaluate", None, "evals", parent=parents, grid="scale: [1, 10]", workers=1
+    )
+    moved = launcher.run(
+        "eval.py:evaluate",
+        "scale: 1",
+        parent=shutil.copytree("runs", "copy") + f"/{parents[0].id}",
+        output_dir="other",
+    )
+    assert moved.id == children[0].id and len({run.id for run in children}) == 4
+    joined = launcher.load_runs(children="evals")
+    assert [run.metrics["scale_10/test"] for run in joined] == pytest.approx([6, 9])
+    assert (
+        launcher.run("eval.py:evaluate", "model.width: 7", parent=parents[0], output_dir="other").metrics[
+            "width"
+        ]
+        == 7
+    )
+    with pytest.raises(ValueError, match="read-only"):
+        parents[0].checkpoints.save(0, 1)
+    with pytest.raises(ValueError, match="names 2 runs"):
+        launcher.run("eval.py:evaluate", parent="runs")
+    for _ in range(2):
+        longer = launcher.sweep("train.py:train", parent="runs", hparams="epochs: 4", workers=1)
+        assert [run.metrics["start"] for run in longer] == [3, 3] and len(launcher.load_runs()) == 4
+
+
+def test_a_running_run_can_be_tagged_and_not_deleted(project, wait_until):
+    project.write("job.py", "import os, time\ndef f():\n    while not os.path.exists('go'): time.sleep(0.01)")
+    run = project.start("run", "job.py:f")
+    wait_until(lambda: list(Path("runs").glob("*/config.gin")), run)
+    assert launcher.tag("runs", add="kept") == 1
+    with pytest.raises(ValueError, match="is running, so nothing is deleted"):
+        launcher.remove("runs")
+    project.write("go", "")
+    run.communicate()
+    assert [(each.status, each.tags) for each in launcher.load_runs()] == [("done", ("kept",))]
+
+
+def test_all_of_it_works_on_an_object_store(project, s3_url):
+    write_study(project)
+    parent = launcher.run("train.py:train", output_dir=f"{s3_url}/runs")
+    child = launcher.run("train.py:train", "epochs: 4", output_dir=f"{s3_url}/more", parent=f"{s3_url}/runs")
+    assert child.metrics["start"] == 3 and len(child.history["score"]["step"]) == 4
+    edit("model.py", "import gin", "import gin  # A comment.")
+    assert statuses(f"{s3_url}/runs") == ["ok"]
+    edit("model.py", "return width", "return +width")
+    assert launcher.accept(parent) == launcher.tag(parent, add="paper") == 1
+    assert len(launcher.load_runs(f"{s3_url}/runs").where("stale: false, tags: paper, size > 1000")) == 1
+    assert launcher.remove(parent, only="checkpoints") > 1000 and parent.checkpoints.restore() is None
+    launcher.remove(f"{s3_url}/runs")
+    assert not launcher.load_runs(f"{s3_url}/runs") and not parent.tags
+
+
+def test_a_study_of_the_stored_formats_is_read(project, capsys):
+    shutil.copytree(GOLDEN / "study_v1", project.path, dirs_exist_ok=True)
+    [run] = launcher.load_runs("runs", children="evals")
+    assert (run.tags, run.note, run.metrics, statuses()) == (("paper",), "é", {"loss": 1, "test": 2}, ["ok"])
+    launcher.remove("runs")
+    assert "could not be made again" in capsys.readouterr().err

@@ -1,0 +1,6 @@
+def train():
+    return {"loss": 1}
+
+
+def evaluate():
+    return {"test": 2}
