@@ -22,6 +22,6 @@ def test_a_fused_sweep_is_right_whether_or_not_it_declines_and_no_trial_inherits
     )
     [line] = [line for line in done.stderr.splitlines() if "--fuse" in line]
     records = [record(run) for run in launcher.load_runs("runs")]
-    assert [each["fused"] for each in records] == ["does not know JAX" not in line] * 5
+    assert [each["fused"] for each in records] == ["runs the ordinary way" not in line] * 5
     for metrics in (each["metrics"] for each in records):
         assert metrics["y"] == pytest.approx(3 * metrics["x"]) and not metrics["had_mesh"]

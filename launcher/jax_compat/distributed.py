@@ -32,6 +32,7 @@ class _Settings:
     role: Role
     stopping: Callable[[], bool]
     is_probing: bool = False
+    keeps_group: bool = False
 
 
 _settings: _Settings | None = None
@@ -53,6 +54,15 @@ def _leave_sigterm() -> None:
     state.initialize_preemption_sync_manager = lambda: setattr(
         state, "preemption_sync_manager", _Preemption()
     )
+
+
+def _quicken_heartbeats() -> None:
+    """For releases whose `initialize` lacks `heartbeat_timeout_seconds`. They allow ten missed beats."""
+    state = private("distributed.global_state")
+    names = [name for name in inspect.signature(state.initialize).parameters if "heartbeat_interval" in name]
+    if names:
+        intervals = dict.fromkeys(names, _SECONDS_WITHOUT_A_HEARTBEAT // 10)
+        state.initialize = functools.partial(state.initialize, **intervals)
 
 
 def variables(address: str, count: int, index: int) -> dict[str, str]:
@@ -98,7 +108,7 @@ def _try_to_join() -> bool:
 def _patch() -> None:
     """Once for a process. Outside `managed` everything behaves as JAX's own."""
     public, bridge = sys.modules["jax"].distributed, private("xla_bridge")
-    initialize, backends = public.initialize, private("xla_bridge.backends")
+    initialize, shutdown, backends = public.initialize, public.shutdown, private("xla_bridge.backends")
 
     @functools.wraps(initialize)
     def initialize_once(*args: Any, **keywords: Any) -> None:
@@ -109,11 +119,17 @@ def _patch() -> None:
             return initialize(*args, **keywords)
         given = inspect.signature(initialize).bind(*args, **keywords).arguments
         if _settings.role == "member" and not internals.is_distributed():
+            _quicken_heartbeats()
             initialize(**_arguments(initialize, given))
             if _settings.is_probing:
                 raise _Joined
         elif _settings.role == "member" and given.get("local_device_ids") is not None:
             say("The group was joined already, so local_device_ids may be ignored. Set JAX_LOCAL_DEVICE_IDS.")
+
+    @functools.wraps(shutdown)
+    def shutdown_unless_kept() -> None:
+        if not (_settings and _settings.keeps_group):
+            shutdown()
 
     @functools.wraps(backends)
     def join_first() -> Any:
@@ -121,7 +137,7 @@ def _patch() -> None:
             raise UsageError(_NO_GROUP)
         return backends()
 
-    public.initialize, bridge.backends = initialize_once, join_first
+    public.initialize, public.shutdown, bridge.backends = initialize_once, shutdown_unless_kept, join_first
 
 
 def on_jax_import() -> None:
@@ -165,6 +181,12 @@ def join(call_job: Callable[[], Any]) -> None:
     finally:
         _settings.is_probing = False
     refuse()
+
+
+def keep_group() -> None:
+    """Ignores the job's `shutdown`, since the run needs the group to save its result. JAX leaves it at exit."""
+    assert _settings is not None
+    _settings.keeps_group = True
 
 
 def refuse(*_: Any) -> None:

@@ -32,6 +32,10 @@ def on_jax_import() -> None:
     if (say := _say) is None or _reuse is not None:
         return
     version = sys.modules["jax"].__version__
+    if sys.modules["jax"].__version_info__ < (0, 10):
+        return say(
+            f"--fuse needs JAX 0.10 or later, and this is {version}, so the job runs the ordinary way."
+        )
 
     def on_failure(error: Exception) -> None:
         say(

@@ -52,4 +52,5 @@ def train(lr=0.1, steps=8):
         if here.stopping:
             print(f"stops at {step}", file=sys.stderr)
             break
+    jax.distributed.shutdown()
     return {"w": w}

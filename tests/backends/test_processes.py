@@ -87,6 +87,11 @@ def test_a_process_that_dies_while_it_imports_the_job_costs_one_trial(project):
     assert "process 1: its process exited with status 7" in done.stderr
 
 
+def test_a_module_that_needs_the_devices_of_the_group_is_told_what_to_change(project):
+    project.write("job.py", "raise ValueError('Number of devices 4 must be >= 8')\ndef f(): pass")
+    assert "into the function" in project.launcher("run", "job.py:f", "--processes=2", status=2).stderr
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

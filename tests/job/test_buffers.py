@@ -13,6 +13,8 @@ import pytest
 from launcher import BufferIdSet, delete_device_buffers
 from launcher.job.process.buffers import job_buffers
 
+new_ref = getattr(jax, "new_ref", None) or jax.experimental.mutable_array
+
 
 def test_arrays_made_inside_are_deleted_and_older_and_kept_ones_survive():
     old = jnp.arange(4.0)
@@ -38,7 +40,7 @@ def test_keep_takes_pytrees_typed_keys_refs_and_plain_objects():
 
     with delete_device_buffers() as keep:
         key, lost_key = jax.random.key(1), jax.random.key(2)
-        tree = {"key": key, "rest": [Unregistered(jnp.ones(4)), jax.new_ref(jnp.ones(4)), 3, None, "text"]}
+        tree = {"key": key, "rest": [Unregistered(jnp.ones(4)), new_ref(jnp.ones(4)), 3, None, "text"]}
         keep.add(tree)
         assert key in keep and lost_key not in keep and 3 not in keep
     assert lost_key.is_deleted()
@@ -47,7 +49,7 @@ def test_keep_takes_pytrees_typed_keys_refs_and_plain_objects():
 
 
 def test_an_older_key_and_an_older_ref_written_inside_survive():
-    key, ref = jax.random.key(1), jax.new_ref(jnp.zeros(4))
+    key, ref = jax.random.key(1), new_ref(jnp.zeros(4))
     with delete_device_buffers():
         ref[...] += jax.random.wrap_key_data(jax.random.key_data(key)).ndim + 1
     assert jax.random.key_data(key).tolist() == [0, 1]
@@ -149,7 +151,7 @@ def test_entering_leaves_jax_unconfigured_and_sharded_arrays_are_handled(project
         import jax
         with delete_device_buffers(), job_buffers(list):
             jax.config.update("jax_num_cpu_devices", 4)  # Refused once the backend runs.
-        sharding = jax.NamedSharding(jax.make_mesh((4,), ("x",)), jax.P("x"))
+        sharding = jax.NamedSharding(jax.make_mesh((4,), ("x",)), jax.sharding.PartitionSpec("x"))
         shard = lambda: jax.device_put(np.arange(8, dtype="float32"), sharding) + 0
 
         old = shard()

@@ -111,6 +111,25 @@ def test_slurms_warning_asks_a_single_run_to_stop(stopped, monkeypatch):
     assert (stopped("run", "polls", numbers=[signal.SIGUSR2])[2].dir / "checkpoints").exists()
 
 
+@pytest.mark.parametrize("place", ["script", "job"])
+def test_a_job_with_a_handler_for_slurms_warning_is_interrupted_too(project, place):
+    job = f"""
+        import signal, launcher
+        asked = []
+        def handle(): signal.signal(signal.SIGUSR1, lambda number, _: asked.append(number))
+        def f():
+            {"handle()" * (place == "job")}
+            signal.raise_signal(signal.SIGUSR1)
+            return {{"asked": asked[0]}}
+        if __name__ == "__main__":
+            {"handle()" * (place == "script")}
+            launcher.main(f)
+    """
+    project.python(project.write("job.py", job), env={"SLURM_JOB_ID": "1"}, status=None)
+    [run] = launcher.load_runs("runs")
+    assert (run.status, run.metrics) == ("interrupted", {"asked": signal.SIGUSR1})
+
+
 def test_jax_distributed_does_not_take_sigterm_away(stopped, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as free:
         monkeypatch.setenv("ADDRESS", f"127.0.0.1:{free.getsockname()[1]}")

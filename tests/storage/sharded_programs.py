@@ -287,6 +287,8 @@ if __name__ == "__main__":
     *names, address, count, index = sys.argv[1:]
     faulthandler.dump_traceback_later(280, exit=True)
     jax.config.update("jax_num_cpu_devices", 2)
+    if jax.__version_info__ < (0, 7):
+        jax.config.update("jax_enable_empty_arrays", True)
     if int(count) > 1:
         jax.distributed.initialize(
             coordinator_address=address,

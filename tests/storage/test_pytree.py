@@ -25,6 +25,7 @@ from launcher.storage.files.hdf5 import BadFile
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "pytree_v1.h5"
 Point = collections.namedtuple("Point", "z a m")
+enable_x64 = getattr(jax, "enable_x64", None) or jax.experimental.enable_x64
 JAX_DTYPES = sorted(
     {value.dtype for value in vars(jnp).values() if isinstance(value, type(jnp.float32))},
     key=lambda dtype: dtype.name,
@@ -95,7 +96,7 @@ def test_generated_pytrees_come_back_exactly_with_and_without_a_template(path):
 
 def test_every_jax_dtype_keeps_its_bits(path):
     values = np.array([[0, 1, 1], [1, 0, 1]])
-    with jax.enable_x64(True):
+    with enable_x64(True):
         tree = {"numpy": [values.astype(dtype) for dtype in JAX_DTYPES]}
         tree["scalars"] = [array[0, 1] for array in tree["numpy"]]
         tree["jax"] = {}
@@ -125,7 +126,7 @@ def test_typed_keys_weak_types_records_and_huge_numbers_come_back(path):
 
 
 def test_a_64_bit_array_is_not_truncated_when_x64_is_off(path):
-    with jax.enable_x64(True):
+    with enable_x64(True):
         save_pytree(path, jnp.array([2**40 + 1]))
     with pytest.warns(UserWarning, match="JAX_ENABLE_X64"):
         assert load_pytree(path).tolist() == [2**40 + 1]
@@ -178,6 +179,7 @@ def test_a_template_gives_its_sharding_and_saving_holds_one_leaf_at_a_time(proje
         "shard.py",
         """
         import tracemalloc
+        from importlib import import_module
         import jax, numpy as np
         from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
         from launcher import load_pytree, save_pytree
@@ -202,11 +204,15 @@ def test_a_template_gives_its_sharding_and_saving_holds_one_leaf_at_a_time(proje
         assert (np.asarray(loaded["everywhere"]) == data).all() and len(loaded["everywhere"].devices()) == 2
         assert loaded["keys"].sharding.is_equivalent_to(rows, 1) and not loaded["free"].committed
 
+        # JAX 0.6 has these under other names.
+        reshard = getattr(jax.sharding, "reshard", None) or import_module("jax.experimental.shard").reshard
+        use_mesh = getattr(jax, "set_mesh", None) or jax.sharding.use_mesh
+
         def init():
-            split = jax.sharding.reshard({"w": data, "weak": jax.numpy.full(2, 0.5)}, P("d"))
+            split = reshard({"w": data, "weak": jax.numpy.full(2, 0.5)}, P("d"))
             return {**split, "whole": jax.numpy.ones(3), "key": jax.random.key(0)}
 
-        with jax.set_mesh(jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Explicit,))):
+        with use_mesh(jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Explicit,))):
             state, like = init(), jax.eval_shape(init)
             save_pytree("tree.h5", state)
             loaded = load_pytree("tree.h5", like=like)

@@ -13,7 +13,7 @@ import pytest
 
 PROGRAMS = Path(__file__).with_name("sharded_programs.py")
 RESUME = "a_run_resumes_on_another_number_of_processes"
-HELPERS = {"is_first", "train", RESUME}
+HELPERS = {"is_first", "full_disk", "train", RESUME}
 CASES = [name for name in re.findall(r"^def (\w+)\(\):", PROGRAMS.read_text(), re.M) if name not in HELPERS]
 
 pytestmark = pytest.mark.xdist_group("sharded")

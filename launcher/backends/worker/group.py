@@ -1,12 +1,14 @@
 """A worker whose trials each run as several new processes."""
 
+import re
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
 from launcher.backends.machine import MachineShare
 from launcher.backends.worker.handle import Worker, stop
+from launcher.backends.worker.messages import JobFiles
 from launcher.errors import UsageError
 from launcher.jax_compat import distributed
 from launcher.runs.events import Event, Finished, Returned, Task
@@ -46,6 +48,17 @@ class WorkerGroup(Worker):
     @property
     def working(self) -> bool:
         return not self._is_settled
+
+    def load(self, warn: Callable[[str], None]) -> JobFiles:
+        try:
+            return super().load(warn)
+        except UsageError as error:
+            if not re.search("device|mesh|process_count", str(error), re.IGNORECASE):
+                raise
+            raise UsageError(
+                f"{str(error).rstrip()}\n--processes first imports the job in one process, which lacks the others' "
+                "devices. If the module needs them, as for a mesh of a fixed shape, move that code into the function."
+            ) from None
 
     def member(self, share: MachineShare | None, address: str, index: int) -> Worker:
         share = share or self.shares[0]

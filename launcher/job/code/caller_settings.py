@@ -74,9 +74,7 @@ def adopt_settings(caller: Caller) -> None:
 def adopt_mesh(caller: Caller) -> None:
     """After the job is imported, since its module may configure the devices, or set a mesh that suits the worker."""
     if caller.mesh and internals.mesh() is None:
-        import jax
-
-        jax.sharding.set_mesh(pickle.loads(caller.mesh))
+        internals.set_mesh(pickle.loads(caller.mesh))
 
 
 def adopt_flags(caller: Caller, function: Callable[..., Any], warn: Warn) -> None:

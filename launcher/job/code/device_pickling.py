@@ -3,6 +3,7 @@
 Queued Slurm jobs name the private functions here.
 """
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -39,7 +40,7 @@ def reduced(value: Any) -> tuple[Any, ...] | None:
         devices = jax.devices(platform)
         return _device, (platform, devices.index(value), len(devices))
     if kind is jax.sharding.Mesh:  # Its own pickle has cached facts about the caller's devices.
-        return kind, (value.devices, value.axis_names, value.axis_types)
+        return functools.partial(kind, axis_types=value.axis_types), (value.devices, value.axis_names)
     if kind is internals.array_type() and len(value.sharding.device_set) > 1:  # Its own drops the sharding.
         return _sharded, (*value.__reduce__(), value.sharding)
     return None

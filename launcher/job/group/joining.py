@@ -32,4 +32,5 @@ def begin(session: Session, plan: Plan, trial: Trial | None = None, *, has_joine
         distributed.join(call_job)
     elif not has_joined:
         return Attempt.begin(session, plan, trial)
+    distributed.keep_group()
     return begin_together(session, plan, trial)

@@ -16,6 +16,8 @@ from types import FrameType
 from typing import Any
 
 _STOPS = (signal.SIGINT, signal.SIGTERM)
+_WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
+"""In a Slurm job, these announce the time limit."""
 _set_handler, _get_handler = _signal.signal, _signal.getsignal
 
 
@@ -39,6 +41,9 @@ class _Job:
         if not self.is_listening:
             self.is_listening = True
             self.on_listening()
+
+    def handlers(self) -> dict[int, Any]:
+        return {**self.inherited, **_State.handlers}
 
     def end_grace(self) -> None:
         if timer := self.timer:
@@ -128,7 +133,7 @@ def _interrupt(number: int, frame: FrameType | None) -> None:
     raise Interrupted(number)
 
 
-def _give_time(job: _Job, number: int, frame: FrameType | None) -> None:
+def _give_time(job: _Job, came: int, number: int, frame: FrameType | None) -> None:
     def expire() -> None:
         job.end_grace()
         _send(number)
@@ -137,36 +142,43 @@ def _give_time(job: _Job, number: int, frame: FrameType | None) -> None:
     with contextlib.suppress(OSError):  # Not `print`, which the signal may have interrupted.
         os.write(2, f"Asked to stop. The job has {job.grace:g} s to save and return.\n".encode())
     # A sweep passes Ctrl-C on as SIGTERM, so a handler for either hears of both.
-    handlers = {**job.inherited, **_State.handlers}
-    if own := next((each for each in (number, *_STOPS) if each in handlers), None):
+    handlers = job.handlers()
+    if own := next((each for each in (came, number, *_STOPS) if each in handlers), None):
         handlers[own](own, frame)
 
 
-def _on_signal(number: int, frame: FrameType | None) -> None:
-    number = number if number == signal.SIGINT else signal.SIGTERM
+def _on_signal(came: int, frame: FrameType | None) -> None:
+    number = came if came == signal.SIGINT else signal.SIGTERM
     job, is_first, _State.received = _State.job, not _State.received, number
     _State.ctrl_cs += number == signal.SIGINT
-    if job and job.is_listening and is_first:
-        _give_time(job, number, frame)
+    if job and is_first and (job.is_listening or came in job.handlers()):
+        _give_time(job, came, number, frame)
     elif is_due() or is_urgent():  # SIGTERM may come twice: from a scheduler, and from the sweep.
         _interrupt(number, frame)
 
 
 def _handler_of(number: int) -> Any:
     handler = _get_handler(number)
-    return _State.handlers.get(number, _interrupt) if handler is _on_signal and number in _STOPS else handler
+    return _State.handlers.get(number, _interrupt) if handler is _on_signal else handler
 
 
 def _note_handler(number: int, handler: Any) -> Any:
     before = _handler_of(number)
     # A debugger takes Ctrl-C as a request to pause.
-    is_relayed = number in _STOPS and callable(handler) and getattr(handler, "__module__", "") != "pdb"
+    is_relayed = (
+        number in _State.displaced and callable(handler) and getattr(handler, "__module__", "") != "pdb"
+    )
     _set_handler(number, _on_signal if is_relayed else handler)
     _State.handlers.pop(number, None)
     if is_relayed and handler not in (_interrupt, signal.default_int_handler):
         _State.handlers[number] = handler
-        stopping()
+        if number in _STOPS:
+            stopping()
     return before
+
+
+def _warnings_with(has_handler: Callable[[Any], bool]) -> list[int]:
+    return [each for each in _WARNINGS if "SLURM_JOB_ID" in os.environ and has_handler(_get_handler(each))]
 
 
 @contextlib.contextmanager
@@ -182,16 +194,12 @@ def interruptible() -> Iterator[None]:
         else:
             hook(event)
 
-    numbers = set(_STOPS)
-    if "SLURM_JOB_ID" in os.environ:  # Unhandled, these would end the process.
-        warnings = signal.SIGUSR1, signal.SIGUSR2
-        numbers.update(each for each in warnings if signal.getsignal(each) == signal.SIG_DFL)
+    # Unhandled, a warning would end the process.
+    numbers = (*_STOPS, *_warnings_with(lambda handler: handler == signal.SIG_DFL))
     hook, sys.unraisablehook = sys.unraisablehook, _on_unraisable
     _State.displaced = {number: signal.signal(number, _on_signal) for number in numbers}
-    _signal.signal, _signal.getsignal = (
-        _note_handler,
-        _handler_of,
-    )  # Behind `signal`, however that was imported.
+    # Behind `signal`, however that was imported.
+    _signal.signal, _signal.getsignal = _note_handler, _handler_of
     _State.installed, _State.received = True, None
     try:
         yield
@@ -210,11 +218,13 @@ def with_grace(
     if threading.current_thread() is not threading.main_thread():
         yield
         return
+    for number in _warnings_with(is_users) if _State.installed else ():
+        _State.displaced.setdefault(number, _set_handler(number, _on_signal))
     displaced = _State.displaced.items()
     job = _Job(seconds, on_listening, {number: handler for number, handler in displaced if is_users(handler)})
     before, _State.job = _State.job, job
     try:
-        if _State.handlers or job.inherited:
+        if any(number in job.handlers() for number in _STOPS):
             job.listen()
         yield
     finally:
