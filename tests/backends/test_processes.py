@@ -73,6 +73,12 @@ def test_a_signal_to_one_process_stops_all_at_one_step(project, sharded):
     sharded.assert_trained(int(step) + 1)
 
 
+def test_a_process_that_waits_in_a_collective_for_one_that_has_stopped_ends_too(project, sharded):
+    project.write("fault", "SIGTERM")
+    assert 0 not in start_both("--distributed", "--grace=0")[0]
+    assert sharded.run.status == "interrupted"
+
+
 def test_processes_that_differ_are_refused(sharded):
     statuses, outputs = start_both("--distributed", own_flags=([], ["--hparams=lr: 0.2"]))
     assert statuses == [2, 2] and all("different configurations" in output for output in outputs)

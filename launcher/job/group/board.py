@@ -53,6 +53,12 @@ class SharedStop:
         self._board, self._lock = board, threading.RLock()
         self._readings = 0
         self._first_true: int | None = None
+        self._asked_at: float | None = None
+
+    def is_due(self) -> bool:
+        """Whether the job's time is up. Python runs no signal handler while the job waits in a collective."""
+        is_late = self._asked_at is not None and time.monotonic() - self._asked_at > signals.grace()
+        return is_late or signals.is_due()
 
     def read(self) -> bool:
         signals.stopping()
@@ -67,4 +73,5 @@ class SharedStop:
         if self._first_true is None and self._board.read("stop"):
             with self._lock:  # No process reads on until all have said how far they are.
                 self._first_true = max(self._board.exchange("readings", self._readings, give_up)) + 1
+                self._asked_at = time.monotonic()
                 signals.request_stop()

@@ -117,9 +117,8 @@ class SharedAttempt(Attempt):
     def _reason_to_end(self) -> BaseException | None:
         if self._is_ending or self._has_gathered:
             return None
-        return self._failure() or (
-            KeyboardInterrupt() if signals.is_due() and not self._has_returned else None
-        )
+        is_due = self._stop.is_due() and not self._has_returned
+        return self._failure() or (KeyboardInterrupt() if is_due else None)
 
     def _watch(self) -> None:
         since = None

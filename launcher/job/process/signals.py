@@ -88,6 +88,12 @@ def is_due() -> bool:
     return bool(_State.received) and not (job and job.timer)
 
 
+def grace() -> float:
+    """The seconds that the job gets when it is asked to stop."""
+    job = _State.job
+    return job.grace if job and (job.is_listening or job.timer) else 0
+
+
 def is_urgent() -> bool:
     """Whether Ctrl-C has come twice."""
     return _State.ctrl_cs > 1
@@ -164,10 +170,8 @@ def _handler_of(number: int) -> Any:
 
 def _note_handler(number: int, handler: Any) -> Any:
     before = _handler_of(number)
-    # A debugger takes Ctrl-C as a request to pause.
-    is_relayed = (
-        number in _State.displaced and callable(handler) and getattr(handler, "__module__", "") != "pdb"
-    )
+    is_debuggers = getattr(handler, "__module__", "") == "pdb"  # It takes Ctrl-C as a request to pause.
+    is_relayed = number in _State.displaced and callable(handler) and not is_debuggers
     _set_handler(number, _on_signal if is_relayed else handler)
     _State.handlers.pop(number, None)
     if is_relayed and handler not in (_interrupt, signal.default_int_handler):
