@@ -212,7 +212,7 @@ def test_a_template_gives_its_sharding_and_saving_holds_one_leaf_at_a_time(proje
             split = reshard({"w": data, "weak": jax.numpy.full(2, 0.5)}, P("d"))
             return {**split, "whole": jax.numpy.ones(3), "key": jax.random.key(0)}
 
-        with use_mesh(jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Explicit,))):
+        with use_mesh(jax.make_mesh((2,), ("d",), axis_types=(jax.sharding.AxisType.Explicit,))):
             state, like = init(), jax.eval_shape(init)
             save_pytree("tree.h5", state)
             loaded = load_pytree("tree.h5", like=like)
