@@ -25,7 +25,7 @@ from launcher.storage.files.hdf5 import BadFile
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "pytree_v1.h5"
 Point = collections.namedtuple("Point", "z a m")
-enable_x64 = getattr(jax, "enable_x64", None) or jax.experimental.enable_x64
+enable_x64 = jax.enable_x64 if hasattr(jax, "enable_x64") else jax.experimental.enable_x64
 JAX_DTYPES = sorted(
     {value.dtype for value in vars(jnp).values() if isinstance(value, type(jnp.float32))},
     key=lambda dtype: dtype.name,

@@ -154,11 +154,13 @@ def _sharding(like: Any, path: str) -> Any:
 
     # Leave an uncommitted array uncommitted, or jit could no longer mix it with sharded ones.
     sharding = like.sharding if getattr(like, "committed", True) else None
-    wanted = getattr(sharding, "mesh", None)
+    wanted, mesh = getattr(sharding, "mesh", None), internals.mesh()
+    if like.sharding is None and mesh is not None and jax.sharding.AxisType.Explicit in mesh.axis_types:
+        # Before JAX 0.10, jax.eval_shape leaves out the sharding of some replicated arrays.
+        return jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
     if sharding is None or not isinstance(wanted, jax.sharding.AbstractMesh):
         return sharding
     # The mesh that jax.eval_shape gives has axes, but no devices.
-    mesh = internals.mesh()
     if not wanted.empty and mesh is not None and mesh.shape_tuple == wanted.shape_tuple:
         return sharding.update(mesh=mesh)
     if all(axis is None for axis in sharding.spec):
