@@ -177,7 +177,8 @@ def main() -> None:
             rows.append((kind, *(counts[name] for name in ("kills", "unfinished", "in_write", "results"))))
             print(*rows[-1], file=sys.stderr)
     print_table(
-        ("sweep", "kills", "in the midst of a run", "in the midst of a write", "results checked"), rows
+        ("sweep", "kills", "that left a run unfinished", "that left a file half written", "results checked"),
+        rows,
     )
 
 
