@@ -90,6 +90,12 @@ def test_a_signal_to_one_process_stops_all_at_one_step(project, sharded):
     sharded.assert_trained(int(step) + 1)
 
 
+def test_a_process_that_waits_in_a_collective_for_one_that_has_stopped_ends_too(project, sharded):
+    project.write("fault", "SIGTERM")
+    assert 0 not in start_both("--distributed", "--grace=0")[0]
+    assert sharded.run.status == "interrupted"
+
+
 def test_processes_that_differ_are_refused(sharded):
     statuses, outputs = start_both("--distributed", own_flags=([], ["--hparams=lr: 0.2"]))
     assert statuses == [2, 2] and all("different configurations" in output for output in outputs)
@@ -102,6 +108,11 @@ def test_a_process_that_dies_while_it_imports_the_job_costs_one_trial(project):
     )
     done = project.launcher("sweep", "job.py:f", "--processes=2", status=1)
     assert "process 1: its process exited with status 7" in done.stderr
+
+
+def test_a_module_that_needs_the_devices_of_the_group_is_told_what_to_change(project):
+    project.write("job.py", "raise ValueError('Number of devices 4 must be >= 8')\ndef f(): pass")
+    assert "into the function" in project.launcher("run", "job.py:f", "--processes=2", status=2).stderr
 
 
 @pytest.mark.parametrize(
