@@ -14,6 +14,7 @@ from collections.abc import Callable, Mapping
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+import cloudpickle
 import gin
 import numpy as np
 
@@ -142,7 +143,8 @@ def _array(value: Any) -> list[Any] | None:
 def _reduced(value: Any) -> list[Any]:
     """What pickle would send."""
     try:
-        reduced = value.__reduce_ex__(4)
+        reducer = cloudpickle.Pickler.dispatch_table.get(type(value))
+        reduced = reducer(value) if reducer else value.__reduce_ex__(4)
         if isinstance(reduced, str):
             return [reduced]
         return [*reduced[:3], *(list(items or ()) for items in reduced[3:5])]
