@@ -16,7 +16,7 @@ from launcher.driver.arguments import Hparams, Locations, setup_from
 from launcher.driver.sweep_arguments import SweepRequest, read_request, with_limits
 from launcher.errors import say, warn
 from launcher.job.process import signals
-from launcher.runs.folder import contest_folder, earlier_record, true_record, writable_output_dir
+from launcher.runs.folder import HIDDEN, contest_folder, earlier_record, true_record, writable_output_dir
 from launcher.runs.gin_choice import chosen_files
 from launcher.runs.run import Run
 from launcher.runs.spec import Setup
@@ -70,6 +70,12 @@ def _sampler(planner: Planner, request: SweepRequest, ids: list[str]) -> Sampler
     return FixedSampler(planner, plan.trials, list(plan.points))
 
 
+def _starts_afresh(planner: Planner) -> bool:
+    """Whether the runs of earlier sweeps are to be redone, or are gone. A shard redoes only some of them."""
+    redoes = planner.options.rerun in ("all", "stale") and planner.options.shard is None
+    return redoes or set(list_names(planner.output_dir)) <= {HIDDEN}
+
+
 def _close(backend: Backend) -> None:
     with signals.held():
         backend.close()
@@ -113,7 +119,7 @@ def run_sweep(setup: Setup, request: SweepRequest) -> SweepResult:
         if sampler.trials_to_come and not options.dry_run:
             writable_output_dir(setup.output_dir)
             setup = with_limits(local.setup, request)
-            if setup.pruning and options.rerun == "all" and options.shard is None:
+            if setup.pruning and _starts_afresh(planner):
                 remove(contest_folder(planner.output_dir, setup.pruning.contest))
             backend.start(setup)
             with progress:

@@ -98,9 +98,11 @@ class Planner:
             setting, must_finish = plan.settings.get(id, ""), rerun == "pruned" and state != "new"
             if redo or state not in (*SETTLED, "stale") or (is_pruned and must_finish):
                 plan.trials.append(Trial(id, point, replaces, not redo, setting, must_finish=must_finish))
+                if setting and must_finish:
+                    ends[setting] = math.inf
             elif setting and record and not is_pruned:
                 ends[setting] = math.inf
-            elif setting and record and record["pruned"]["rule"] in ("halving", "median"):
+            elif setting and record and record["pruned"]["rule"] != "job":
                 ends.setdefault(setting, record["pruned"]["step"])
         if ends:
             plan.trials = [replace(trial, ends_at=ends.get(trial.setting)) for trial in plan.trials]
@@ -109,7 +111,8 @@ class Planner:
         """A task for each trial, or with `--fuse` for each worker's share of a group, the largest first."""
         # A job that logs cannot be one program. Its trials still share what they compile.
         if not self.options.fuse or self.options.isolate or self.options.prune:
-            return [Task((trial,)) for trial in (_seed_by_seed(trials) if workers > 1 else trials)]
+            in_order = workers <= 1 or (self.options.prune and self.options.budget)  # To end whole settings.
+            return [Task((trial,)) for trial in (trials if in_order else _seed_by_seed(trials))]
         groups: dict[str, list[Trial]] = {}
         for trial in trials:
             groups.setdefault(self.groups.get(trial.id, trial.id), []).append(trial)

@@ -42,10 +42,10 @@ JOB = """
 PRUNE = "--prune", "--minimize=val/loss", "--prune_after=4"
 
 
-def ending(folder, pruning, name, rows):
+def ending(folder, pruning, name, rows, setting=""):
     """The step at which a trial that logs `rows` is pruned, or None."""
     record, log = {}, Journal(folder / name)
-    judge = Judge(Setup("job", str(folder), pruning=pruning), Trial(name, {}), record, log)
+    judge = Judge(Setup("job", str(folder), pruning=pruning), Trial(name, {}, setting=setting), record, log)
     try:
         for step, value in rows:
             judge.after_log(step, log.log(step, loss=value))
@@ -92,6 +92,15 @@ def test_without_a_first_step_halving_spares_the_first_hundredth_and_the_last_st
     assert end("first", lambda step: 1.0) is None
     assert end("worse", lambda step: 2.0) == 16
     assert end("worse at the end", lambda step: 0.0 if step < 1024 else 9.0) is None
+
+
+def test_seeds_follow_one_that_has_finished_early_or_diverged(tmp_path):
+    def end(name, losses):
+        return ending(tmp_path, Pruning("loss", after=1, contest="c"), name, enumerate(losses), name[0])
+
+    assert end("a0", [0.0] * 9) is None
+    assert [end("b0", [0.0] * 3), end("b1", [1.0] * 9)] == [None, None]
+    assert [end("c0", [0.0, 0.0, np.nan]), end("c1", [0.0] * 9)] == [2, 1]
 
 
 def test_a_steps_files_stay_small_and_damaged_ones_stop_nothing(tmp_path):
@@ -143,6 +152,38 @@ def test_a_grid_is_pruned_by_setting_resumed_shown_and_taken_to_its_end(project,
     assert worst.metrics["start"] == 3 and list(worst.history["val/loss"]["step"]) == list(range(40))
 
 
+def test_a_new_seed_is_taken_to_its_end_with_the_pruned_ones(project):
+    project.write("job.py", JOB)
+    options = {"prune": True, "minimize": "val/loss", "workers": 1}
+    assert launcher.sweep("job.py:f", grid="x: [0, 1], seed: 0", **options)[1].status == "pruned"
+    runs = launcher.sweep("job.py:f", grid="x: [0, 1], seed: [0, 1]", rerun="pruned", **options)
+    assert {run.status for run in runs} == {"done"}
+
+
+def test_verdicts_do_not_outlive_the_runs_that_they_came_from(project, capfd):
+    def statuses(grid, **options):
+        runs = launcher.sweep("job.py:f", grid=grid, prune=True, minimize="loss", workers=1, **options)
+        return [run.status for run in runs]
+
+    job = """
+        import launcher
+
+        def f(x):
+            from late import SIGN
+            for step in range(3):
+                launcher.current_run().log(loss=SIGN * x)
+    """
+    project.write("job.py", job)
+    project.write("late.py", "SIGN = 1")
+    assert statuses("x: [0, 1]") == ["done", "pruned"]
+    project.write("late.py", "SIGN = -1")
+    assert statuses("x: [0, 1]", rerun="stale") == ["done", "done"]
+    assert statuses("x: -1") == ["pruned"] and "earlier sweeps" in capfd.readouterr().err
+    for run in launcher.load_runs("runs"):
+        shutil.rmtree(run.dir)
+    assert statuses("x: -1") == ["done"]
+
+
 def test_a_pruned_search_that_is_killed_loses_no_trial(project, wait_until, record):
     project.write("job.py", JOB)
     project.write("hold", "")
@@ -173,14 +214,18 @@ def test_jax_values_are_judged_from_a_loop_a_callback_or_without_steps_also_when
                     return None, None
                 return jax.block_until_ready(jax.lax.scan(body, None, jax.numpy.arange(10))), jax.effects_barrier()
             slow = jax.jit(lambda step: jax.lax.fori_loop(0, 99_999, lambda _, y: abs(y), x / (step + 1)))
+            after = jax.jit(lambda loss, step: step + (jax.numpy.sin(loss * jax.numpy.arange(2e6)).max() > 1))
             for step in range(10):
-                log(**{"step": step} if way == "loop" else {}, loss=slow(step))
+                loss = slow(step)
+                log(step={"loop": step, "no steps": None, "late steps": after(loss, step)}[way], loss=loss)
     """
     project.write("job.py", job)
-    points = [{"x": 1.0, "way": "loop"}, *launcher.grid(x=[2.0], way=["loop", "callback", "no steps"])]
+    ways = ["loop", "callback", "no steps", "late steps"]
+    points = [{"x": 1.0, "way": "loop"}, *launcher.grid(x=[2.0], way=ways)]
     options = {"minimize": "loss", "prune": True, "prune_after": 4, "fuse": True, "workers": 1}
     runs = launcher.sweep("job.py:f", points, **options)
-    assert [record(run).get("pruned", {}).get("step") for run in runs] == [None, 4, 4, 4]
+    assert [record(run).get("pruned", {}).get("step") for run in runs] == [None, 4, 4, 4, 4]
+    assert all(run.history["loss"]["step"][-1] == 4 for run in runs.where(way=["no steps", "late steps"]))
     assert all(record(run)["fused"] for run in runs)
 
 
@@ -272,6 +317,20 @@ def test_no_trial_starts_after_the_budget_and_the_same_command_goes_on(project):
         "Best of 3 settings"
         in project.python(*command, "--search=x: uniform(0, 1)", "--minimize=loss").stdout
     )
+
+
+def test_a_budget_leaves_whole_settings_to_choose_from(project):
+    project.write("job.py", JOB)
+    project.write("late.py", LATE)
+    flags = (
+        "--grid=x: range(6), seed: range(2)",
+        *PRUNE[:2],
+        "--prune_after=99",
+        "--workers=2",
+        "--budget=90m",
+    )
+    project.python("late.py", "sweep", "job.py:f", *flags)
+    assert len(launcher.load_runs("runs").where(x=0)) == 2
 
 
 def test_importance_finds_the_hparam_that_decides_also_in_one_case():

@@ -3,7 +3,7 @@
     mark-<k>.json         for `halving`, the settings' values at the kth mark
     curves.json           for `median`, the finished settings' values at all marks
     lengths.json          the steps at which trials have finished
-    setting-<name>.json   the last mark that a setting has passed, or where it was pruned
+    setting-<name>.json   the last mark that a setting has passed, where it was pruned, or that it has finished
 
 Each keeps only its latest entries, so a decision costs the same however many trials there are.
 """
@@ -36,6 +36,7 @@ class Contest:
 
     def __init__(self, folder: Path, pruning: Pruning, setting: str) -> None:
         self._folder, self._pruning, self._setting = folder, pruning, setting
+        self._own = f"setting-{setting}"
 
     def _read(self, name: str) -> dict[str, Any]:
         path = self._folder / f"{name}.json"
@@ -65,12 +66,11 @@ class Contest:
 
         The first of a setting's trials to reach a mark decides for all of them.
         """
-        name = f"setting-{self._setting}"
         with self._locked():
-            own = self._read(name)
+            own = self._read(self._own)
             if "pruned" in own and mark >= own["pruned"]:
                 return own["reason"] if own["by"] == trial else f"{own['reason']}, in run {own['by']}"
-            if mark <= own.get("passed", -1):
+            if "finished" in own or mark <= own.get("passed", -1):
                 return None
             lengths = [float(length) for length in self._read("lengths")]
             if self._pruning.rule == "median":
@@ -78,10 +78,20 @@ class Contest:
             else:
                 reason = self._by_halving(mark, step, loss, lengths)
             if reason is None or step in lengths:  # At its last step, there is nothing left to save.
-                self._write(name, {"passed": mark})
+                self._write(self._own, {**own, "passed": mark})
                 return None
-            self._write(name, {**own, "pruned": mark, "reason": reason, "by": trial})
+            self._write(self._own, {**own, "pruned": mark, "reason": reason, "by": trial})
             return reason
+
+    def withdraw(self, trial: str, reason: str) -> None:
+        """Ends the setting's other trials at their next mark, since it can no longer have all its seeds."""
+        self._settle(pruned=0, reason=reason, by=trial)
+
+    def _settle(self, **outcome: Any) -> None:
+        """The first outcome of a setting holds."""
+        with self._locked():
+            if self._read(self._own).keys().isdisjoint(("pruned", "finished")):
+                self._write(self._own, outcome)
 
     def _by_halving(self, mark: int, step: float, loss: float, lengths: list[float]) -> str | None:
         entries = {**self._read(f"mark-{mark}"), self._setting: loss}
@@ -103,6 +113,7 @@ class Contest:
 
     def finish(self, last_step: float, curve: Mapping[int, float]) -> None:
         """Enters a trial that has run to its end. `curve` has its loss at each mark."""
+        self._settle(finished=True)
         with self._locked():
             if (length := repr(float(last_step))) not in (lengths := self._read("lengths")):
                 self._write("lengths", {**lengths, length: None})

@@ -42,6 +42,7 @@ class Judge:
         self._rows: collections.deque[tuple[float, float]] = collections.deque()
         self._lock = threading.RLock()
         self._step: float | None = None
+        self._stride: float | None = None
         self._unheard = 0
         self._least = math.inf
         self._curve: dict[int, float] = {}
@@ -96,19 +97,27 @@ class Judge:
                 raise Pruned
 
     def _may_decide_at(self, step: Any) -> bool:
-        if step is None:
-            step = (-1 if self._step is None else self._step) + self._unheard
-        elif hasattr(step, "is_ready") and not step.is_ready():
-            return False
+        """A step that is left out, or still being computed, is guessed from the last two."""
+        if step is None or (hasattr(step, "is_ready") and not step.is_ready()):
+            if self._step is None or self._stride is None:
+                return True
+            step = self._step + self._unheard * self._stride
         ends_at = self._trial.ends_at
-        return bool(step >= (self._due if ends_at is None else min(self._due, ends_at)))
+        return float(step) >= (self._due if ends_at is None else min(self._due, ends_at))
 
     def _judge(self, step: float, value: float) -> None:
         assert self._pruning is not None
         trial, rule, loss = self._trial, self._pruning.rule, self._loss(value)
+        if self._step is not None and step > self._step:
+            self._stride = step - self._step
         self._step, self._unheard = step, max(self._unheard - 1, 0)
+        contest = self._contest if trial.ends_at is None and not trial.must_finish else None
         if not math.isfinite(value):
-            return self._decide("non-finite", step, value, f"{self._pruning.metric} was {value}")
+            cause = f"{self._pruning.metric} was {value}"
+            if contest:
+                with _sparing_the_job():
+                    contest.withdraw(trial.id, cause)
+            return self._decide("non-finite", step, value, cause)
         self._least = min(self._least, loss)
         if trial.ends_at is not None and step >= trial.ends_at:
             return self._decide(rule, step, value, "another run of its setting was pruned there")
@@ -117,9 +126,9 @@ class Judge:
         self._mark = self._mark_at(step, self._mark)
         self._due, reason = self._step_of(self._mark + 1), None
         self._curve.setdefault(self._mark, loss)
-        if self._contest and trial.ends_at is None and not trial.must_finish:
+        if contest:
             with _sparing_the_job():
-                reason = self._contest.objection(trial.id, self._mark, step, loss, self._least)
+                reason = contest.objection(trial.id, self._mark, step, loss, self._least)
         return self._decide(rule, step, value, reason) if reason else None
 
     def _decide(self, rule: str, step: float | None, value: float | None, reason: str) -> None:

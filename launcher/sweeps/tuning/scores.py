@@ -153,6 +153,11 @@ class Scores:
             for setting, score in self._scores.items()
             if score.loss is not None and score.pruned_at is None
         }
+        if not losses and any(score.loss is not None for score in self._scores.values()):
+            return (
+                "No setting has run to its end. Trials are also compared with those of earlier sweeps in this "
+                "folder. --rerun pruned finishes them."
+            )
         if not losses:
             return f"No setting has given a finite {self._aim.metric}."
         best = min(losses, key=losses.__getitem__)
