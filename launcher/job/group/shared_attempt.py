@@ -1,5 +1,6 @@
 """An attempt that several processes make together. Process 0 owns the folder, and the others follow it."""
 
+import atexit
 import contextlib
 import os
 import sys
@@ -102,7 +103,7 @@ class SharedAttempt(Attempt):
 
     def watch(self, board: Board) -> None:
         self._board, self._stop, self._ending = board, SharedStop(board), threading.Lock()
-        self._has_returned = self._has_gathered = self._is_ending = False
+        self._has_returned = self._has_gathered = self._is_ending = self._is_stuck = False
         self._ended = threading.Event()
         self.log_name, self.stopping = folder.log_of(board.index), self._stop.read
         threading.Thread(target=self._watch, name="launcher-group", daemon=True).start()
@@ -128,6 +129,7 @@ class SharedAttempt(Attempt):
             reason = self._reason_to_end()
             since = (since or time.monotonic()) if reason else None
             if since and time.monotonic() - since > _SECONDS_TO_UNWIND:
+                self._is_stuck = True
                 try:
                     os.write(2, f"Stopped{': ' if str(reason) else ''}{reason}.\n".encode(errors="replace"))
                 finally:
@@ -173,7 +175,8 @@ class SharedAttempt(Attempt):
                 if board.index == 0:
                     board.post("record", {name: self.record[name] for name in fields if name in self.record})
                 # The store lives in process 0.
-                board.exchange("left", None, _after(_SECONDS_TO_LEAVE))
+                if any(board.exchange("left", self._is_stuck, _after(_SECONDS_TO_LEAVE))):
+                    atexit.register(leave, self.record)  # JAX's exit handler would wait for the stuck one.
                 self._ended.set()
         return self.record
 
