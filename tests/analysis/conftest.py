@@ -71,7 +71,7 @@ class Study:
         return folder
 
     def edit_code(self):
-        self.source.write_text(self.source.read_text() + "# edited\n")
+        self.source.write_text(self.source.read_text() + "EDITED = 1\n")
 
     def cli(self, *args, status=0):
         self._capsys.readouterr()

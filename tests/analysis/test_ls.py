@@ -49,9 +49,9 @@ def test_settings_that_differ_never_look_alike(study):
     ]
 
 
-@pytest.mark.parametrize(("sort", "sound"), [("loss", [6, 5]), ("-loss", [5, 6])])
-def test_flawed_runs_are_marked_and_rank_last_in_either_direction(flawed, sort, sound):
-    assert flawed.listed("lr", f"--sort={sort}") == [*sound, 1, 2, 4, 3]
+@pytest.mark.parametrize(("sort", "sound"), [("loss", [1, 6, 5]), ("-loss", [5, 6, 1])])
+def test_flawed_runs_are_marked_and_all_but_the_stale_rank_last_in_either_direction(flawed, sort, sound):
+    assert flawed.listed("lr", f"--sort={sort}") == [*sound, 2, 4, 3]
     assert flawed.listed("lr", f"--sort={sort}", "--top=1") == sound[:1]
     assert "6 runs: 2 done, 1 done (stale), 2 done (non-finite), 1 failed." in flawed.cli("ls").out
 
@@ -177,12 +177,13 @@ def test_over_gives_the_mean_deviation_and_count_and_shows_lost_seeds(study):
     assert study.cli("ls", "--over=seed").rows[2] == ["2", "2/3", "0.1", "±", "0", "1", "failed"]
 
 
-def test_over_never_averages_stale_with_fresh_results(study):
+def test_over_averages_stale_with_fresh_results_and_warns(study):
     study.add({"seed": 0}, {"loss": 100.0})
     study.edit_code()
     study.add({"seed": 1}, {"loss": 1.0})
-    (row,) = study.cli("ls", "--over=seed", "--format=json").json
-    assert (row["loss_mean"], row["notes"]) == (1.0, "1 stale")
+    listed = study.cli("ls", "--over=seed", "--format=json")
+    assert [(row["loss_mean"], row["notes"]) for row in listed.json] == [(50.5, "1 stale")]
+    assert "different versions of train.py" in listed.err
 
 
 def test_an_unbound_key_has_its_recorded_default_and_counts_as_one_seed(study):

@@ -33,7 +33,7 @@ def test_where_takes_keywords_a_dict_or_text(study):
     assert len(runs.where("lr > 1e-4").where(lr=np.array([1e-4, 1e-2]))) == 1
     assert len(runs.where(lr=5).where(lr=1e-3)) == 0
     with pytest.raises(UsageError, match="Did you mean 'sizes'"):
-        runs.where(size=1)
+        runs.where(sizess=1)
     with pytest.raises(UsageError, match="expected text"):
         runs.where(lambda run: True)
 
@@ -46,8 +46,12 @@ def test_a_subset_still_knows_a_key_that_it_left_at_the_default(study):
 
 def test_best_passes_over_flawed_runs(flawed):
     runs = load_runs()
-    assert runs.best("loss").hparams["lr"] == 6
-    assert runs.best("loss", mode="max").hparams["lr"] == 5
+    with pytest.warns(UserWarning, match="different versions of train.py"):
+        assert [runs.best("loss", mode).hparams["lr"] for mode in ("min", "max")] == [1, 5]
+    with pytest.warns(UserWarning, match="a run with a better 'loss' is passed over"):
+        assert runs.where(stale=False).best("loss").hparams["lr"] == 6
+    with pytest.warns(UserWarning, match="is stale: train.py changed since"):
+        assert runs.where(lr=1).best("loss").hparams["lr"] == 1
     with pytest.raises(UsageError, match="'min' or 'max'"):
         runs.best("loss", mode="lowest")
     with pytest.raises(UsageError, match=r"no run has finished \(1 failed\)"):
@@ -56,14 +60,11 @@ def test_best_passes_over_flawed_runs(flawed):
         runs.where(lr=4).best("loss")
 
 
-@pytest.mark.parametrize(
-    ("lr", "mark", "cause"), [(1, "stale", "train.py changed"), (2, "non_finite", "weights held")]
-)
-def test_flawed_runs_are_ranked_only_on_request(flawed, lr, mark, cause):
-    runs = load_runs().where(lr=lr)
-    with pytest.raises(UsageError, match=rf"{cause}.*where\({mark}=True\)"):
+def test_non_finite_runs_are_ranked_only_on_request(flawed):
+    runs = load_runs().where(lr=2)
+    with pytest.raises(UsageError, match=r"weights held.*where\(non_finite=True\)"):
         runs.best("loss")
-    assert runs.where({mark: True}).best("loss") is runs[0]
+    assert runs.where(non_finite=True).best("loss") is runs[0]
 
 
 def test_an_hparam_and_a_metric_of_one_name_both_survive(study):
