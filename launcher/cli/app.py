@@ -18,23 +18,28 @@ from launcher.cli.flags.flagfiles import expand_flagfiles
 from launcher.errors import UsageError, did_you_mean
 
 COMMANDS = {
-    "run": "run a job once, in this process (the default)",
-    "sweep": "run many trials in worker processes, skipping the finished ones",
-    "params": "list what can be bound",
-    "ls": "tabulate runs",
-    "show": "describe one run",
-    "diff": "compare two runs",
-    "plot": "draw curves, scalars or a heat map",
-    "rerun": "run a recorded configuration again, and compare the results",
-    "accept": "record that an edit of the code leaves runs valid",
-    "tag": "give runs tags and a note",
-    "rm": "delete runs, or their earlier attempts or checkpoints",
+    "run": ("run", "run a job once, in this process (the default)"),
+    "sweep": ("sweep", "run many trials in worker processes, skipping the finished ones"),
+    "params": ("params", "list what can be bound"),
+    "ls": ("reading.ls", "tabulate runs"),
+    "show": ("reading.show", "describe one run"),
+    "diff": ("reading.diff", "compare two runs"),
+    "plot": ("reading.plot", "draw curves, scalars or a heat map"),
+    "rerun": ("rerun", "run a recorded configuration again, and compare the results"),
+    "accept": ("accept", "record that an edit of the code leaves runs valid"),
+    "tag": ("tag", "give runs tags and a note"),
+    "rm": ("rm", "delete runs, or their earlier attempts or checkpoints"),
 }
+"""Each command's module in this package, and its summary."""
 _TAKE_A_JOB = ("run", "sweep", "params")
 
 
+def _module(command: str) -> ModuleType:
+    return importlib.import_module(f"launcher.cli.{COMMANDS[command][0]}")
+
+
 def _overview() -> str:
-    commands = "\n".join(f"  {name:8}{summary}" for name, summary in COMMANDS.items())
+    commands = "\n".join(f"  {name:8}{summary}" for name, (_, summary) in COMMANDS.items())
     return (
         "launcher runs a JAX function with Gin bindings, and keeps what it returns in HDF5.\n\n"
         "    launcher run train.py:train --gin_file base.gin --hparams 'lr: 1e-3, steps: 100'\n\n"
@@ -69,7 +74,7 @@ def _flags_of(command: ModuleType) -> flags.FlagValues:
 
 def _accepted_by(name: str) -> flags.FlagValues:
     """A command's flags, and absl's."""
-    values = _flags_of(importlib.import_module(f"launcher.cli.{name}"))
+    values = _flags_of(_module(name))
     absl_flags.define(values, name)
     return values
 
@@ -144,7 +149,7 @@ def _dispatch(args: list[str], function: Callable[..., Any] | None) -> int:
     args = _expand_gin_flags(list(expand_flagfiles(args)))
     typed = _command_name(args, function is not None)
     name = typed or "run"
-    command = importlib.import_module(f"launcher.cli.{name}")
+    command = _module(name)
     values = _flags_of(command)
     if {"--help", "-h", "-help", "--helpfull", "--helpshort"} & set(args):
         print(_help(command, values) if typed else f"{_overview()}\n{_help(command, values)}")

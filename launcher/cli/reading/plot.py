@@ -12,7 +12,7 @@ Runs are averaged over --over only. Any other hparam that varies gets a line per
 from absl.flags import DEFINE_list, DEFINE_string, FlagValues
 
 from launcher.analysis.plots.chart import chart
-from launcher.cli.ls import chosen_runs, define_study, report
+from launcher.cli.reading.ls import chosen_runs, define_study, report
 from launcher.errors import UsageError
 from launcher.extras import require
 from launcher.storage.files.atomic import write_bytes
