@@ -7,6 +7,7 @@ from launcher.errors import UsageError
 
 _PACKAGES = {
     "analysis": "matplotlib pandas xarray",
+    "tensorboard": "tensorboard",
     "dask": "'dask[distributed]'",
     "slurm": "submitit",
     "optuna": "optuna",

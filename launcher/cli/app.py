@@ -25,6 +25,7 @@ COMMANDS = {
     "show": ("reading.show", "describe one run"),
     "diff": ("reading.diff", "compare two runs"),
     "plot": ("reading.plot", "draw curves, scalars or a heat map"),
+    "export": ("reading.export", "write curves and hparams for TensorBoard"),
     "rerun": ("rerun", "run a recorded configuration again, and compare the results"),
     "accept": ("accept", "record that an edit of the code leaves runs valid"),
     "tag": ("tag", "give runs tags and a note"),

@@ -64,7 +64,9 @@ def chosen_runs(args: list[str], flags: FlagValues) -> Frame:
         )
     conditions = [condition for text in flags.where for condition in parse_conditions(text, "--where")]
     runs = scan(args[0] if args else flags.output_dir, report, brief=True)
-    everything = Frame(with_children(runs, flags.children, report) if flags.children else runs)
+    everything = Frame(
+        with_children(runs, flags.children, report) if "children" in flags and flags.children else runs
+    )
     if not everything.runs:
         return everything
     frame = select(everything, conditions, "--where")

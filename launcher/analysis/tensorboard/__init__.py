@@ -1,0 +1,1 @@
+"""`launcher export`: a study as the event files that TensorBoard reads."""
