@@ -11,6 +11,7 @@ _PACKAGES = {
     "dask": "'dask[distributed]'",
     "slurm": "submitit",
     "optuna": "optuna",
+    "view": "plotly starlette uvicorn",
     "s3": "s3fs",
     "gcs": "gcsfs",
     "examples": "optax scikit-learn",

@@ -25,6 +25,8 @@ COMMANDS = {
     "show": ("reading.show", "describe one run"),
     "diff": ("reading.diff", "compare two runs"),
     "plot": ("reading.plot", "draw curves, scalars or a heat map"),
+    "view": ("reading.view", "serve a live page of a study"),
+    "report": ("reading.report", "write that page as one file"),
     "export": ("reading.export", "write curves and hparams for TensorBoard"),
     "rerun": ("rerun", "run a recorded configuration again, and compare the results"),
     "accept": ("accept", "record that an edit of the code leaves runs valid"),

@@ -208,12 +208,12 @@ def _present_names(before: Collection[str], after: Collection[str]) -> dict[str,
     }
 
 
-def source_changes(before: Mapping[str, bytes | None], after: Mapping[str, bytes]) -> list[str]:
+def source_changes(before: Mapping[str, bytes | None], after: Mapping[str, bytes | None]) -> list[str]:
     """The whole difference between two sets of files. None stands for a file of which there is no copy."""
     lines = []
     for name in sorted({*before, *after} - {SENT}):
         old, new = before.get(name, b""), after.get(name, b"")
-        if old is None:
+        if old is None or new is None:
             lines.append(f"{printable(name)}: the run's copy is gone")
         elif diff := _source_diff(old.decode(errors="replace"), new.decode(errors="replace"), sys.maxsize):
             lines += [printable(name), *diff]

@@ -10,7 +10,7 @@ from launcher.analysis.load.defaults import inherited_from
 from launcher.analysis.load.result_leaves import read_leaf, result_leaves, type_text
 from launcher.analysis.load.trust import error_text
 from launcher.analysis.load.values import as_text, listing, printable
-from launcher.analysis.reports.compare import sections_text
+from launcher.analysis.reports.compare import Sections, sections_text
 from launcher.analysis.reports.recover_sources import recovery
 from launcher.runs import folder
 from launcher.runs.family import parent_folder
@@ -24,6 +24,10 @@ _MAX_LEAVES = 200
 
 
 def describe(run: Run) -> str:
+    return sections_text(sections_of(run, with_log=run.status != "done"))
+
+
+def sections_of(run: Run, *, with_log: bool) -> Sections:
     record = run._record
     frame = Frame([run])
     heading = {
@@ -42,7 +46,7 @@ def describe(run: Run) -> str:
             f"{folder.PREVIOUS}/{name}" for name in list_names(run.dir / folder.PREVIOUS)
         ),
     }
-    sections = {
+    return {
         f"Run {printable(run.id)}": _aligned(heading),
         "Config": _config(run),
         "Unused bindings": [_unused(entry) for entry in record.get("unused") or ()],
@@ -52,9 +56,8 @@ def describe(run: Run) -> str:
         "Provenance": _aligned(_provenance(record)),
         "Recorded sources": recovery(run),
         "Error": _lines(error_text(record.get("error")))[:_LOG_LINES],
-        f"End of {folder.LOG}": [] if run.status == "done" else _log_end(run.dir / folder.LOG),
+        f"End of {folder.LOG}": _log_end(run.dir / folder.LOG) if with_log else [],
     }
-    return sections_text(sections)
 
 
 def _aligned(entries: dict[str, Any]) -> list[str]:

@@ -1,0 +1,50 @@
+"""Writes the page of `launcher view` as one file, which needs only a browser.
+
+Usage: launcher report [DIR] [--where CONDITIONS] [--out FILE]
+
+It holds the runs' configurations, commands, curves, images, source diffs and the ends of their logs.
+"""
+
+from absl import flags
+
+from launcher.analysis.load.choose import choose
+from launcher.cli.flags.run_flags import define_where
+from launcher.errors import UsageError, say
+from launcher.extras import require
+from launcher.storage.files.atomic import write_bytes
+from launcher.storage.files.paths import absolute, as_path
+
+
+def define(values: flags.FlagValues) -> None:
+    flags.DEFINE_string("out", "study.html", "The file to write.", flag_values=values)
+    define_where(values)
+
+
+def main(args: list[str], values: flags.FlagValues) -> int:
+    if len(args) > 1:
+        raise UsageError(
+            f"expected one folder, but got {' '.join(args)}. Quote a flag's value if it has spaces."
+        )
+    out, study = as_path(values.out), absolute(args[0] if args else values.output_dir)
+    if out.suffix.lower() not in (".html", ".htm"):
+        raise UsageError(f"--out: {values.out} must end in .html.")
+    if not study.is_dir():
+        raise UsageError(f"{study} is not a folder. Name the folder that was the runs' --output_dir.")
+    require("plotly", "view")
+    from launcher.analysis.load.columns import Frame
+    from launcher.view.report import report
+
+    problems: list[str] = []
+    runs = choose(study, problems.append, values.where).runs
+    if not runs:
+        raise UsageError(f"{study} has no run{' that meets --where' if values.where else ''}.")
+    # A frame of their own, so that nothing of the other runs is in the file.
+    text = report(Frame(runs), study, problems)
+    for problem in problems:
+        say(problem)
+    try:
+        write_bytes(out, text.encode(errors="backslashreplace"))
+    except OSError as error:
+        raise UsageError(f"--out: cannot write {out} ({error.strerror or error}).") from None
+    print(out)
+    return 0

@@ -1,0 +1,131 @@
+"""Serves the page and its data on 127.0.0.1, to those who know the token. It only reads."""
+
+import functools
+import json
+import secrets
+import socket
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import uvicorn
+from starlette.applications import Starlette
+from starlette.datastructures import QueryParams
+from starlette.middleware.gzip import GZipMiddleware
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Route
+
+from launcher.analysis.load.scan import find_run
+from launcher.analysis.load.series import Series
+from launcher.errors import UsageError
+from launcher.runs.run import Run
+from launcher.view.curves import read_curves, thinned
+from launcher.view.details import check_run, details, source_diff
+from launcher.view.page import page, scripts
+from launcher.view.table import LiveTable
+
+_HEADERS = {
+    "Cache-Control": "no-store",
+    "Referrer-Policy": "no-referrer",
+    "X-Content-Type-Options": "nosniff",
+    "X-Frame-Options": "DENY",
+}
+_CURVES_AT_FIRST = 4
+
+
+class _Answers:
+    """A method for each kind of data that the page asks for."""
+
+    def __init__(self, directory: Path) -> None:
+        self._directory, self._table, self._lock = directory, LiveTable(directory), threading.Lock()
+
+    def _run(self, id: str) -> Run:
+        if (run := self._table.runs.get(id)) is None:
+            raise UsageError(f"This study has no run {id:.40}.")
+        return run
+
+    def table(self, query: QueryParams) -> Any:
+        with self._lock:
+            if since := int(query["since"]):
+                self._table.refresh()
+            return self._table.since(since)
+
+    def select(self, query: QueryParams) -> Any:
+        with self._lock:
+            return self._table.matching(query["where"])
+
+    def run(self, query: QueryParams) -> Any:
+        return details(find_run(str(self._run(query["id"]).dir), self._directory), self._directory)
+
+    def diff(self, query: QueryParams) -> Any:
+        return source_diff(self._run(query["first"]), self._run(query["second"]), self._directory)
+
+    def curves(self, query: QueryParams) -> Any:
+        """By id, all of a run's names. Those that were not asked for have no points."""
+        span = (float(query["from"]), float(query["to"])) if "from" in query else None
+        answers: dict[str, Any] = {}
+        for id in query.getlist("id"):
+            try:
+                check_run(run := self._run(id), self._directory)
+                found: dict[str, Series] = read_curves(run)
+            except (OSError, UsageError) as error:
+                answers[id] = f"Run {id:.16}: {error}"
+                continue
+            wanted = query.getlist("name") or list(found)[:_CURVES_AT_FIRST]
+            answers[id] = {
+                name: thinned(found[name], span=span) if name in wanted else None for name in found
+            }
+        return answers
+
+
+def _app(directory: Path, token: str) -> Any:
+    answers, files = _Answers(directory), {"": page(directory.name).encode(), **scripts()}
+    asked: dict[str, Callable[[QueryParams], Any]] = {
+        name: getattr(answers, name) for name in ("table", "select", "run", "diff", "curves")
+    }
+
+    def respond(request: Request) -> Response:
+        given, _, name = request.path_params["path"].partition("/")
+        refusal = functools.partial(PlainTextResponse, headers=_HEADERS)
+        if not secrets.compare_digest(given.encode(errors="replace"), token.encode()):
+            return refusal("Use the whole address that launcher view printed.", 403)
+        if not request.path_params["path"].startswith(f"{token}/"):
+            return Response(status_code=307, headers={**_HEADERS, "Location": f"/{token}/"})
+        if request.method not in ("GET", "HEAD"):
+            return refusal("This server only reads.", 405)
+        if name in files:
+            return Response(
+                files[name], headers=_HEADERS, media_type="text/javascript" if name else "text/html"
+            )
+        if name not in asked:
+            return refusal("There is no such page.", 404)
+        try:
+            answer = json.dumps(asked[name](request.query_params), separators=(",", ":"))
+        except (KeyError, OSError, ValueError) as error:
+            return refusal(str(error).encode(errors="backslashreplace"), 400)
+        return Response(answer, headers=_HEADERS, media_type="application/json")
+
+    methods = ["GET", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"]
+    return GZipMiddleware(
+        Starlette(routes=[Route("/{path:path}", respond, methods=methods)]), compresslevel=1
+    )
+
+
+def serve(directory: Path, port: int, on_ready: Callable[[str], None]) -> None:
+    """Runs until it is interrupted. Port 0 is any free one."""
+    token = secrets.token_urlsafe(24)
+    app = _app(directory, token)
+    try:
+        listener = socket.create_server(("127.0.0.1", port))
+    except (OSError, OverflowError) as error:
+        raise UsageError(
+            f"--port {port}: cannot listen there ({error}). Choose another, or leave it out."
+        ) from None
+    with listener:
+        on_ready(f"http://127.0.0.1:{listener.getsockname()[1]}/{token}/")
+        config = uvicorn.Config(
+            app, log_level="warning", lifespan="off", ws="none", timeout_graceful_shutdown=1
+        )
+        uvicorn.Server(config).run([listener])

@@ -1,0 +1,189 @@
+// Curves against the step: a line for each run, or a mean and a band for each setting.
+
+import { el } from "dom";
+import { colouring, describe, isOn, literal, menu, pick, plain, scaled, toggle } from "plot";
+import { source } from "source";
+import { change, link, short } from "state";
+import { isNumber, spread, statusText } from "study";
+
+const CURVES_AT_FIRST = 4;
+const RUNS_AT_FIRST = 24;
+const RUNS_PER_REQUEST = 40;
+let kept = new Map();
+let keptFor = "";
+
+/** By id, the curves, or why they cannot be read. Those of a run that has ended are fetched once. */
+async function load(rows, name, span) {
+  if (keptFor !== JSON.stringify([name, span])) [kept, keptFor] = [new Map(), JSON.stringify([name, span])];
+  const known = kept;
+  const version = (row) => `${row.id} ${row.status} ${row.started}`;
+  const wanted = rows.filter((row) => row.status === "running" || !known.has(version(row)));
+  for (let start = 0; start < wanted.length; start += RUNS_PER_REQUEST) {
+    const part = wanted.slice(start, start + RUNS_PER_REQUEST);
+    const answers = await source.curves(
+      part.map((row) => row.id),
+      name,
+      span,
+    );
+    for (const row of part) known.set(version(row), answers[row.id]);
+  }
+  return new Map(rows.map((row) => [row.id, known.get(version(row))]));
+}
+
+/** An exponential moving average, without its pull towards 0 at the start. */
+function smoothed({ x, y, mean }, weight) {
+  let [sum, total] = [0, 0];
+  const smooth = (value) => {
+    if (value === null) return null;
+    [sum, total] = [weight * sum + value, weight * total + 1];
+    return sum / total;
+  };
+  return { x: mean?.x ?? x, y: (mean?.y ?? y).map(smooth) };
+}
+
+/** The mean and deviation at each step of any curve, over the curves that span it. */
+function averaged(curves) {
+  if (curves.length === 1) return curves[0];
+  const x = [...new Set(curves.flatMap((curve) => curve.x))].sort((a, b) => a - b);
+  const places = curves.map(() => 0);
+  const valueAt = (step, curve, index) => {
+    while (curve.x[places[index]] < step) places[index] += 1;
+    const at = places[index];
+    if (curve.x[at] === step) return curve.y[at] ?? "nan";
+    if (at === 0 || at === curve.x.length) return undefined;
+    const [before, after] = [curve.y[at - 1], curve.y[at]];
+    return before === null || after === null
+      ? "nan"
+      : before + ((after - before) * (step - curve.x[at - 1])) / (curve.x[at] - curve.x[at - 1]);
+  };
+  const spreads = x.map((step) => spread(curves.map((curve, index) => valueAt(step, curve, index))));
+  return { x, y: spreads.map(({ mean }) => (isNumber(mean) ? mean : null)), std: spreads.map(({ std }) => std ?? 0) };
+}
+
+function traces(entry, curves, { colour, weight, names, isLog }) {
+  const raw = averaged(curves);
+  const { x, y, std } = weight ? averaged(curves.map((curve) => smoothed(curve, weight))) : raw;
+  const [first] = entry.pooled;
+  const isFaint = !["done", "running"].includes(first.status);
+  const title = curves.length > 1 ? `mean of ${curves.length} runs` : short(first);
+  const line = {
+    x,
+    y,
+    mode: x.length < 3 ? "lines+markers" : "lines",
+    opacity: isFaint ? 0.5 : 1,
+    line: { color: colour, width: isFaint ? 1 : 1.7 },
+    meta: link({ run: first.id }),
+    text: `${title}, ${statusText(first)}<br>${describe(entry, names)}`,
+    hovertemplate: "<b>%{y:.5g}</b> at step %{x}<br>%{data.text}<extra></extra>",
+  };
+  const quiet = { mode: "lines", hoverinfo: "skip" };
+  const behind = weight ? [{ ...quiet, x: raw.x, y: raw.y, opacity: 0.18, line: { color: colour, width: 1 } }] : [];
+  if (std) {
+    const edge = (sign) =>
+      y.map((mean, at) => (mean === null ? null : Math.max(mean + sign * std[at], isLog ? mean / 10 : -Infinity)));
+    behind.push(
+      { ...quiet, x, y: edge(-1), line: { width: 0 } },
+      { ...quiet, x, y: edge(1), line: { width: 0 }, fill: "tonexty", fillcolor: `${colour}28` },
+    );
+  }
+  return [...behind, line];
+}
+
+function onZoom(event, isLog) {
+  const ends = [event["xaxis.range[0]"], event["xaxis.range[1]"]];
+  if (event["xaxis.autorange"]) change({ zoom: "" });
+  else if (ends.every(isNumber))
+    change({ zoom: ends.map((end) => (isLog ? 10 ** end : end).toPrecision(8)).join("_") });
+}
+
+/** One curve that has blown up would flatten the others, so it may leave the frame. */
+function frameOf(lines) {
+  const peaks = lines.map(({ y }) => y.reduce((most, value) => Math.max(most, Math.abs(value)), 0));
+  const usual = [...peaks].sort((a, b) => a - b)[Math.floor((peaks.length - 1) / 2)];
+  const calm = lines.filter((_, index) => peaks[index] <= 1000 * usual).flatMap(({ y }) => y.filter(isNumber));
+  if (!usual || peaks.every((peak) => peak <= 1000 * usual)) return undefined;
+  const [low, high] = [Math.min, Math.max].map((end) => calm.reduce((a, b) => end(a, b)));
+  return [low - (high - low) / 20, high + (high - low) / 20];
+}
+
+export async function curves({ list, rows, names, state, isChosen, colours }) {
+  const count = isChosen || state.all ? list.length : Math.max(Math.floor(RUNS_AT_FIRST / list[0].runs.length), 8);
+  const drawn = list.slice(0, count);
+  const zoom = state.zoom?.split("_").map(Number);
+  const span = zoom?.length === 2 && zoom.every(Number.isFinite) ? zoom : undefined;
+  const found = await load(
+    drawn.flatMap((entry) => entry.pooled),
+    state.curve,
+    span,
+  );
+  const problems = [...found.values()].filter((each) => typeof each === "string");
+  const known = [
+    ...new Set([...found.values()].flatMap((each) => (typeof each === "string" ? [] : Object.keys(each)))),
+  ];
+  const by = state.colour === "-" ? undefined : pick(state.colour, names);
+  const colour = colours ?? colouring(rows, by);
+  const [weight, logx, logy] = [Math.min(Number(state.smooth) || 0, 0.99), isOn(state.logx), isOn(state.logy)];
+  const figures = (known.includes(state.curve) ? [state.curve] : known.slice(0, CURVES_AT_FIRST)).map((name) => {
+    const all = drawn.flatMap((entry) => {
+      const own = entry.pooled
+        .map((row) => found.get(row.id))
+        .filter((each) => Object.hasOwn(each, name) && each[name]?.x);
+      return own.length
+        ? traces(
+            entry,
+            own.map((each) => each[name]),
+            { colour: colour.of(entry), weight, names, isLog: logy },
+          )
+        : [];
+    });
+    const lines = all.filter((trace) => trace.meta);
+    const range = span?.map((end) => (logx ? Math.log10(Math.max(end, 1e-9)) : end));
+    const frame = logy ? undefined : frameOf(lines);
+    const layout = {
+      xaxis: scaled("step", logx ? lines.flatMap(({ x }) => x) : [], logx, range ? { range } : { autorange: true }),
+      yaxis: scaled(name, logy ? lines.flatMap(({ y }) => y) : [], logy, {
+        uirevision: `${literal(name)} ${logy}`,
+        ...(frame && { range: frame }),
+      }),
+    };
+    return { label: `${name} against the step`, traces: all, layout };
+  });
+  const slider = {
+    type: "range",
+    min: 0,
+    max: 0.98,
+    step: 0.02,
+    value: weight,
+    "data-key": "smooth",
+    onchange: (event) => change({ smooth: event.target.value }),
+  };
+  const more =
+    count < list.length &&
+    el(
+      "span",
+      {},
+      `The first ${count} of ${list.length.toLocaleString("en")} rows. Select rows, or `,
+      el("button", { onclick: () => change({ all: "1" }) }, "draw all"),
+    );
+  return {
+    figures,
+    problems,
+    legend: colour.legend,
+    onZoom: (event) => onZoom(event, logx),
+    nothing: "These runs have no curve yet. A job makes one with current_run().log, or by returning a vector.",
+    controls: [
+      menu(
+        "Curve",
+        "curve",
+        [["", known.length > CURVES_AT_FIRST ? `the first ${CURVES_AT_FIRST}` : "all"], ...plain(known)],
+        state.curve ?? "",
+      ),
+      menu("Colour", "colour", [...plain(names), ["-", "none"]], by ?? "-"),
+      el("label", {}, "Smoothing", el("input", slider)),
+      toggle("Log x", "logx", logx),
+      toggle("Log y", "logy", logy),
+      span && el("button", { onclick: () => change({ zoom: "" }) }, "Reset zoom"),
+      more,
+    ],
+  };
+}

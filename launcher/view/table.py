@@ -1,0 +1,152 @@
+"""A study as the rows and columns that the page shows, kept up to date."""
+
+import math
+import re
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from launcher.analysis.load.columns import Column, Frame
+from launcher.analysis.load.ranking import warn_of_mixed_code
+from launcher.analysis.load.scan import find_run, scan, without_collections
+from launcher.analysis.load.values import ABSENT, as_text
+from launcher.analysis.load.where import parse_conditions, select
+from launcher.errors import UsageError
+from launcher.runs.run import Run
+from launcher.storage.files.paths import list_names
+
+_ID = re.compile(r"[0-9a-f]{16}")
+_FACTS = ("seconds", "tags", "note", "error")
+_LARGEST_EXACT = 2**53
+_REST_FACTOR = 20
+
+Row = dict[str, Any]
+
+
+def _cell(value: Any) -> float | str:
+    is_exact = (type(value) is float and math.isfinite(value)) or (
+        type(value) is int and abs(value) < _LARGEST_EXACT
+    )
+    return value if is_exact else as_text(value, 17)
+
+
+def columns_of(frame: Frame) -> list[Column]:
+    named = [column for column in frame.telling_apart() if column.kind == "run" and column.key != "job"]
+    return [frame.fact("job"), *named, *frame.hparams, *frame.metrics, *map(frame.fact, _FACTS)]
+
+
+def describe_columns(frame: Frame, columns: Sequence[Column]) -> list[dict[str, Any]]:
+    """`hidden` is for one that varies, and that `ls` leaves out all the same."""
+    shown = frame.telling_apart()
+    return [
+        {
+            "name": column.label,
+            "key": column.key,
+            "kind": "setting" if column.is_setting else "metric" if column.kind == "metrics" else "fact",
+            "hidden": column.is_setting and len(column.distinct) > 1 and column not in shown,
+        }
+        for column in columns
+    ]
+
+
+def rows_of(frame: Frame, columns: Iterable[Column]) -> list[Row]:
+    values = {column.label: frame.counterpart(column).values for column in columns}
+    return [
+        {
+            "id": run.id,
+            "status": run.status,
+            "stale": quality.stale,
+            "non_finite": quality.non_finite,
+            "started": run._record.get("started") or "",
+            "code": run._record["code"].get("fingerprint", ""),
+            "parent": (run._record.get("parent") or {}).get("id"),
+            "cells": {name: _cell(each[row]) for name, each in values.items() if each[row] is not ABSENT},
+        }
+        for row, (run, quality) in enumerate(zip(frame.runs, frame.qualities, strict=True))
+    ]
+
+
+def _names(runs: Iterable[Run]) -> set[Any]:
+    """What decides the columns."""
+    records = [run._record for run in runs]
+    keys = {(field, name) for record in records for field in ("hparams", "metrics") for name in record[field]}
+    return keys | {record["code"].get("fingerprint") for record in records}
+
+
+class LiveTable:
+    """A refresh reads only the runs that are new or running.
+
+    Now and then it reads all, which finds edits, tags and runs that were started again. That gets a twentieth of
+    the time at most.
+    """
+
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+        self.runs: dict[str, Run] = {}
+        self._rows: dict[str, tuple[int, Row]] = {}
+        """By id: the version that last changed it, and the row."""
+        self._removed: dict[str, int] = {}
+        self._version, self._next_whole = 0, 0.0
+        self.refresh()
+
+    def refresh(self) -> None:
+        self._version += 1
+        with without_collections():
+            if time.monotonic() >= self._next_whole or not self._read_changes():
+                self._read_all()
+
+    def _read_all(self) -> None:
+        start, problems = time.monotonic(), list[str]()
+        self._listed = set(list_names(self._directory))
+        self._frame = frame = Frame(scan(self._directory, problems.append, brief=True))
+        self.runs = {run.id: run for run in frame.runs}
+        self._columns, self._names = columns_of(frame), _names(frame.runs)
+        warn_of_mixed_code(frame, problems.append)
+        self._about = {"columns": describe_columns(frame, self._columns), "problems": problems}
+        self._take(rows_of(frame, self._columns))
+        self._drop(self._rows.keys() - self.runs.keys())
+        self._next_whole = time.monotonic() + _REST_FACTOR * (time.monotonic() - start)
+
+    def _read_changes(self) -> bool:
+        """False if they change the columns."""
+        listed = set(list_names(self._directory))
+        running = {id for id, (_, row) in self._rows.items() if row["status"] == "running"}
+        runs = []
+        for id in filter(_ID.fullmatch, (listed - self._listed) | (running & listed)):
+            try:
+                runs.append(find_run(str(self._directory / id), self._directory))
+            except UsageError:  # It is only just starting. If it is damaged, the next whole reading says so.
+                listed.remove(id)
+        if not _names(runs) <= self._names:
+            return False
+        self.runs.update({run.id: run for run in runs})
+        self._take(rows_of(Frame(runs, self._frame), self._columns))
+        self._drop((self._listed - listed) & self._rows.keys())
+        self._listed = listed
+        return True
+
+    def _take(self, rows: Iterable[Row]) -> None:
+        for row in rows:
+            self._removed.pop(row["id"], None)
+            if self._rows.get(row["id"], (0, None))[1] != row:
+                self._rows[row["id"]] = self._version, row
+
+    def _drop(self, ids: Iterable[str]) -> None:
+        for id in ids:
+            del self._rows[id]
+            self.runs.pop(id, None)
+            self._removed[id] = self._version
+
+    def since(self, version: int) -> dict[str, Any]:
+        """What a page that has seen `version` lacks."""
+        return {
+            **self._about,
+            "version": self._version,
+            "rows": [row for changed, row in self._rows.values() if changed > version],
+            "removed": [id for id, changed in self._removed.items() if changed > version],
+        }
+
+    def matching(self, where: str) -> list[str]:
+        conditions, frame = parse_conditions(where, "Filter"), Frame(list(self.runs.values()))
+        return [run.id for run in select(frame, conditions, "Filter").runs] if frame.runs else []
