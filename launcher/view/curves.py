@@ -57,9 +57,8 @@ def thinned(
     rows = np.pad(values, (0, -len(values) % size), "edge").reshape(-1, size)
     is_finite = np.isfinite(rows)
     ends = np.where(is_finite, rows, np.inf).argmin(1), np.where(is_finite, rows, -np.inf).argmax(1)
-    kept = np.unique(
-        [0, len(steps) - 1, *np.concatenate([starts + end for end in (*ends, is_finite.argmin(1))])]
-    )
+    gaps = (starts + is_finite.argmin(1))[~is_finite.all(1)]
+    kept = np.unique([0, len(steps) - 1, *gaps, *(starts + ends[0]), *(starts + ends[1])])
     counts = np.diff([*starts, len(steps)])
     with np.errstate(all="ignore"):
         mean = {

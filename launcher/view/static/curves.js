@@ -1,7 +1,7 @@
 // Curves against the step: a line for each run, or a mean and a band for each setting.
 
 import { el } from "dom";
-import { colouring, describe, isOn, literal, menu, pick, plain, scaled, toggle } from "plot";
+import { colourBy, colouring, describe, isOn, literal, menu, plain, scaled, toggle } from "plot";
 import { source } from "source";
 import { change, link, short } from "state";
 import { isNumber, spread, statusText } from "study";
@@ -120,7 +120,7 @@ export async function curves({ list, rows, names, state, isChosen, colours }) {
   const known = [
     ...new Set([...found.values()].flatMap((each) => (typeof each === "string" ? [] : Object.keys(each)))),
   ];
-  const by = state.colour === "-" ? undefined : pick(state.colour, names);
+  const by = colourBy(state.colour, rows, names);
   const colour = colours ?? colouring(rows, by);
   const [weight, logx, logy] = [Math.min(Number(state.smooth) || 0, 0.99), isOn(state.logx), isOn(state.logy)];
   const figures = (known.includes(state.curve) ? [state.curve] : known.slice(0, CURVES_AT_FIRST)).map((name) => {

@@ -25,9 +25,9 @@ export const theme = () =>
 export const GREY = "#8b93a1";
 const loaded = new Promise((resolve) => (window.Plotly ? resolve() : byId("plotly").addEventListener("load", resolve)));
 
-/** plotly.js reads tags in its text. */
+/** plotly.js reads tags and `%{...}` in its text. */
 export const literal = (value) =>
-  String(value).replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+  String(value).replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;").replaceAll("%", "&#37;");
 export const describe = (entry, names) =>
   names
     .filter((name) => name in entry.cells)
@@ -72,9 +72,7 @@ export function wantsLog(values) {
 export function axis(title, more = {}) {
   const { line } = theme();
   const log =
-    more.type === "log"
-      ? { dtick: more.decades > 2.5 ? Math.ceil(more.decades / 8) : "D2", exponentformat: "power" }
-      : {};
+    more.type === "log" ? { dtick: more.decades > 2.5 ? Math.ceil(more.decades / 8) : "D2", tickformat: "~g" } : {};
   return {
     title: { text: literal(title), standoff: 6 },
     gridcolor: line,
@@ -154,4 +152,12 @@ export function toggle(label, key, checked) {
 }
 
 export const isOn = (setting, otherwise = false) => (setting ? setting === "1" : otherwise);
+/** An hparam with few values makes the clearest colours. */
+export const colourBy = (wanted, rows, names) =>
+  wanted === "-"
+    ? undefined
+    : pick(wanted, [
+        ...names.filter((name) => name !== "seed" && distinct(rows, name).length <= HUES.length),
+        ...names,
+      ]);
 export const pick = (wanted, options) => (options.includes(wanted) ? wanted : options[0]);

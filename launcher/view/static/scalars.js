@@ -3,6 +3,7 @@
 import { el } from "dom";
 import {
   axis,
+  colourBy,
   colouring,
   describe,
   GREY,
@@ -27,7 +28,12 @@ const SCALE = SHADES.map((colour, index) => [index / (SHADES.length - 1), colour
 /** What these charts share. Only a finished run has a final value. */
 function prepare({ list, rows, names, metrics, state }) {
   const numeric = metrics.filter((name) => name !== "step" && list.some((entry) => isNumber(entry.cells[name])));
-  const metric = pick(state.metric, [...numeric.filter((name) => /loss/.test(name)), ...numeric]);
+  const metric = pick(
+    state.metric,
+    [state.sort?.replace(/^-/, ""), ...numeric.filter((name) => /val.*loss/.test(name)), ...numeric].filter((name) =>
+      numeric.includes(name),
+    ),
+  );
   const widest = [...names].sort(
     (a, b) => (a === "seed") - (b === "seed") || distinct(rows, b).length - distinct(rows, a).length,
   );
@@ -83,7 +89,7 @@ export function againstOne(view) {
     return { nothing: "This needs a finished run with a metric, and an hparam that varies." };
   const name = pick(state.x, widest);
   const others = names.filter((other) => other !== name);
-  const by = state.colour === "-" ? undefined : pick(state.colour, others);
+  const by = colourBy(state.colour, rows, others);
   const [x, colour, isLog] = [along(rows, name, state.xlog), colouring(rows, by), isOn(state.ylog, wantsLog(values))];
   const traces = groupBy(finished, (entry) => others.map((other) => entry.cells[other])).map((line) => {
     line.sort((a, b) => order(x.at(a), x.at(b)));
@@ -132,7 +138,10 @@ function colourScale(values, metric, isLog) {
   );
   const tickvals = [0, 1, 2, 3, 4].map((part) => low + ((high - low) * part) / 4);
   const ticktext = tickvals.map((tick) => text(isLog ? 10 ** tick : tick, 3));
-  return { place, colorbar: { title: { text: literal(metric) }, tickvals, ticktext, thickness: 12, outlinewidth: 0 } };
+  return {
+    place,
+    colorbar: { title: { text: literal(metric), side: "right" }, tickvals, ticktext, thickness: 12, outlinewidth: 0 },
+  };
 }
 
 export function againstTwo(view) {
@@ -219,7 +228,7 @@ function upright(values) {
   }
   const [place, back] = wantsLog(present) ? [Math.log10, (value) => 10 ** value] : [Number, Number];
   const [low, high] = [place(present[0]), place(present.at(-1))];
-  const ticks = present.length <= 3 ? present : [0, 1, 2, 3, 4].map((part) => back(low + ((high - low) * part) / 4));
+  const ticks = present.length <= 6 ? present : [0, 1, 2, 3, 4].map((part) => back(low + ((high - low) * part) / 4));
   return { at: (value) => (isNumber(value) ? (place(value) - low) / (high - low) : null), ticks };
 }
 

@@ -1,0 +1,276 @@
+"""`launcher view` and `launcher report`, in headless Chromium and over HTTP on 127.0.0.1."""
+
+import contextlib
+import http.client
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+from urllib.parse import urlencode, urlsplit
+
+import numpy as np
+import pytest
+from selenium import webdriver
+from selenium.webdriver import Keys
+from selenium.webdriver.chrome.service import Service
+
+from launcher.analysis.load.series import Series
+from launcher.view.curves import thinned
+from launcher.view.table import LiveTable
+
+MARKUP = "</script><img src=x onerror=alert(1)><b>%{x}"
+SVG = '<svg xmlns="http://www.w3.org/2000/svg" width="9" height="9"/>'
+QUIET = """--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking
+--disable-component-update --disable-sync --window-size=1280,900"""
+
+
+class Page:
+    def __init__(self, driver, wait_until):
+        self.driver, self._wait_until = driver, wait_until
+
+    def script(self, text, *arguments):
+        return self.driver.execute_script(text, *arguments)
+
+    def settle(self):
+        self.driver.execute_async_script("setTimeout(arguments[0], 30)")
+        self._wait_until(lambda: self.script("return document.body.ariaBusy") == "false")
+
+    def open(self, address, **state):
+        self.driver.get(f"{address}#{urlencode(state)}")
+        self.settle()
+
+    def press(self, selector, keys):
+        self.driver.find_element("css selector", selector).send_keys(keys)
+        self.settle()
+
+    def text(self, selector="body"):
+        return self.script("return document.querySelector(arguments[0]).innerText", selector)
+
+    def column(self, name):
+        return self.script(
+            """const rows = [...document.querySelectorAll("#table tr:not([aria-hidden])")];
+            const at = [...rows[0].cells].findIndex((cell) => cell.innerText.replace(/ [↑↓]/, "") === arguments[0]);
+            return rows.slice(1).map((row) => row.cells[at].innerText.trim());""",
+            name,
+        )
+
+    def lines(self):
+        return self.script(
+            "return document.querySelector('#charts .plot')?.data?.filter((line) => line.meta) ?? []"
+        )
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program, driver = shutil.which("chromium") or shutil.which("google-chrome"), shutil.which("chromedriver")
+    if not program or not driver:
+        pytest.skip("The page's tests need chromium and chromedriver on PATH.")
+    options = webdriver.ChromeOptions()
+    options.binary_location = program
+    only_loopback = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+    for flag in [*QUIET.split(), only_loopback, *["--no-sandbox"] * (os.geteuid() == 0)]:
+        options.add_argument(flag)
+    options.set_capability("goog:loggingPrefs", {"browser": "SEVERE"})
+    with webdriver.Chrome(options, Service(driver)) as running:
+        yield running
+
+
+@pytest.fixture
+def page(browser, wait_until):
+    yield Page(browser, wait_until)
+    browser.get("about:blank")
+    assert [entry for entry in browser.get_log("browser") if entry["source"] != "network"] == []
+
+
+@contextlib.contextmanager
+def served(folder="runs"):
+    with subprocess.Popen(
+        ["launcher", "view", folder, "--nobrowser"], stdout=subprocess.PIPE, text=True
+    ) as server:
+        try:
+            yield server.stdout.readline().strip()
+        finally:
+            server.terminate()
+
+
+def get(address, path, method="GET"):
+    with contextlib.closing(http.client.HTTPConnection(urlsplit(address).netloc)) as connection:
+        connection.request(method, path)
+        response = connection.getresponse()
+        return response.status, response.read().decode()
+
+
+@pytest.fixture
+def ablation(study):
+    """The ids of its failed run, and of two with different code."""
+
+    def add(lr, opt, seed, loss, **fields):
+        log = [{"step": step, "loss": loss + 1 / (step + 1)} for step in range(3)]
+        hparams = {"lr": lr, "opt": opt, "seed": seed, "sizes": (8, 8 + seed // 2), "norm": lr < 0.1}
+        return study.add(hparams, {"score": loss} if "status" not in fields else None, log=log, **fields)
+
+    old = add(0.1 / 3, "@optax.adam", 0, 0.25)
+    study.edit_code()
+    new = add(0.1 / 3, "@optax.adam", 1, 0.75)
+    (new / "sample.svg").write_text(SVG)
+    for seed in range(2):
+        add(0.1, MARKUP, seed, 2 + seed)
+    add(1.0, "sgd", 0, 0.1)
+    failed = add(1.0, "sgd", 1, 0.0, status="failed", error={"type": "KeyError", "message": MARKUP})
+    (failed / "log.txt").write_text(f"Traceback\nKeyError: {MARKUP}\n")
+    verdict = {"rule": "job", "step": 2, "metric": None, "value": None, "reason": ""}
+    add(2.0, "sgd", 0, -1.0, status="pruned", pruned=verdict)
+    return failed.name, old.name, new.name
+
+
+def explore(page, address, ablation, study):
+    failed, old, new = ablation
+    page.open(address)
+    assert len(page.lines()) == 7 and "7 runs: " in page.text("#summary") and MARKUP in page.column("opt")
+    assert "different versions of train.py" in page.text("#problems")
+    page.press("#where", "lr < 1" + Keys.ENTER)
+    assert len(page.column("lr")) == len(page.lines()) == 4 and "where=lr" in page.driver.current_url
+    page.press("#group", Keys.SPACE)
+    page.press('[data-key="sort score"]', Keys.ENTER)
+    assert page.column("score") == ["0.5 ± 0.35", "2.5 ± 0.71"]
+    assert page.lines()[0]["y"] == pytest.approx([1.5, 1, 0.5 + 1 / 3], rel=1e-5)
+    page.press("#where", ", lrr: 1" + Keys.ENTER)
+    assert "no hparam or metric 'lrr'" in page.text("#problems")
+
+    for sort in ("score", "-loss"):
+        page.open(address, sort=sort)
+        assert page.column("run") == [id[:8] for id in study.listed("id", f"--sort={sort}")]
+        page.open(address, sort=sort, group=1)
+        assert list(map(float, page.column("lr"))) == pytest.approx(
+            study.listed("lr", f"--sort={sort}", "--over=seed"), 1e-5
+        )
+    for tab in ("metric", "map", "parallel"):
+        page.open(address, tab=tab, x="opt", metric="score")
+        assert MARKUP in page.script("return document.querySelector('#charts .plot').textContent")
+
+    page.open(address, where="status: failed")
+    page.press('[data-key="row 0"]', Keys.ENTER)
+    assert f"Run {failed}" in page.text() and page.text("#detail").count(f"KeyError: {MARKUP}") == 2
+    page.open(address, run=new)
+    assert page.script("return [...document.images].map((image) => image.naturalWidth)") == [9]
+    page.open(address)
+    page.press('[data-key="row 0"]', Keys.SPACE)
+    page.press('[data-key="row 0"]', Keys.ARROW_DOWN + Keys.SPACE)
+    assert len(page.lines()) == 2
+    page.press("#compare", Keys.ENTER)
+    assert f"{old[:8]} and {new[:8]}" in page.text() or f"{new[:8]} and {old[:8]}" in page.text()
+    assert "EDITED = 1" in page.text("#detail pre") and page.text("tr.differs").startswith("seed")
+
+
+def test_the_page_filters_groups_opens_and_compares_as_ls_would(page, ablation, study):
+    with served() as address:
+        explore(page, address, ablation, study)
+
+
+def test_the_report_does_the_same_without_a_server(page, ablation, study):
+    study.cli("report", "--out=all.html")
+    address = Path("all.html").absolute().as_uri()
+    explore(page, address, ablation, study)
+    for where in [
+        "lr: 0.0333333, seed != 1",
+        "lr >= 0.0333333, train.lr <= 1e-1",
+        "opt: adam",
+        "opt: [sgd, @optax.adam], status != pruned",
+        "sizes: [8, 8], norm: true",
+        "stale: true",
+        "error: KeyError",
+        f"id: {ablation[0][:5]}",
+        "score > 0.2, job: train",
+    ]:
+        page.open(address, where=where)
+        assert sorted(page.column("run")) == sorted(
+            id[:8] for id in study.listed("id", f"--where={where}")
+        ), where
+    study.cli("report", "--where=seed: 0", "--out=some.html")
+    assert ablation[1] in (text := Path("some.html").read_text()) and ablation[0] not in text
+
+
+def test_a_live_sweep_is_watched_from_an_empty_folder(page, project, wait_until):
+    job = """
+        import os, time, launcher
+        def f(x):
+            for step in range(3):
+                launcher.current_run().log(step=step, loss=x + step)
+                while not os.path.exists(f"go{step}"):
+                    time.sleep(0.02)
+    """
+    project.write("job.py", job)
+    os.mkdir("runs")
+    with served() as address:
+        page.open(address)
+        assert "no runs yet" in page.text()
+        sweep = project.start("sweep", "job.py:f", "--grid=x: [10, 20]", "--workers=1")
+        try:
+            wait_until(lambda: [line["y"] for line in page.lines()] == [[10]], sweep)
+            project.write("go0", "")
+            wait_until(lambda: [line["y"] for line in page.lines()] == [[10, 11]], sweep)
+            assert page.column("status") == ["running"]
+        finally:
+            for step in range(3):
+                project.write(f"go{step}", "")
+            sweep.communicate()
+        wait_until(lambda: page.column("status") == ["done"] * 2 and len(page.lines()) == 2)
+        next(Path("runs").glob("*/run.json")).write_text("{")
+        wait_until(lambda: "is not valid JSON" in page.text("#problems") and len(page.column("status")) == 1)
+    wait_until(lambda: "The server does not answer" in page.text("#problems"))
+
+
+def test_the_server_needs_the_token_only_reads_and_stays_in_its_folder(project, study):
+    secret = project.write("secret.svg", "a secret")
+    linked, pictured = study.add({"lr": 1}, status="failed"), study.add({"lr": 2}, {"loss": 1})
+    (linked / "log.txt").symlink_to(secret)
+    (pictured / "picture.svg").symlink_to(secret)
+    with served() as address:
+        root = urlsplit(address).path
+        assert address.startswith("http://127.0.0.1:") and len(root) > 30 and get(address, root)[0] == 200
+        for path in ("/", "/table?since=0", "/main.js", f"{root[:-2]}/table?since=0", "/%C3%A9/"):
+            assert get(address, path)[0] == 403
+        assert get(address, f"{root}table?since=0", "POST")[0] == 405
+        for path in ("../secret.svg", "..%2Fsecret.svg", "run?id=..", f"run?id={linked.name}", "table"):
+            status, text = get(address, root + path)
+            assert status in (400, 404) and "a secret" not in text
+        assert json.loads(get(address, f"{root}run?id={pictured.name}")[1])["images"] == []
+
+
+def test_a_study_on_an_object_store_is_served(project, s3_url):
+    project.write("job.py", "def f(): return {'curve': [3.0, 2.0]}")
+    id = project.launcher("run", "job.py:f", f"--output_dir={s3_url}").stdout.strip()[-16:]
+    with served(s3_url) as address:
+        root = urlsplit(address).path
+        assert json.loads(get(address, f"{root}curves?id={id}")[1])[id]["curve"]["y"] == [3, 2]
+        assert "float64[2]" in get(address, f"{root}run?id={id}")[1]
+
+
+def test_a_refresh_reads_and_sends_only_what_has_changed(study):
+    first = study.add({"lr": 1}, {"loss": 1})
+    table = LiveTable(study.dir)
+    table._next_whole = float("inf")
+    (first / "run.json").write_text("It is not read again.")
+    new = study.add({"lr": 2}, {"loss": 2})
+    table.refresh()
+    assert [(row["id"], row["cells"]["lr"]) for row in table.since(1)["rows"]] == [(new.name, 2)]
+    shutil.rmtree(new)
+    table.refresh()
+    assert (table.since(2)["rows"], table.since(2)["removed"], table.since(2)["problems"]) == (
+        [],
+        [new.name],
+        [],
+    )
+
+
+@pytest.mark.parametrize("length", [601, 10_000, 12_345])
+def test_thinning_keeps_spikes_gaps_and_ends(length):
+    generator = np.random.default_rng(length)
+    values, (high, low, gap) = generator.random(length), generator.choice(length, 3, replace=False)
+    values[[high, low, gap]] = 99, -99, np.nan
+    curve = thinned(Series(values))
+    points = dict(zip(curve["x"], curve["y"], strict=True))
+    assert (points[high], points[low], points[gap]) == (99, -99, None)
+    assert {0, length - 1} <= points.keys() and len(points) <= 603
+    assert thinned(Series(values), span=(100, 110))["x"] == list(range(99, 111))
