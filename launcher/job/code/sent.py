@@ -3,23 +3,24 @@
 Pickle's own bytes would not do, since they hold addresses, line numbers and the order of sets.
 """
 
-import dataclasses
+import dis
 import enum
 import hashlib
 import inspect
 import json
 import sys
 import textwrap
-from collections.abc import Callable, Mapping
-from types import CodeType, FunctionType, ModuleType
-from typing import Any
+import weakref
+from collections.abc import Callable, Iterator
+from types import CodeType, FunctionType, MappingProxyType, ModuleType
+from typing import Any, TypeVar
 
 import cloudpickle
 import gin
 import numpy as np
 
 from launcher.config import registry
-from launcher.job.code.user_files import code_names, describe_code, is_user_file, lookup
+from launcher.job.code.user_files import CACHE_TYPE, describe_code, is_user_file, lookup, module_file
 from launcher.runs.code import meaning
 
 _ATOMS = (type(None), bool, int, float, complex, str, range, type(...))
@@ -30,6 +31,8 @@ _BOOKKEEPING = {
     "__firstlineno__",
     "__static_attributes__",
     "__slotnames__",
+    "_abc_impl",
+    "_value2member_map_",
 }
 
 
@@ -47,6 +50,24 @@ def _is_importable(value: Any) -> bool:
     module, name = getattr(value, "__module__", None), getattr(value, "__qualname__", None)
     is_named = isinstance(module, str) and isinstance(name, str) and module != "__main__"
     return is_named and lookup(sys.modules.get(str(module)), str(name)) is value
+
+
+def _global_names(code: CodeType) -> Iterator[str]:
+    """Not all of `co_names`: `state.step` has nothing to do with a global called `step`."""
+    yield from (
+        each.argval for each in dis.get_instructions(code) if each.opname.endswith(("_GLOBAL", "_NAME"))
+    )
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _global_names(constant)
+
+
+def _name_in_library(value: Any) -> str | None:
+    """For a library's own object, such as `os.environ` or NumPy's global generator, which differs in each process."""
+    module = sys.modules.get(type(value).__module__)
+    if (file := module_file(module)) is None or is_user_file(file):
+        return None
+    return next((name for name, each in vars(module).items() if each is value), None)
 
 
 class _Describer:
@@ -86,24 +107,23 @@ class _Describer:
             return self._function(value)
         if isinstance(value, type):
             members = {name: item for name, item in vars(value).items() if name not in _BOOKKEEPING}
-            members.pop("_abc_impl", None)
             return [value.__qualname__, value.__bases__, members]
         if isinstance(value, enum.Enum):
             return [kind, value.name, value.value]
         if isinstance(value, property):
             return [value.fget, value.fset, value.fdel]
-        if hasattr(kind, "dtype") and hasattr(kind, "shape") and (array := _array(value)) is not None:
-            return array
-        if dataclasses.is_dataclass(kind):  # Flax gives each module a private serial number.
-            names = {each.name for each in dataclasses.fields(kind)}
-            names.update(name for name in getattr(value, "__dict__", ()) if not name.startswith("_"))
-            return [kind, *((name, getattr(value, name, None)) for name in sorted(names))]
-        if isinstance(value, Mapping):
-            return [kind, *value.items()]
-        if isinstance(value, staticmethod | classmethod) or (
-            callable(value) and hasattr(value, "__wrapped__")
-        ):
+        if kind in (dict, MappingProxyType):
+            return list(value.items())
+        if kind in (np.ndarray, np.memmap) or isinstance(value, getattr(sys.modules.get("jax"), "Array", ())):
+            return _array(value)
+        if kind is TypeVar:
+            return [value.__name__]
+        if kind is weakref.WeakKeyDictionary or kind.__name__ == "FlaxId":  # A cache, or a serial number.
+            return []
+        if kind in (staticmethod, classmethod, CACHE_TYPE) or kind.__name__ == "PjitFunction":
             return [value.__wrapped__]
+        if name := _name_in_library(value):
+            return [kind, name]
         return _reduced(value)
 
     def _function(self, function: FunctionType) -> list[Any]:
@@ -117,9 +137,11 @@ class _Describer:
                 cells.append(None)
         captured = [function.__defaults__, function.__kwdefaults__, cells]
         if not is_user_file(code.co_filename):  # A library's code is not fingerprinted anywhere.
+            # Optax's cosine schedule turns its number of steps into a float when it is first called.
+            cells[:] = (int(each) if type(each) is float and each.is_integer() else each for each in cells)
             return [function.__globals__.get("__name__"), code.co_qualname, *captured]
         module = function.__globals__.get("__name__")
-        for name in code_names(code):
+        for name in _global_names(code):
             if name in function.__globals__ and name != "__file__":
                 self.globals.setdefault(
                     name if module == "__main__" else f"{module}.{name}", function.__globals__[name]
@@ -131,13 +153,14 @@ def _hashed(data: Any) -> str:
     return hashlib.sha256(data).hexdigest()[:16]
 
 
-def _array(value: Any) -> list[Any] | None:
+def _array(value: Any) -> list[Any]:
     try:
-        array = np.asarray(value)
-    except Exception:  # Deleted, a typed key, or on a device that NumPy cannot read.
-        return [repr(value)]
+        is_key = str(value.dtype).startswith("key<")
+        array = np.asarray(sys.modules["jax"].random.key_data(value) if is_key else value)
+    except Exception:  # Deleted, or on a device that NumPy cannot read.
+        return [value.shape, str(value.dtype)]
     content = array.tolist() if array.dtype.hasobject else _hashed(array.tobytes())
-    return [array.shape, str(array.dtype), content]
+    return [value.shape, str(value.dtype), content]
 
 
 def _reduced(value: Any) -> list[Any]:
@@ -149,7 +172,7 @@ def _reduced(value: Any) -> list[Any]:
             return [reduced]
         return [*reduced[:3], *(list(items or ()) for items in reduced[3:5])]
     except Exception:
-        return [type(value)]
+        return [type(value), getattr(value, "__wrapped__", None)]
 
 
 def sent_with(function: Callable[..., Any]) -> str:
