@@ -1,6 +1,7 @@
 """Reports what a job used: its operative configuration, and the bindings and the seed that never arrived."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 from launcher.config import registry
@@ -86,6 +87,25 @@ def unused_bindings(configuration: Configuration, usage: Usage) -> list[dict[str
             reason = f"the caller passed {key.parameter} itself"
         unused.append({"key": names.spell(key), "reason": reason, "origin": binding.origin})
     return unused
+
+
+def lost_bindings(configuration: Configuration, usage: Usage, inherited: Iterable[str]) -> list[str]:
+    """Those of a parent's keys that could not be bound, although the job went on to call their function."""
+    lost = []
+    for key in inherited:
+        outer, _, unscoped = key.rpartition("/")
+        name, _, parameter = unscoped.rpartition(".")
+        selectors = registry.matching(name) if name and not key.startswith("%") else []
+        for (scope, selector), arguments in usage.calls.items():
+            applies = selector in selectors and (not outer or f"{scope}/".startswith(f"{outer}/"))
+            if not applies or configuration.applying(scope, selector, parameter):
+                continue
+            declared = registry.parameters(selector).get(parameter)
+            # Gin keeps no note of a default that it cannot write.
+            is_unnoted = declared and not registry.is_required(declared) and not is_plain(declared.default)
+            if parameter in arguments or is_unnoted:
+                lost.append(key)
+    return list(dict.fromkeys(lost))
 
 
 def unseeded(configuration: Configuration, usage: Usage) -> list[str]:

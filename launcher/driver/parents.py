@@ -43,6 +43,7 @@ def read_parents(
         return []
     from launcher.analysis.load.choose import choose, is_study
     from launcher.analysis.load.ranking import best_first, warn_of_mixed_code
+    from launcher.analysis.load.values import counted
 
     if top and not sort:
         raise UsageError("--top needs an order. Add --sort METRIC, or --sort=-METRIC for the highest first.")
@@ -62,7 +63,17 @@ def read_parents(
         )
     if sort:
         warn_of_mixed_code(frame, warn)
-    runs = [frame.runs[row] for row in best_first(frame, sort)[:top]]
+    rows = best_first(frame, sort)[:top]
+    runs = [frame.runs[row] for row in rows]
+    if inside := next((run for run in runs if absolute(output_dir).is_relative_to(run.dir)), None):
+        raise UsageError(
+            f"--output_dir is inside the parent {inside.dir}, and would go with it. Choose another."
+        )
+    if stale := sum(frame.qualities[row].stale for row in rows):
+        warn(
+            f"--parent: {counted(stale, 'stale run')}, whose model the present code may not rebuild. "
+            "Use launcher accept, or sweep the parents with --rerun stale."
+        )
     for study in {study_of(run.dir) for run in runs}:
         note_children(study, absolute(output_dir))
     return list(map(as_parent, runs))

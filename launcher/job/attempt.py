@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from launcher.config.active import Usage
 from launcher.config.render import by_field, config_text, hparams_of
-from launcher.config.usage_report import operative_text, unseeded, unused_bindings
+from launcher.config.usage_report import lost_bindings, operative_text, unseeded, unused_bindings
 from launcher.job.code.provenance import process_facts
 from launcher.job.loaded_job import Plan, Session
 from launcher.runs import family, folder
@@ -65,6 +65,7 @@ class Attempt:
         self._remarks: list[str] = []
         self._unsaved_files: set[str] = set()
         self._resumed_across: list[str] = []
+        self._lost: list[str] = []
         self._has_saved = False
         self.trial = Trial(plan.id, {})
         self.resumes = False
@@ -202,6 +203,8 @@ class Attempt:
         self._operative = operative_text(self.plan.configuration, usage)
         if returned:
             self.record["unused"] = unused_bindings(self.plan.configuration, usage)
+            if parent := self.session.parent:
+                self._lost = lost_bindings(self.plan.configuration, usage, parent.hparams)
             self._remarks += [
                 f"The run's seed did not reach {key}. To pass it on, bind '{key}: %seed'."
                 for key in unseeded(self.plan.configuration, usage)
@@ -300,6 +303,14 @@ class Attempt:
                 record.update(status="interrupted", returned=False)
             elif error is not None:
                 record.update(status="failed", error=_described(error))
+            elif self._lost:
+                message = (
+                    f"the job ran without its parent's {', '.join(self._lost)}, since the function or its value was "
+                    "not known at the start. Import its module at the top of the job's file, or bind it yourself."
+                )
+                record.update(
+                    status="failed", returned=True, error={"type": "LostBindings", "message": message}
+                )
             elif self.breaks_strictness:
                 message = f"--strict, and never used: {', '.join(item['key'] for item in record['unused'])}"
                 record.update(

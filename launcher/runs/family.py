@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,11 @@ from launcher.runs.record import RECORD, Record
 from launcher.runs.spec import Parent
 from launcher.storage.files.atomic import write_bytes
 from launcher.storage.files.paths import absolute, as_path, is_remote, list_names
-from launcher.storage.files.trees import copy_tree
+from launcher.storage.files.trees import copy_file, file_sizes
 
 FORMAT = 1
+_CONSTANT = re.compile(rf"{CHECKPOINTS}/\d+_step[^/]+\.h5")
+"""The launcher's checkpoints are replaced and never changed, so two runs can share their files."""
 
 
 def _link(source: Path, target: Path) -> dict[str, Any]:
@@ -60,9 +63,27 @@ def studies_of_children(study: Path) -> Iterator[Path]:
 
 
 def take_over_progress(parent: Path, folder: Path) -> bool:
-    """Copies the log, the checkpoints and the job's own files. False if there is nothing to go on from."""
-    names = jobs_files(parent)
-    for name in [*names, METRICS] if names else ():
-        # A checkpoint is replaced and never changed, so two runs can share its file.
-        copy_tree(parent / name, folder / name, may_link=name == CHECKPOINTS)
+    """Copies the log, the checkpoints and the job's own files. False if there is nothing to go on from.
+
+    No link may let the child write to what is the parent's.
+    """
+    names, is_local = jobs_files(parent), not is_remote(parent)
+    for top in [*names, METRICS] if names else ():
+        source = (parent / top).resolve() if is_local and top == CHECKPOINTS else parent / top
+        for inner in file_sizes(source):
+            file, name = source / inner if inner else source, f"{top}/{inner}".rstrip("/")
+            if is_local and not is_remote(folder) and file.is_symlink():
+                _copy_link(file, folder / name, {parent / CHECKPOINTS: folder / CHECKPOINTS, parent: folder})
+            else:
+                copy_file(file, folder / name, may_link=bool(_CONSTANT.fullmatch(name)))
     return bool(names)
+
+
+def _copy_link(link: Path, copy: Path, copied: dict[Path, Path]) -> None:
+    """A link into a folder that is copied leads into the copy. Any other, as to a data set, keeps its target."""
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    target = Path(os.path.realpath(link))
+    for old, new in copied.items():
+        if target.is_relative_to(old.resolve()):
+            return copy.symlink_to(os.path.relpath(new / target.relative_to(old.resolve()), copy.parent))
+    copy.symlink_to(target)

@@ -11,7 +11,7 @@ from launcher.runs.code import OLDER_CODE, SENT, SESSION, digest, meaning, store
 from launcher.runs.family import parent_folder
 from launcher.runs.folder import study_of
 from launcher.runs.record import DamagedRecord, Record, read_record
-from launcher.runs.spec import Job
+from launcher.runs.spec import Job, Parent
 from launcher.storage.files.paths import is_remote
 
 PARENT = "its parent"
@@ -43,10 +43,16 @@ class Staleness:
         self._meanings: dict[tuple[str, str], str] = {}
         self._parents: dict[str, str | None] = {}
 
-    def changes(self, folder: Path, record: Record) -> list[str]:
-        """What has changed since the run: the names of files, of a notebook's globals, or `PARENT`."""
+    def changes(self, folder: Path, record: Record, parent: Parent | None = None) -> list[str]:
+        """What has changed since the run: the names of files, of a notebook's globals, or `PARENT`.
+
+        `parent` is the one that the run would get now, which may be in another study than the recorded one.
+        """
         changed = self.changed_code(folder, record)
-        return [*changed, PARENT] if self.has_new_parent(folder, record) else changed
+        is_new = (
+            parent.attempt != record["parent"]["attempt"] if parent else self.has_new_parent(folder, record)
+        )
+        return [*changed, PARENT] if is_new else changed
 
     def has_new_parent(self, folder: Path, record: Record) -> bool:
         if not (parent := record.get("parent")):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from launcher.config.values import untyped
+from launcher.runs.choice import PARENT_KEY
 from launcher.runs.code import digest
 from launcher.runs.events import Task
 from launcher.runs.folder import earlier_record, true_record
@@ -86,7 +87,7 @@ class Planner:
             if record:
                 replaces = None if record["status"] == "running" else record.get("attempt")
                 state = true_record(self.output_dir / id, record)["status"]
-                changed = staleness.changes(self.output_dir / id, record)
+                changed = staleness.changes(self.output_dir / id, record, point.get(PARENT_KEY))
             is_pruned = state == "pruned"
             if state in SETTLED and changed and not (is_pruned and rerun == "pruned"):
                 state = "stale"

@@ -249,6 +249,34 @@ def run_cell(text, number):
 """
 
 
+OBJECTS = [
+    "x = pd.DataFrame({'a': [1, $], 'b': ['u', 'v']})",
+    "x = pd.Series([1, 2], index=[$, 5])",
+    "x = np.ma.array([1, 2], mask=[$ - 1, 0])",
+    "x = collections.defaultdict(lambda: $)",
+    "x = functools.update_wrapper(functools.partial(abs, $), abs)",
+    "x = jax.jit(lambda: $)",
+    "x = jax.custom_vjp(lambda a: a); x.defvjp(lambda a: (a, None), lambda _, g: ($ * g,))",
+    "x = jax.random.wrap_key_data(np.insert(np.zeros((2000, 2), 'uint32'), 1000, $, 0))",
+    "x = dataclasses.make_dataclass('D', [])(); x._private = $",
+    "x = typing.TypeVar('T'), np.random.rand, os.environ, $",
+]
+
+
+def test_a_notebooks_objects_count_by_what_they_hold(project):
+    script = f"""{CELLS}
+import collections, dataclasses, functools, os, typing, jax, numpy as np, pandas as pd
+for text in {OBJECTS!r}:
+    sent = []
+    for step, number in enumerate("112"):
+        os.environ["OTHER"] = str(np.random.rand())
+        run_cell(text.replace("$", number) + "\\ndef train(): return x.step", step)
+        sent.append(job_of(train)[0].sent)
+    assert sent[0] == sent[1] != sent[2], text
+"""
+    project.python("-c", script)
+
+
 def test_a_notebooks_runs_go_stale_when_anything_that_the_job_uses_changes(project):
     script = f"""{CELLS}
 def again(text, number):
@@ -265,6 +293,8 @@ if sys.argv[1:]:
     texts = ("optax.adam", "optax.sgd", "optax.adam(1)", "optax.adam(2)", "optax.adam(1)")
     sent = [again(f"tx = {{text}}\\ndef train(): return tx", 20) for text in texts]
     assert len(set(sent)) == 4 and sent[2] == sent[4]
+    unused = again("tx = optax.cosine_decay_schedule(1, 9)\\ndef train(): return tx", 21)
+    assert tx(0) == 1 and job_of(train)[0].sent == unused
     run_cell({NOTEBOOK!r}, 30)
     y = launcher.run(train).metrics["y"]
     holder.size += 1
@@ -306,6 +336,95 @@ def test_a_child_overrides_its_parent_and_several_children_are_told_apart(projec
     for _ in range(2):
         longer = launcher.sweep("train.py:train", parent="runs", hparams="epochs: 4", workers=1)
         assert [run.metrics["start"] for run in longer] == [3, 3] and len(launcher.load_runs()) == 4
+
+
+def test_a_child_that_misses_a_binding_of_its_parent_fails(project):
+    project.write("model.py", MODEL)
+    project.write(
+        "train.py",
+        """
+        import gin
+        from model import model
+
+        @gin.configurable
+        def head(size=1):
+            return size
+
+        def train():
+            return {"y": [model(), head()][1]}
+        """,
+    )
+    project.write(
+        "eval.py",
+        """
+        def evaluate(what):
+            import train
+            return {"y": bool(eval(what, vars(train)))}
+        """,
+    )
+    parent = launcher.run("train.py:train", "model.width: @head, head.size: 2")
+    calls = ["1", "head(size=3)", "head()", "model()"]
+    children = launcher.sweep(
+        "eval.py:evaluate", None, "evals", parent=parent, grid={"what": calls}, workers=1
+    )
+    assert [children.where(what=call)[0].status for call in calls] == ["done", "done", "failed", "failed"]
+    failed = project.launcher(
+        "run", "eval.py:evaluate", "--parent=runs", "--hparams=what: 'head()'", status=1
+    )
+    assert "without its parent's head.size" in failed.stderr
+
+
+def test_a_child_is_stale_for_a_parent_of_the_same_id_in_another_study(project):
+    write_study(project)
+    for folder in ("runs", "again"):
+        launcher.run("train.py:train", output_dir=folder)
+    project.launcher(*EVALS)
+    edit("train.py", "w += lr", "w += +lr")
+    told = project.launcher(*EVALS, "--parent=again").stderr
+    assert "stale: its parent changed" in told and "--parent: 1 stale run" in told
+
+
+def test_a_child_cannot_write_to_its_parents_files(project):
+    job = """
+        import launcher
+
+        def f(text="parent"):
+            here = launcher.current_run()
+            if text == "parent":
+                (here.dir / "latest").symlink_to(here.dir / "weights")
+                (here.dir.parent.parent / "elsewhere").mkdir()
+                (here.dir / "checkpoints").symlink_to("../../elsewhere")
+            here.checkpoints.save(0, text)
+            for name in ("checkpoints/own", "latest"):
+                (here.dir / name).write_text(text)
+    """
+    project.write("job.py", job)
+    parent = launcher.run("job.py:f")
+    child = launcher.run("job.py:f", "text: child", parent=parent)
+    for run, text in ((parent, "parent"), (child, "child")):
+        files = [(run.dir / name).read_text() for name in ("checkpoints/own", "weights")]
+        assert [*files, run.checkpoints.restore().state] == [text] * 3
+    with pytest.raises(ValueError, match="inside the parent"):
+        launcher.run("job.py:f", parent=parent, output_dir=parent.dir / "more")
+
+
+def test_only_what_is_a_runs_is_deleted(project):
+    write_study(project)
+    run = [launcher.run("train.py:train") for _ in range(3)][-1]
+    launcher.tag(run, add="kept")
+    shutil.copy(run.dir / "run.json", ".")
+    with pytest.raises(ValueError, match="other files there may be yours"):
+        launcher.remove(".")
+    Path("runs/best").symlink_to(run.id)
+    assert not launcher.remove("runs/best", only="checkpoints")
+    launcher.remove("runs/best")
+    launcher.remove(run.dir / "previous/2")
+    assert run.tags == ("kept",) and run.checkpoints.restore() and not Path("runs/best").exists()
+    (run.dir / "previous").rename("archive")
+    (run.dir / "previous").symlink_to("../../archive")
+    launcher.remove(run, only="checkpoints")
+    launcher.remove(run)
+    assert [str(path) for path in Path().rglob("checkpoints")] == ["archive/1/checkpoints"]
 
 
 def test_a_running_run_can_be_tagged_and_not_deleted(project, wait_until):

@@ -31,10 +31,22 @@ class Deletion:
     size: int
 
 
+def _is_link(path: Path) -> bool:
+    return not is_remote(path) and path.is_symlink()
+
+
 def _paths(run: Run, only: str | None) -> list[Path]:
+    if _is_link(run.dir):
+        return [] if only else [run.dir]
+    if run.dir.relative_to(study_of(run.dir)).parts[0] != run.id:
+        raise UsageError(
+            f"{run.dir} has the {RECORD} of run {run.id}, but not its name, so other files there may be yours. "
+            "Nothing is deleted. Delete it by hand."
+        )
     if only == "checkpoints":
-        earlier = [run.dir / PREVIOUS / name for name in list_names(run.dir / PREVIOUS)]
-        return [folder / CHECKPOINTS for folder in (run.dir, *earlier)]
+        previous = run.dir / PREVIOUS
+        earlier = [] if _is_link(previous) else [previous / name for name in list_names(previous)]
+        return [folder / CHECKPOINTS for folder in (run.dir, *earlier) if not _is_link(folder)]
     return [run.dir / PREVIOUS if only else run.dir]
 
 
@@ -71,7 +83,7 @@ def _warn_of_children(runs: Sequence[Run], only: str | None) -> None:
 
 def delete(deletion: Deletion) -> None:
     run, folder = deletion.run, deletion.run.dir
-    is_whole, is_link = deletion.paths == [folder], not is_remote(folder) and folder.is_symlink()
+    is_whole, is_link = deletion.paths == [folder], _is_link(folder)
     lock = try_lock(folder / LOCK)
     with lock or contextlib.nullcontext():
         if lock is None or (earlier_record(folder) or {}).get("attempt") != run._record.get("attempt"):
@@ -80,7 +92,7 @@ def delete(deletion: Deletion) -> None:
         names = [RECORD, *(name for name in list_names(folder) if not name.startswith(LOCK))]
         for path in deletion.paths if not is_whole else [] if is_link else [folder / name for name in names]:
             atomic.remove(path)
-    if is_whole and folder.parent.name != PREVIOUS:
+    if is_whole and folder.name == run.id:
         write_labels(study_of(folder), run.id, Labels())
     if is_whole and not is_remote(folder):
         with contextlib.suppress(OSError):  # Another sweep may have taken the empty folder.

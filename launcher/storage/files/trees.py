@@ -1,4 +1,4 @@
-"""Measures and copies a file or a whole folder, on a disk or an object store."""
+"""Measures a folder and copies a file, on a disk or an object store."""
 
 import contextlib
 import os
@@ -25,15 +25,11 @@ def file_sizes(path: Path) -> dict[str, int]:
     return sizes
 
 
-def copy_tree(source: Path, target: Path, *, may_link: bool = False) -> None:
-    """Copies each file atomically. With `may_link`, a hard link stands for a copy where there can be one."""
-    is_local = not is_remote(source) and not is_remote(target)
-    for name in file_sizes(source):
-        file, copy = (source / name, target / name) if name else (source, target)
-        if is_local and (may_link or file.is_symlink()):
-            with contextlib.suppress(OSError):
-                copy.parent.mkdir(parents=True, exist_ok=True)
-                copy.symlink_to(os.path.realpath(file)) if file.is_symlink() else os.link(file, copy)
-                continue
-        with local_copy(file) as original, atomic_write(copy) as temporary:
-            shutil.copyfile(original, temporary)
+def copy_file(source: Path, target: Path, *, may_link: bool = False) -> None:
+    """Copies atomically. With `may_link`, a hard link stands for a copy where there can be one."""
+    if may_link and not is_remote(source) and not is_remote(target):
+        with contextlib.suppress(OSError):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            return os.link(source, target)
+    with local_copy(source) as original, atomic_write(target) as temporary:
+        shutil.copyfile(original, temporary)
