@@ -1,14 +1,23 @@
 """The runs that `--parent` names."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
 from launcher.errors import UsageError, warn
 from launcher.runs.family import note_children
 from launcher.runs.folder import CONFIG, study_of
+from launcher.runs.record import DamagedRecord
 from launcher.runs.run import Run
 from launcher.runs.spec import Parent
 from launcher.storage.files.paths import Location, absolute, read_text
+
+
+def _older_configs(run: Run) -> tuple[str, ...]:
+    with contextlib.suppress(OSError, DamagedRecord):
+        if parent := run.parent:
+            return *_older_configs(parent), read_text(parent.dir / CONFIG) or ""
+    return ()
 
 
 def as_parent(run: Run) -> Parent:
@@ -23,6 +32,7 @@ def as_parent(run: Run) -> Parent:
         config,
         record["hparams"],
         tuple(record.get("by_field") or ()),
+        _older_configs(run),
     )
     return Parent(run.id, record.get("attempt") or "", str(run.dir), *about)
 

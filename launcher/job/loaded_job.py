@@ -146,8 +146,8 @@ def _base_configuration(setup: Setup, job: Job, selector: str, warn: Warn) -> tu
     job_folder = [os.path.dirname(job.file)] if job.file else []
     reader = GinReader(names, [*setup.gin_search_paths, *job_folder], setup.gin_texts, setup.gin_skip_unknown)
     statements = list(reader.shipped(f"{job.name}.gin")) if job.name in BUILT_IN else []
-    if setup.parent:
-        statements += reader.inherited(setup.parent.config)
+    for text in (*setup.parent.older_configs, setup.parent.config) if setup.parent else ():
+        statements += reader.inherited(text)
     for file in setup.gin_files:
         statements += reader.file(file)
     for file in setup.gin_choice:

@@ -71,6 +71,8 @@ class Parent:
     config: str
     hparams: Mapping[str, Any] = field(compare=False)
     by_field: tuple[str, ...]
+    older_configs: tuple[str, ...] = ()
+    """Those of its own ancestors, oldest first. They may bind what it did not know."""
 
     def __repr__(self) -> str:
         return self.id

@@ -1,7 +1,6 @@
 """Whether runs stand for the code as it is now, and for their parents as they are now."""
 
 import json
-import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -10,28 +9,13 @@ from typing import Any
 from launcher.runs.code import OLDER_CODE, SENT, SESSION, digest, meaning, stored_source
 from launcher.runs.family import parent_folder
 from launcher.runs.folder import study_of
+from launcher.runs.project import Project, project_of
 from launcher.runs.record import DamagedRecord, Record, read_record
 from launcher.runs.spec import Job, Parent
-from launcher.storage.files.paths import is_remote
 
 PARENT = "its parent"
 Summary = Mapping[str, Any]
 """A record's `code`."""
-
-
-def project_of(folder: Path, record: Record) -> Path | None:
-    """Where the run's project is now. One that was moved or copied along with the run comes first."""
-    root, file = record["code"].get("root"), record["job"].get("file")
-    if not root:
-        return None
-    recorded, real = Path(root), None if is_remote(folder) else Path(os.path.realpath(folder))
-    if not isinstance(file, str) or not Path(file).is_relative_to(root):
-        return recorded
-    place, around = Path(file).relative_to(root), list(real.parents) if real else []
-    if recorded in around:
-        around = []
-    candidates = [*around, recorded, Path.cwd(), *Path.cwd().parents]
-    return next((each for each in candidates if (each / place).is_file()), recorded)
 
 
 class Staleness:
@@ -80,18 +64,19 @@ class Staleness:
             return []
         if (key := (code["fingerprint"], code["root"])) not in self._changed:
             job = self._job if self._job and self._job.name == record["job"].get("name") else None
-            root = Path(job.root) if job else project_of(folder, {**record, "code": record["code"] or code})
-            changed = self._changed_files(folder, code, root or Path(code["root"]))
+            own = {**record, "code": record["code"] or code}
+            project = Project(Path(job.root)) if job else project_of(folder, own)
+            changed = self._changed_files(folder, code, project)
             self._changed[key] = changed + (_changed_globals(folder, code, job) if job else [])
         return self._changed[key]
 
-    def _changed_files(self, folder: Path, code: Summary, root: Path) -> list[str]:
+    def _changed_files(self, folder: Path, code: Summary, project: Project) -> list[str]:
         """If none of the project's files is found, as with runs copied from another machine, none has changed."""
         changed, missing = [OLDER_CODE] if OLDER_CODE in code["files"] else [], []
         files = [name for name in code["files"] if name not in (OLDER_CODE, SESSION, SENT)]
         for name in files:
             try:
-                content = (root / name).read_bytes()
+                content = project.file(name).read_bytes()
             except OSError:
                 missing += [] if name.startswith("/") else [name]
                 continue

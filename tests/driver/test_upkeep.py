@@ -384,6 +384,28 @@ def test_a_child_is_stale_for_a_parent_of_the_same_id_in_another_study(project):
     assert "stale: its parent changed" in told and "--parent: 1 stale run" in told
 
 
+def test_a_grandchild_has_the_bindings_that_its_parent_did_not_know(project):
+    write_study(project)
+    first = launcher.run("train.py:train", "lr: 2, model.width: 3")
+    second = launcher.run("eval.py:evaluate", "model.width: 5", parent=first)
+    assert launcher.run("train.py:train", parent=second).metrics["score"] == 3 * 2 * 5
+
+
+@pytest.mark.parametrize("transfer", [shutil.copytree, shutil.move])
+def test_the_folder_of_a_loose_script_can_get_another_name(project, monkeypatch, transfer):
+    write_study(project)
+    Path("pyproject.toml").unlink()
+    launcher.run("train.py:train")
+    transfer(project.path, renamed := project.path.with_name("renamed"))
+    monkeypatch.chdir(renamed)
+    edit("model.py", "return width", "return +width")
+    assert statuses() == ["stale"]
+    assert "+    return +width" in project.launcher("accept", "runs", "--check=1", cwd=renamed).stdout
+    assert statuses() == ["ok"]
+    edit("model.py", "+width", "-width")
+    assert statuses() == ["stale"]
+
+
 def test_a_child_cannot_write_to_its_parents_files(project):
     job = """
         import launcher

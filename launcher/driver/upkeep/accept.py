@@ -15,6 +15,7 @@ from launcher.errors import UsageError, say, warn
 from launcher.job.in_process import open_session
 from launcher.runs.code import OLDER_CODE, SENT, SESSION, Code, stored_source
 from launcher.runs.folder import LOCK, study_of
+from launcher.runs.project import project_at
 from launcher.runs.record import SETTLED, Record, now, read_record, write_record
 from launcher.runs.run import Run
 from launcher.runs.spec import Job
@@ -43,11 +44,13 @@ def _present_code(run: Run, function: Callable[..., Any] | None) -> Code:
         open_session(setup, warn, function) as session,
     ):
         loaded = session.sources.code()
+    project = project_at(Path(loaded.root), Path(session.job.file or ""), run._record)
     contents = {}
     for name in run._record["code"]["files"].keys() - {OLDER_CODE, SENT, SESSION}:
         with contextlib.suppress(OSError):
-            contents[name] = (Path(loaded.root) / name).read_bytes()
-    return Code(loaded.root, {**contents, **loaded.contents})
+            contents[name] = project.file(name).read_bytes()
+    contents.update({project.recorded_name(name): text for name, text in loaded.contents.items()})
+    return Code(loaded.root, contents)
 
 
 def _check(runs: Sequence[Run], count: int, show: Callable[[str], None]) -> list[Run]:
