@@ -35,6 +35,8 @@ from launcher.runs.record import SETTLED, Record
 from launcher.runs.run import Run
 from launcher.runs.spec import Job, Pruning, Setup
 
+NOTHING_COMPARED = "The job returns and logs nothing, so nothing was compared."
+
 
 @contextlib.contextmanager
 def recorded_setup(run: Run, output_dir: Path, function: Callable[..., Any] | None = None) -> Iterator[Setup]:
@@ -193,7 +195,7 @@ def _compare(original: Run, again: Run) -> tuple[bool, str]:
     elif results.compared:
         heading = f"Identical: every bit of {results.compared:,} result{'s' * (results.compared > 1)}."
     else:
-        heading = "Finished again. The job returns and logs nothing, so nothing was compared."
+        heading = f"Finished again. {NOTHING_COMPARED}"
     notes = []
     if unsaved := original._record.get("unsaved"):
         notes.append(f"Not compared, since they were not saved: {listing(unsaved)}.")

@@ -406,6 +406,15 @@ def test_the_folder_of_a_loose_script_can_get_another_name(project, monkeypatch,
     assert statuses() == ["stale"]
 
 
+def test_a_check_that_compares_nothing_accepts_nothing(project):
+    project.write("job.py", "def f():\n    x = 1")
+    launcher.run("job.py:f")
+    edit("job.py", "1", "2")
+    with pytest.raises(ValueError, match="no results to compare"):
+        launcher.accept("runs", check=1)
+    assert statuses() == ["stale"]
+
+
 def test_a_child_cannot_write_to_its_parents_files(project):
     job = """
         import launcher

@@ -10,7 +10,7 @@ from typing import Any
 from launcher.analysis.load.choose import choose
 from launcher.analysis.load.values import counted
 from launcher.analysis.reports.compare import source_changes
-from launcher.driver.rerun import recorded_setup
+from launcher.driver.rerun import NOTHING_COMPARED, recorded_setup
 from launcher.errors import UsageError, say, warn
 from launcher.job.in_process import open_session
 from launcher.runs.code import OLDER_CODE, SENT, SESSION, Code, stored_source
@@ -70,6 +70,8 @@ def _check(runs: Sequence[Run], count: int, show: Callable[[str], None]) -> list
             raise UsageError(
                 f"run {run.id} does not give the same again, so nothing is accepted.\n\n{report}"
             )
+        if NOTHING_COMPARED in done.stdout:
+            raise UsageError(f"--check: run {run.id} has no results to compare. Accept it without --check.")
         show(f"Run {run.id} gives the same again.")
     return chosen
 
