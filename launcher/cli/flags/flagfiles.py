@@ -9,8 +9,7 @@ import shlex
 from collections.abc import Iterable, Iterator
 
 from launcher.config.text.files import file_name, read_file
-from launcher.config.text.scalars import CURLY_QUOTES, DASHES, wrong_character
-from launcher.config.text.yaml_loader import SPACES
+from launcher.config.text.scalars import CURLY_QUOTES, DASHES, SPACES, wrong_character
 from launcher.errors import UsageError, warn
 
 _OWN_SYNTAX = re.compile(r"hparams|gin_param|gin_bindings|gin\..*|grid|zip|case|random|search|slurm|where")

@@ -8,8 +8,8 @@ from typing import Any
 
 import yaml
 
-from launcher.config.text.scalars import mistake_in, read_key, read_scalar
-from launcher.config.text.yaml_loader import MAX_DEPTH, SPACES, TOO_DEEP, Loader, TextSource
+from launcher.config.text.scalars import SPACES, mistake_in, read_key, read_scalar
+from launcher.config.text.yaml_loader import MAX_DEPTH, TOO_DEEP, Loader, TextSource
 from launcher.config.values import Typed, untyped
 from launcher.errors import UsageError
 

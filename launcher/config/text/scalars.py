@@ -35,6 +35,7 @@ _REFERENCE = re.compile(rf"@({_GIN_NAME})(\(\s*\))?")
 _MACRO = re.compile(rf"%({_GIN_NAME})")
 
 SEMICOLON = "a semicolon is not a separator. Use a comma, or quote the text."
+SPACES = " \t\u00a0\u2002\u2003\u2007\u2009\u200a\u200b\u202f\u2060\u3000\ufeff"
 DASHES = "\u2010\u2011\u2012\u2013\u2014\u2212\uff0d"
 CURLY_QUOTES = "\u2018\u2019\u201a\u201c\u201d\u201e\u00ab"
 _TO_MINUS = str.maketrans(dict.fromkeys(DASHES, "-"))

@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import NoReturn
 
 from launcher.config.text.parse import parse_entries
-from launcher.config.text.scalars import mistake_in, read_number, read_scalar
-from launcher.config.text.yaml_loader import SPACES, TextSource
+from launcher.config.text.scalars import SPACES, mistake_in, read_number, read_scalar
+from launcher.config.text.yaml_loader import TextSource
 from launcher.config.values import Typed
 from launcher.errors import UsageError
 

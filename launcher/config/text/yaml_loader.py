@@ -11,12 +11,11 @@ from typing import Any, NoReturn
 import yaml
 from yaml import tokens
 
-from launcher.config.text.scalars import SEMICOLON
+from launcher.config.text.scalars import SEMICOLON, SPACES
 from launcher.errors import UsageError
 
 MAX_DEPTH = 32
 TOO_DEEP = f"this is nested more than {MAX_DEPTH} levels deep."
-SPACES = " \t\u00a0\u2002\u2003\u2007\u2009\u200a\u200b\u202f\u2060\u3000\ufeff"
 
 _BREAKS = "\0\r\n\x85\u2028\u2029"
 _BLANKS = SPACES + _BREAKS

@@ -8,9 +8,9 @@ from typing import Any
 
 from launcher.config.text.files import file_name, read_file
 from launcher.config.text.parse import parse_entries, parse_list
-from launcher.config.text.scalars import read_scalar
+from launcher.config.text.scalars import SPACES, read_scalar
 from launcher.config.text.table import Table
-from launcher.config.text.yaml_loader import MAX_DEPTH, SPACES, TextSource
+from launcher.config.text.yaml_loader import MAX_DEPTH, TextSource
 from launcher.config.values import Typed, untyped
 from launcher.errors import UsageError
 from launcher.storage.files.paths import Location
