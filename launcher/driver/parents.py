@@ -1,14 +1,23 @@
 """The runs that `--parent` names."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
 from launcher.errors import UsageError, warn
 from launcher.runs.family import note_children
 from launcher.runs.folder import CONFIG, study_of
+from launcher.runs.record import DamagedRecord
 from launcher.runs.run import Run
 from launcher.runs.spec import Parent
 from launcher.storage.files.paths import Location, absolute, read_text
+
+
+def _older_configs(run: Run) -> tuple[str, ...]:
+    with contextlib.suppress(OSError, DamagedRecord):
+        if parent := run.parent:
+            return *_older_configs(parent), read_text(parent.dir / CONFIG) or ""
+    return ()
 
 
 def as_parent(run: Run) -> Parent:
@@ -23,6 +32,7 @@ def as_parent(run: Run) -> Parent:
         config,
         record["hparams"],
         tuple(record.get("by_field") or ()),
+        _older_configs(run),
     )
     return Parent(run.id, record.get("attempt") or "", str(run.dir), *about)
 
@@ -43,6 +53,7 @@ def read_parents(
         return []
     from launcher.analysis.load.choose import choose, is_study
     from launcher.analysis.load.ranking import best_first, warn_of_mixed_code
+    from launcher.analysis.load.values import counted
 
     if top and not sort:
         raise UsageError("--top needs an order. Add --sort METRIC, or --sort=-METRIC for the highest first.")
@@ -62,7 +73,17 @@ def read_parents(
         )
     if sort:
         warn_of_mixed_code(frame, warn)
-    runs = [frame.runs[row] for row in best_first(frame, sort)[:top]]
+    rows = best_first(frame, sort)[:top]
+    runs = [frame.runs[row] for row in rows]
+    if inside := next((run for run in runs if absolute(output_dir).is_relative_to(run.dir)), None):
+        raise UsageError(
+            f"--output_dir is inside the parent {inside.dir}, and would go with it. Choose another."
+        )
+    if stale := sum(frame.qualities[row].stale for row in rows):
+        warn(
+            f"--parent: {counted(stale, 'stale run')}, whose model the present code may not rebuild. "
+            "Use launcher accept, or sweep the parents with --rerun stale."
+        )
     for study in {study_of(run.dir) for run in runs}:
         note_children(study, absolute(output_dir))
     return list(map(as_parent, runs))
