@@ -30,6 +30,9 @@ class _Echo(Progress):
     def say(self, text: str) -> None:
         """A sweep's counts mean nothing for one run."""
 
+    def watch(self) -> None:
+        """The run's own output is shown instead."""
+
     def say_once(self, text: str) -> None:
         if text not in self._said:
             self._said.add(text)

@@ -4,21 +4,35 @@ import contextlib
 import datetime
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from launcher.analysis.load.values import as_text, printable
 from launcher.config.values import untyped
 from launcher.runs.events import Finished
 from launcher.runs.folder import LOG
+from launcher.runs.live import latest
 
 _SECONDS_BETWEEN_LINES = 5
+_SECONDS_BETWEEN_LOOKS = 2
+_SECONDS_BETWEEN_LINES_OF_METRICS = 30
+_REST_FACTOR = 50  # On slow storage, looks are spaced further apart.
+_MOST_WATCHED = 8
+_MOST_METRICS = 4
 _LEAST_SECONDS_COMPILING = 2
 _LEAST_SHARE_COMPILING = 0.3
 
 
 def describe_point(point: Mapping[str, Any]) -> str:
     return ", ".join(f"{key}: {untyped(value)!r}" for key, value in point.items())
+
+
+def describe_latest(folder: Path) -> str:
+    """A running trial's step and first few metrics, or nothing if it has logged none."""
+    step, metrics = latest(folder)
+    values = [f"{printable(name)} {as_text(value, 4):.40}" for name, value in metrics.items()]
+    return "" if step is None else "  ".join([folder.name[:8], f"step {step:,}", *values[:_MOST_METRICS]])
 
 
 class CompileShare:
@@ -58,6 +72,10 @@ class Progress(contextlib.AbstractContextManager["Progress"]):
         self._start: float | None = None
         self._last_line = time.monotonic()
         self._bar: Any = None
+        self._next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
+        self._seen_running: set[str] = set()
+        self._latest: dict[str, str] = {}
+        """A line for each trial that is watched."""
 
     @property
     def ended(self) -> int:
@@ -67,9 +85,19 @@ class Progress(contextlib.AbstractContextManager["Progress"]):
         if sys.stderr.isatty() and self.total:
             from rich.console import Console
             from rich.progress import BarColumn, Progress, TextColumn
+            from rich.text import Text
+
+            def latest_lines() -> list[Text]:
+                lines = (line for id, line in self._latest.items() if id in self.running)
+                return [Text(line, no_wrap=True, overflow="ellipsis") for line in lines]
+
+            class Bar(Progress):
+                def get_renderables(self) -> Iterator[Any]:
+                    yield from super().get_renderables()
+                    yield from latest_lines()
 
             columns = BarColumn(), TextColumn("{task.description}")
-            self._bar = Progress(*columns, console=Console(stderr=True), transient=True)
+            self._bar = Bar(*columns, console=Console(stderr=True), transient=True)
             self._task = self._bar.add_task(self._counts(), total=self.total)
             self._bar.start()
         return self
@@ -126,6 +154,21 @@ class Progress(contextlib.AbstractContextManager["Progress"]):
                 f"{' Trying again.' if retrying else ''}{log}"
             )
         self._refresh(force=self.ended in (1, self.total))
+
+    def watch(self) -> None:
+        """Shows the latest metrics of trials that were already running at the last look, so never a short one's."""
+        if (began := time.monotonic()) < self._next_look:
+            return
+        lasting, self._seen_running = sorted(self.running & self._seen_running), set(self.running)
+        lines = {
+            id: line for id in lasting[:_MOST_WATCHED] if (line := describe_latest(self._output_dir / id))
+        }
+        # The first reading is slow only because it imports h5py.
+        rest = max(_SECONDS_BETWEEN_LOOKS, _REST_FACTOR * (time.monotonic() - began) * bool(self._latest))
+        if not self._bar and lines and lines != self._latest:
+            self.say("\n    ".join([self._counts(), *lines.values()]))
+            rest = max(rest, _SECONDS_BETWEEN_LINES_OF_METRICS)
+        self._latest, self._next_look = lines, time.monotonic() + rest
 
     def _refresh(self, *, force: bool) -> None:
         if self._bar:

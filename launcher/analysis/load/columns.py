@@ -32,6 +32,7 @@ FACTS = (
     "tags",
     "note",
     "size",
+    "step",
 )
 _RESERVED = {*FACTS[:5], "seed"}
 """These names always mean the fact or the seed. For other facts, an hparam or metric of that name wins."""

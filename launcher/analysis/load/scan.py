@@ -1,4 +1,4 @@
-"""Finds the runs in a folder, reading only their `run.json`."""
+"""Finds the runs in a folder, reading only their `run.json`, and the end of the log of those that are running."""
 
 import contextlib
 import gc
@@ -12,6 +12,7 @@ from typing import Any
 from launcher.analysis.load.values import listing
 from launcher.errors import UsageError
 from launcher.runs.folder import HIDDEN, LOCK, RESULTS, true_record
+from launcher.runs.live import latest
 from launcher.runs.record import RECORD, DamagedRecord, Record, parse_record, read_record
 from launcher.runs.run import Run
 from launcher.storage.files.locks import is_locked
@@ -131,7 +132,10 @@ def _try_reading(folder: Path, local: str | None = None, shared: _Shared | None 
             lost = (folder / RESULTS).exists() and not is_locked(folder / LOCK) and not read_record(folder)
             return f"{folder} has results but no {RECORD}." if lost else None
         record = true_record(folder, record)
-        return Run(folder, _checked(record, folder) if shared is None else _brief(record, folder, shared))
+        record = _checked(record, folder) if shared is None else _brief(record, folder, shared)
+        if record["status"] == "running" and (now := latest(folder)).step is not None:
+            record = {**record, "step": now.step, "metrics": {**record["metrics"], **now.metrics}}
+        return Run(folder, record)
     except DamagedRecord as error:
         return str(error)
     except OSError as error:

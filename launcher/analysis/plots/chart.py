@@ -117,12 +117,13 @@ def _scalar_axes(frame: Frame, names: Sequence[str]) -> list[Column]:
     try:
         column = frame.column(names[0], "--x", "hparams")
     except NoSuchColumn as error:
-        if names[0] != "step" and not _curve(frame, names[0]):
+        if not _curve(frame, names[0]):
             raise error from None
         return []
     if column.is_setting:
         return [frame.setting(names[0], "--x")]
-    return [] if _curve(frame, names[0]) else [_numeric(column, "--x")]
+    is_step = (column.kind, column.key) == ("run", "step")
+    return [] if is_step or _curve(frame, names[0]) else [_numeric(column, "--x")]
 
 
 def _curve(frame: Frame, name: str) -> SeriesInfo | None:

@@ -1,8 +1,8 @@
 """Builds the table of `launcher ls`, with a row for each run, or with --over for each setting."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from launcher.analysis.load.columns import Column, Frame
@@ -16,10 +16,12 @@ from launcher.analysis.load.ranking import (
     sort_keys,
     spread,
 )
-from launcher.analysis.load.trust import tally
-from launcher.analysis.load.values import ABSENT, counted, is_finite
+from launcher.analysis.load.trust import quality_of, tally
+from launcher.analysis.load.values import ABSENT, counted, is_finite, listing
 from launcher.errors import UsageError
 from launcher.runs.choice import GIN_FILE
+
+_SOUND = quality_of("done", False, False).tier
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,14 @@ class Field:
     style: Literal["id", "text", "setting", "result", "spread", "size"]
     essential: bool = False
     """Whether this column is among the last to be hidden on a narrow terminal."""
+    is_result: bool = False
+    """Whether it holds a metric's numbers, or the time taken."""
+    tells_flaws: bool = False
+    """Whether it says nothing while no row has a flaw."""
+    best: Any = ABSENT
+    """For a name in `Query.best`, the best value among the sound rows, before --top is applied."""
+    contenders: Collection[int] = ()
+    """The sound rows that are listed."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +51,12 @@ class Listing:
     """For settings, the runs that each averages, in order and before --top is applied."""
     reordered: str = ""
     """A sentence, if something other than the sorted values has decided that order."""
+    flaws: Sequence[str] = ()
+    """For each row, what is wrong with its runs, if anything."""
+    unfinished: Collection[int] = ()
+    """The rows whose values are those of a run that has not finished."""
+    caption: str = ""
+    """What the numbers are."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +66,8 @@ class Query:
     columns: Sequence[str] = ()
     complete: bool = field(default=False, kw_only=True)
     """For export: include every hparam, and give `stale` and `non_finite` their own columns."""
+    best: Sequence[str] = field(default=(), kw_only=True)
+    """The results whose best value is wanted: the lowest, or the highest for `-NAME`."""
 
 
 def list_runs(frame: Frame, query: Query, rows: Sequence[int] | None = None) -> Listing:
@@ -69,10 +87,12 @@ def list_runs(frame: Frame, query: Query, rows: Sequence[int] | None = None) -> 
         ]
         columns = [*settings, *frame.metrics, *map(frame.fact, ("seconds", "error"))]
     else:
-        columns = [*frame.telling_apart(), *frame.metrics]
+        columns = [*frame.telling_apart(), *_step(frame), *frame.metrics]
     if not query.columns:
         extra = ("parent", "tags", "note") if query.complete else ("tags", "note")
-        columns += [each for each in map(frame.fact, extra) if each.distinct not in ([], [ABSENT])]
+        columns += [each for each in map(frame.fact, extra) if each.distinct not in ([], [ABSENT])] + _step(
+            frame
+        )
     leading = ("id", "status", "stale", "non_finite") if query.complete else ("id", "status")
     facts = [frame.fact(name) for name in leading]
     columns = _each_once([*facts, *columns, *(() if query.columns else sorted_by)])
@@ -80,16 +100,49 @@ def list_runs(frame: Frame, query: Query, rows: Sequence[int] | None = None) -> 
     def field_of(column: Column) -> Field:
         if column is facts[1] and not query.complete:
             texts = {quality: quality.text for quality in set(qualities)}
-            return Field("status", [texts[qualities[row]] for row in rows], "text", True)
+            return Field("status", [texts[qualities[row]] for row in rows], "text", True, tells_flaws=True)
         values = column.values
         style: Any = "id" if column is facts[0] else "setting" if column.is_setting else "result"
         style = "size" if (column.kind, column.key) == ("run", "size") else style
-        return Field(column.label, [values[row] for row in rows], style, style == "id" or column in sorted_by)
+        essential, is_result = style == "id" or column in sorted_by, column.is_result and _is_numeric(column)
+        return Field(column.label, [values[row] for row in rows], style, essential, is_result)
+
+    def sound_values(column: Column) -> dict[int, Any]:
+        return {row: value for row, value in enumerate(column.values) if qualities[row].tier == _SOUND}
 
     summary = f"{counted(len(frame.runs), 'run')}: {tally(frame.qualities)}" if frame.runs else "No runs"
     if keys and keys[0].column.is_result and rows and _has_hidden_winner(frame, keys[0], rows[0]):
         summary += ". A non-finite run has a better value, and ranks after the others"
-    return Listing([field_of(column) for column in columns], len(frame.runs), summary)
+    fields = _with_best(frame, query, list(map(field_of, columns)), rows, sound_values)
+    flaws = [", ".join(qualities[row].flaws) for row in rows]
+    unfinished = {place for place, row in enumerate(rows) if qualities[row].unfinished}
+    return Listing(fields, len(frame.runs), summary, flaws=flaws, unfinished=unfinished)
+
+
+def _step(frame: Frame) -> list[Column]:
+    """The column of the running runs' steps, if any has logged one."""
+    return [frame.fact("step")] if any("step" in run._record for run in frame.runs) else []
+
+
+def _with_best(
+    frame: Frame,
+    query: Query,
+    fields: list[Field],
+    rows: Sequence[int],
+    sound_values: Callable[[Column], dict[int, Any]],
+) -> list[Field]:
+    places = {each.name: place for place, each in enumerate(fields) if each.is_result}
+    for name in query.best:
+        column = frame.column(name.removeprefix("-"), "--best", "metrics")
+        if column.label not in places:
+            raise UsageError(f"--best: name one of the table's metrics: {listing(places) or 'none'}.")
+        values = {row: value for row, value in sound_values(column).items() if is_finite(value)}
+        fields[places[column.label]] = replace(
+            fields[places[column.label]],
+            best=(max if name.startswith("-") else min)(values.values(), default=ABSENT),
+            contenders={place for place, row in enumerate(rows) if row in values},
+        )
+    return fields
 
 
 def _has_hidden_winner(frame: Frame, key: SortKey, first: int) -> bool:
@@ -150,13 +203,22 @@ def list_settings(frame: Frame, over: Sequence[str], query: Query) -> Listing:
     fields = []
     for column in columns:
         style: Any = "setting" if column.is_setting else "spread"
-        fields.append(Field(column.label, [cells[column][row] for row in rows], style, column in sorted_by))
+        listed = [cells[column][row] for row in rows]
+        fields.append(Field(column.label, listed, style, column in sorted_by, not column.is_setting))
+
+    def sound_values(column: Column) -> dict[int, Any]:
+        column = next(each for each in cells if each.label == column.label)
+        means = enumerate(sort_values(column))
+        return {row: mean for row, mean in means if trust(row, column) == (_SOUND, False)}
+
+    fields = _with_best(frame, query, fields, rows, sound_values)
     sizes = [counts[row] if query.complete else f"{counts[row]}/{expected[row]}" for row in rows]
     notes = [
         _shortfall(frame, found[row], expected[row], {column: lacking(row, column) for column in cells})
         for row in rows
     ]
-    fields.insert(sum(column.is_setting for column in columns), Field("count", sizes, "result", True))
+    place = sum(column.is_setting for column in columns)
+    fields.insert(place, Field("count", sizes, "result", True, tells_flaws=True))
     if query.complete or any(notes):
         fields.append(Field("notes", [note or ABSENT for note in notes], "text", True))
     source = f"over {', '.join(over)}, from {counted(len(frame.runs), 'run')}"
@@ -165,7 +227,10 @@ def list_settings(frame: Frame, over: Sequence[str], query: Query) -> Listing:
     if keys and rows != ranked(range(len(found)), keys, sort_values, lambda *_: 0)[: query.top]:
         reordered = "Settings with a lost or non-finite run rank after the others, whatever their mean"
         summary += f". {reordered}"
-    return Listing(fields, len(found), summary, [found[row].pooled for row in everything], reordered)
+    full = " or ".join(map(str, sorted({expected[row] for row in rows})))
+    caption = f"Mean ± standard deviation over {', '.join(over)} (n = {full}{', unless noted' * any(notes)})."
+    pools = [found[row].pooled for row in everything]
+    return Listing(fields, len(found), summary, pools, reordered, notes, caption=caption)
 
 
 def _each_once(columns: Sequence[Column]) -> list[Column]:

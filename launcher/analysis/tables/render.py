@@ -123,6 +123,10 @@ def _cells(field: Field) -> _Cells:
     return _Cells([printable(field.name), *texts], bool(kinds) and kinds <= {int, float}, field)
 
 
+def field_texts(field: Field) -> list[str]:
+    return _cells(field).texts[1:]
+
+
 def _spread_text(spread: Spread, digits: int) -> str:
     mean = as_text(spread.mean, digits)
     return mean if spread.std is ABSENT else f"{mean} ± {as_text(spread.std, 2)}"

@@ -1,29 +1,40 @@
 """Lists runs: what varies, the status and the scalar results.
 
 Usage: launcher ls [DIR] [--where CONDITIONS] [--over KEYS] [--sort NAMES] [--top N] [--columns NAMES]
-                   [--format table|csv|json]
+                   [--format table|csv|json|markdown|latex] [--best NAMES] [--across KEY]
 
 DIR is --output_dir unless given. When sorting by a result, unfinished and non-finite runs come last.
 
     launcher ls --where 'lr < 0.01, opt: adam' --sort=-accuracy --top 5
     launcher ls --over seed --sort loss
+    launcher ls --over seed --format latex --best loss,-accuracy
 """
 
 import sys
+from dataclasses import replace
 
-from absl.flags import DEFINE_enum, DEFINE_integer, DEFINE_list, DEFINE_multi_string, FlagValues
+from absl.flags import (
+    DEFINE_enum,
+    DEFINE_integer,
+    DEFINE_list,
+    DEFINE_multi_string,
+    DEFINE_string,
+    FlagValues,
+)
 
 from launcher.analysis.load.children import with_children
 from launcher.analysis.load.columns import Frame, NoSuchColumn
-from launcher.analysis.load.ranking import warn_of_mixed_code
+from launcher.analysis.load.ranking import sort_keys, warn_of_mixed_code
 from launcher.analysis.load.scan import scan, without_collections
-from launcher.analysis.load.values import counted
+from launcher.analysis.load.values import counted, is_finite
 from launcher.analysis.load.where import parse_conditions, select
 from launcher.analysis.tables.export import csv_text, json_text
 from launcher.analysis.tables.listing import Listing, Query, list_runs, list_settings
 from launcher.analysis.tables.render import print_table, write
 from launcher.cli.flags.run_flags import define_where
 from launcher.errors import UsageError
+
+_DOCUMENTS = ("markdown", "latex")
 
 
 def define(flags: FlagValues) -> None:
@@ -32,9 +43,14 @@ def define(flags: FlagValues) -> None:
     DEFINE_integer("top", None, "Lists only the first N rows.", lower_bound=1, flag_values=flags)
     DEFINE_list("columns", [], "The hparams and results to show, separated by commas.", flag_values=flags)
     DEFINE_list("over", [], "Hparams to take the mean and deviation over, such as seed.", flag_values=flags)
-    DEFINE_enum(
-        "format", "table", ["table", "csv", "json"], "csv and json keep every digit.", flag_values=flags
+    formats = ["table", "csv", "json", *_DOCUMENTS]
+    DEFINE_enum("format", "table", formats, "csv and json keep every digit.", flag_values=flags)
+    best = (
+        "For markdown and latex: metrics whose lowest value is bold; -NAME for the highest. Else as --sort."
     )
+    DEFINE_list("best", None, best, flag_values=flags)
+    across = "For markdown and latex: an hparam that gets a column for each value; '' for none."
+    DEFINE_string("across", None, across, flag_values=flags)
 
 
 def define_study(flags: FlagValues) -> None:
@@ -45,12 +61,16 @@ def define_study(flags: FlagValues) -> None:
 
 
 def main(args: list[str], flags: FlagValues) -> int:
+    if flags.format not in _DOCUMENTS and (flags.best or flags.across):
+        raise UsageError("--best and --across shape a table for a document. Add --format markdown or latex.")
     with without_collections():
         table = _listing(frame := chosen_runs(args, flags), flags)
-        if flags.sort or flags.over:
+        if flags.sort or flags.over or flags.best:
             warn_of_mixed_code(frame, report)
         if flags.format == "table":
             print_table(table, sys.stdout)
+        elif flags.format in _DOCUMENTS:
+            write(_document(table, frame, flags), sys.stdout)
         else:
             write(csv_text(table) if flags.format == "csv" else json_text(table), sys.stdout)
     return 0
@@ -79,10 +99,35 @@ def report(problem: str) -> None:
     print(problem, file=sys.stderr)
 
 
+def _document(table: Listing, frame: Frame, flags: FlagValues) -> str:
+    from launcher.analysis.tables.latex import latex_text
+    from launcher.analysis.tables.markdown import markdown_text
+    from launcher.analysis.tables.paper import paper
+
+    if not frame.runs:
+        raise UsageError("there are no runs to make a table of.")
+    laid_out = paper(table, flags.across and frame.setting(flags.across, "--across").label)
+    if flags.best is None and not flags.sort:
+        report("To make the best values bold, say which way is better, as in --best loss,-accuracy.")
+    return latex_text(laid_out) if flags.format == "latex" else markdown_text(laid_out)
+
+
+def _sorted_metrics(frame: Frame, flags: FlagValues) -> list[str]:
+    """The names in --sort that are numeric metrics of the table."""
+    shown = [frame.column(name, "--columns") for name in flags.columns] or frame.metrics
+    return [
+        name
+        for name, key in zip(flags.sort, sort_keys(frame, flags.sort), strict=True)
+        if key.column in shown and key.column.is_result and any(map(is_finite, key.column.values))
+    ]
+
+
 def _listing(frame: Frame, flags: FlagValues) -> Listing:
-    complete = flags.format != "table"
+    complete = flags.format in ("csv", "json")
     query = Query(flags.sort, flags.top, flags.columns, complete=complete)
     try:
+        if flags.format in _DOCUMENTS:
+            query = replace(query, best=_sorted_metrics(frame, flags) if flags.best is None else flags.best)
         return list_settings(frame, flags.over, query) if flags.over else list_runs(frame, query)
     except NoSuchColumn:
         # A sweep that has just started has no result columns yet, but should still be listed.

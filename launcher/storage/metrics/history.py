@@ -20,12 +20,12 @@ Metric = dict[str, np.ndarray]
 _ANY_STEP = np.zeros((), np.int64)
 
 
-def read(path: Path) -> dict[str, Metric]:
-    """Every metric in the file; none if there is no file."""
-    return retrying_stale(lambda: _read(path))
+def read(path: Path, *, last: bool = False) -> dict[str, Metric]:
+    """Every metric in the file; none if there is no file. With `last`, only the last row of each."""
+    return retrying_stale(lambda: _read(path, last))
 
 
-def _read(path: Path) -> dict[str, Metric]:
+def _read(path: Path, last: bool) -> dict[str, Metric]:
     try:
         file = open_h5(path)
     except (FileNotFoundError, NotADirectoryError):
@@ -35,10 +35,10 @@ def _read(path: Path) -> dict[str, Metric]:
             raise BadFile(f"{path} is an HDF5 file, but not a run's log. Try launcher.h5_to_dict.")
         if (version := int(file.attrs[growing_file.MARK])) > growing_file.FORMAT:
             raise BadFile(f"{path} has format {version}, from a newer launcher. Upgrade launcher to read it.")
-        return dict(_metrics_in(file, path))
+        return dict(_metrics_in(file, path, last))
 
 
-def _metrics_in(group: h5py.Group, path: Path) -> Iterator[tuple[str, Metric]]:
+def _metrics_in(group: h5py.Group, path: Path, last: bool) -> Iterator[tuple[str, Metric]]:
     items = dict(group.items())
     datasets = {name: item for name, item in items.items() if isinstance(item, h5py.Dataset)}
     if datasets:
@@ -48,11 +48,12 @@ def _metrics_in(group: h5py.Group, path: Path) -> Iterator[tuple[str, Metric]]:
             )
         step, value = datasets["step"], datasets["value"]
         count = min(len(step), len(value))  # Ctrl-C can leave one a row longer than the other.
-        values = value.asstr()[:count] if h5py.check_string_dtype(value.dtype) else value[:count]
-        yield group.name[1:], {"step": step[:count], "value": values}
+        rows = slice(max(count - 1, 0) if last else 0, count)
+        values = value.asstr()[rows] if h5py.check_string_dtype(value.dtype) else value[rows]
+        yield group.name[1:], {"step": step[rows], "value": values}
     for item in items.values():
         if isinstance(item, h5py.Group):
-            yield from _metrics_in(item, path)
+            yield from _metrics_in(item, path, last)
 
 
 def declare(columns: Columns, row: Mapping[str, Any]) -> None:

@@ -1,0 +1,98 @@
+"""Writes a table as a LaTeX `tabular` that needs only booktabs, in ASCII, so that any engine compiles it."""
+
+import itertools
+import re
+import unicodedata
+
+from launcher.analysis.tables.paper import Cell, Paper, Stack
+
+_ESCAPES = {
+    **{char: f"\\{char}" for char in "&%$#_{}"},
+    **{char: f"{{{char}}}" for char in "[]*"},  # At the start of a row, these would be read as options.
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "`": r"\textasciigrave{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    '"': r"\texttt{\char34}",
+    "±": r"$\pm$",
+    "×": r"$\times$",
+    "µ": r"$\mu$",
+    "λ": r"$\lambda$",
+    "Λ": r"$\Lambda$",
+    "ß": r"\ss{}",
+    "ø": r"\o{}",
+    **{char: f"$\\{unicodedata.name(char).split()[-1].lower()}$" for char in "αβγδεζηθικμνξπρστυφχψω"},
+    **{char: f"$\\{unicodedata.name(char).split()[-1].title()}$" for char in "ΓΔΘΞΠΣΦΨΩ"},
+}
+_ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0304\u0308\u030a\u030c\u0327", "`'^~=\"rvc", strict=True))
+
+
+def latex_text(table: Paper) -> str:
+    stacks = table.stacks
+    widths = [2 if any(_parts(cell)[1] for cell in stack.cells) else 1 for stack in stacks]
+    kinds = [
+        "r@{}l" if width == 2 else "lr"[stack.numeric] for stack, width in zip(stacks, widths, strict=True)
+    ]
+    columns = [_column(stack, width) for stack, width in zip(stacks, widths, strict=True)]
+    heading, *rows = (" & ".join(row) + r" \\" for row in zip(*columns, strict=True))
+    lines = [r"% Needs \usepackage{booktabs}.", rf"\begin{{tabular}}{{{' '.join(kinds)}}}", r"\toprule"]
+    lines += [*_shared_headings(stacks, widths), heading, r"\midrule", *rows, r"\bottomrule"]
+    for mark, text in table.notes:
+        note = rf"{_mark(mark)}{' ' * bool(mark)}{_escaped(text)}"
+        # A note has no width, or it would stretch the last column.
+        lines.append(rf"\multicolumn{{{sum(widths)}}}{{l}}{{\makebox[0pt][l]{{\footnotesize {note}}}}} \\")
+    return "\n".join([*lines, r"\end{tabular}"])
+
+
+def _shared_headings(stacks: list[Stack], widths: list[int]) -> list[str]:
+    cells, rules, end = [], [], 0
+    for above, group in itertools.groupby(zip(stacks, widths, strict=True), lambda pair: pair[0].above):
+        span = sum(width for _, width in group)
+        cells.append(_centred(above, span))
+        rules += [rf"\cmidrule(lr){{{end + 1}-{end + span}}}"] if above else []
+        end += span
+    return [" & ".join(cells) + r" \\", " ".join(rules)] if rules else []
+
+
+def _column(stack: Stack, width: int) -> list[str]:
+    heading = _centred(stack.heading, 2) if width == 2 else _escaped(stack.heading)
+    texts = [heading, *(" & ".join(_parts(cell)[:width]) for cell in stack.cells)]
+    return [text.ljust(min(max(map(len, texts)), 40)) for text in texts]
+
+
+def _centred(text: str, span: int) -> str:
+    return rf"\multicolumn{{{span}}}{{c}}{{{_escaped(text)}}}"
+
+
+def _parts(cell: Cell) -> tuple[str, str]:
+    """The mean, which is aligned on the right, and what follows it."""
+    if isinstance(number := cell.content, str):
+        return "--" if number == "-" else _escaped(number), _mark(cell.mark)
+    mean, rest = number.mean.replace("-", "$-$"), rf"\,$\pm$\,{number.std}" if number.std else ""
+    if number.power:
+        mean, rest = (f"({mean}", f"{rest})") if rest else (mean, rest)
+        rest += rf"$\times$10\textsuperscript{{{str(number.power).replace('-', '$-$')}}}"
+    if cell.bold:
+        mean, rest = rf"\textbf{{{mean}}}", rest and rf"\textbf{{{rest}}}"
+    return mean, rest + _mark(cell.mark)
+
+
+def _mark(mark: str) -> str:
+    return mark and rf"\textsuperscript{{\,{mark}}}"
+
+
+def _escaped(text: str) -> str:
+    escaped = "".join(map(_character, unicodedata.normalize("NFC", text)))
+    return re.sub(r"([-',])(?=\1)", r"\1{}", escaped)  # Two of these would be joined into one glyph.
+
+
+def _character(char: str) -> str:
+    if char in _ESCAPES or (char.isascii() and char.isprintable()):
+        return _ESCAPES.get(char, char)
+    letter, *accents = unicodedata.normalize("NFD", char)
+    if letter.isascii() and letter.isalpha() and len(accents) == 1 and accents[0] in _ACCENTS:
+        return rf"\{_ACCENTS[accents[0]]}{{{letter}}}"
+    return f"{{[}}U+{ord(char):04X}{{]}}"

@@ -1,0 +1,41 @@
+"""Writes a table in GitHub's Markdown, padded so that it reads well as plain text too."""
+
+import re
+
+from launcher.analysis.tables.paper import Cell, Paper, Stack
+
+_SPECIAL = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")
+"""An underscore inside a word means nothing in Markdown."""
+
+
+def markdown_text(table: Paper) -> str:
+    shared = {stack.above for stack in table.stacks} - {""}
+    columns = [_column(stack, len(shared) > 1) for stack in table.stacks]
+    lines = [f"| {' | '.join(row)} |" for row in zip(*columns, strict=True)]
+    notes = [f"Each cell is {_escaped(name)}." for name in shared if len(shared) == 1]
+    notes += [
+        f"<sup>{mark}</sup> {_escaped(text)}." if mark else _escaped(text) for mark, text in table.notes
+    ]
+    return "\n".join([*lines, "", " ".join(notes)] if notes else lines)
+
+
+def _column(stack: Stack, with_above: bool) -> list[str]:
+    heading = f"{stack.above}, {stack.heading}" if with_above and stack.above else stack.heading
+    texts = [_escaped(heading), *map(_cell, stack.cells)]
+    width = max(3, *map(len, texts))
+    heading, *cells = (text.rjust(width) if stack.numeric else text.ljust(width) for text in texts)
+    return [heading, "-" * (width - 1) + (":" if stack.numeric else "-"), *cells]
+
+
+def _cell(cell: Cell) -> str:
+    if isinstance(number := cell.content, str):
+        text = _escaped(number)
+    else:
+        text = f"{number.mean} ± {number.std}" if number.std else number.mean
+        if number.power:
+            text = f"({text})e{number.power}" if number.std else f"{text}e{number.power}"
+    return (f"**{text}**" if cell.bold else text) + (f"<sup>{cell.mark}</sup>" if cell.mark else "")
+
+
+def _escaped(text: str) -> str:
+    return _SPECIAL.sub(r"\\\g<0>", text)
