@@ -23,6 +23,7 @@ from launcher.runs.spec import Job
 from launcher.storage.files.paths import Location
 
 if TYPE_CHECKING:
+    import matplotlib.figure
     import pandas
     import xarray
 
@@ -154,6 +155,35 @@ class Runs(Sequence[Run]):
         problems: list[str] = []
         try:
             return labelled_array(self._frame, name, problems.append)
+        finally:
+            _warn(problems)
+
+    def plot(
+        self,
+        y: str | Sequence[str] = (),
+        x: str | Sequence[str] = (),
+        *,
+        by: str | Sequence[str] = (),
+        over: str | Sequence[str] = "seed",
+        title: str | None = None,
+        xlabel: str | None = None,
+        ylabel: str | None = None,
+        xlim: tuple[float | None, float | None] | None = None,
+        ylim: tuple[float | None, float | None] | None = None,
+        logx: bool | None = None,
+        logy: bool | None = None,
+    ) -> "matplotlib.figure.Figure":
+        """The figure that `launcher plot` draws with these flags. Several names are a list."""
+        require("matplotlib", "analysis")
+        from launcher.analysis.plots.chart import chart
+        from launcher.analysis.plots.draw import figure
+        from launcher.analysis.plots.look import Look, axis_look
+
+        look = Look(title, axis_look("x", xlabel, xlim, logx), axis_look("y", ylabel, ylim, logy))
+        y, x, by, over = ([each] * bool(each) if isinstance(each, str) else each for each in (y, x, by, over))
+        problems: list[str] = []
+        try:
+            return figure(chart(self._frame, y, x, by, over, problems.append), look)
         finally:
             _warn(problems)
 

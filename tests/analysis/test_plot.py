@@ -1,3 +1,4 @@
+import itertools
 import math
 import xml.etree.ElementTree as ElementTree
 
@@ -171,6 +172,10 @@ def test_a_mistake_is_explained_and_writes_nothing(grid):
         ("--y=loss --x=curve", "name an hparam"),
         ("--by=loss", "not an hparam"),
         ("--where=lr>1", "no runs to plot"),
+        ("--ylim=1", "two different numbers"),
+        ("--xlim=a,b", "two different numbers"),
+        ("--ylim=0,1 --logy", "only positive"),
+        ("--y=loss --logx", "a place for each lr"),
         ("--out=plot.jpg", ".png, .svg or .pdf"),
         ("--out=train.py/plot.png", "cannot write"),
     ]:
@@ -195,3 +200,81 @@ def test_other_jobs_and_runs_without_a_value_are_left_out_and_reported(study):
         "The plot leaves out 2 runs of other jobs.",
         "The plot leaves out 1 run without the value.",
     ]
+
+
+@pytest.fixture
+def ablation(study):
+    base = {"opt": "adam", "lr": 0.01, "model": "@MLP", "MLP.width": 64}
+    for changes in [
+        {},
+        {"opt": "sgd", "sgd.momentum": 0.0},
+        {"opt": "sgd", "sgd.momentum": 0.9, "lr": 0.1},
+        {"MLP.width": 256},
+        {"model": "@CNN", "MLP.width": None, "CNN.channels": 8},
+        {"lr": 0.001},
+    ]:
+        hparams = {key: value for key, value in (base | changes).items() if value is not None}
+        study.add(hparams, {"loss": hparams["lr"], "curve": [2.0, 1.0]})
+    return study
+
+
+def overprinted(page):
+    """The pairs of titles, labels and legends that overlap, and those that leave the page."""
+    page.draw_without_rendering()
+    texts = [text for axes in page.axes for text in (axes.title, axes.xaxis.label, axes.yaxis.label)]
+    shown = [*(text for text in [*texts, *page.texts] if text.get_text()), *page.legends]
+    boxes = {each: each.get_window_extent() for each in shown}
+    outside = [each for each, box in boxes.items() if page.bbox.count_contains(box.corners()) < 4]
+    return outside + [(a, b) for a, b in itertools.combinations(boxes, 2) if boxes[a].overlaps(boxes[b])]
+
+
+def test_an_ablations_lines_are_named_by_how_they_depart_from_the_base(ablation):
+    names = {"base", "lr = 0.001", "model = @CNN", "width = 256", "opt = sgd, momentum = 0"}
+    names.add("opt = sgd, lr = 0.1, momentum = 0.9")
+    page = drawn(["curve"])
+    assert set(legend(page)) == names and "width = 64" in page.legends[0].get_title().get_text()
+    assert {label.get_text() for label in drawn(["loss"]).axes[0].get_xticklabels()} == names
+    page = drawn(["curve"], by=["opt"])
+    assert len(page.axes) == 1 and legend(page)[0] == "opt = adam, model = @CNN"
+    assert not overprinted(page)
+
+
+def test_runs_without_the_hparam_on_the_x_axis_are_left_out(ablation):
+    (axes,) = drawn(["loss"], ["momentum"], notes=(notes := [])).axes
+    assert axes.get_xticks().tolist() == [0, 0.9]
+    assert notes == ["The plot leaves out 4 runs without momentum."]
+
+
+def test_a_key_that_does_not_apply_tells_lines_apart_only_if_nothing_else_does(study):
+    for hparams in ({"clip.norm": 1}, {}):
+        study.add(hparams, {"curve": [2.0, 1.0]})
+    assert legend(drawn()) == ["norm = 1", "no norm"]
+
+
+def test_long_names_overprint_nothing(study):
+    for data in "abc":
+        for opt in "xy":
+            study.add({"data": f"/datasets/{data * 70}", "opt": f"{opt} word " * 12}, {"curve": [2.0, 1.0]})
+    assert not overprinted(load_runs().plot(by="opt", title="A long title. " * 15, ylabel="Long label " * 6))
+
+
+def test_one_longer_run_leaves_a_search_a_scatter_plot(study):
+    points = (10 ** np.random.default_rng(0).uniform(-4, -1, (8, 2))).tolist()
+    for steps, (lr, decay) in [*zip(itertools.repeat(10), points), (50, points[0])]:
+        study.add({"lr": lr, "decay": decay, "steps": steps}, {"loss": lr / steps})
+    page = drawn(["loss"])
+    assert [len(each.get_offsets()) for each in page.axes[0].collections] == [8, 1]
+    assert legend(page) == ["10", "50"] and not page.axes[0].images
+
+
+def test_the_title_labels_limits_and_scales_can_be_set(grid):
+    runs = load_runs()
+    page = runs.plot("loss", "lr", title="T", xlabel="X", ylabel="Y", xlim=(0, 1), ylim=(5, None), logy=True)
+    (axes,) = page.axes
+    assert (page.get_suptitle(), axes.get_xlabel(), axes.get_ylabel()) == ("T", "X", "Y")
+    assert (axes.get_xscale(), axes.get_xlim()) == ("linear", (0, 1))
+    assert (axes.get_yscale(), axes.get_ylim()[0]) == ("log", 5)
+    assert runs.plot("loss", ["lr", "width"], ylim=(0, 20)).axes[0].images[0].get_clim() == (0, 20)
+    assert page._repr_png_().startswith(b"\x89PNG")
+    grid.cli("plot", "--title=$5 <b>", "--xlabel=epoch", "--ylim=1,", "--logx", "--nology", "--out=plot.svg")
+    assert {"$5 <b>", "epoch"} <= {node.text for node in ElementTree.parse("plot.svg").iter()}

@@ -1,6 +1,7 @@
 """Chooses an axis's scale, ticks and labels from the values on it."""
 
 import math
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,10 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 
 from launcher.analysis.load.columns import Column
-from launcher.analysis.load.values import is_finite, is_number, printable, setting_text
+from launcher.analysis.load.values import is_finite, is_number, printable
+from launcher.analysis.plots.look import AxisLook
+from launcher.analysis.plots.names import short_texts
+from launcher.errors import UsageError
 
 MAX_TICKS = 9
 _MAX_NAMED_TICKS = 24
@@ -37,8 +41,10 @@ def setting_scale(values: Sequence[float] | np.ndarray) -> tuple[str, dict[str, 
             return "symlog", {"linthresh": float(positive[0])}
         return "linear", {}
     if len(distinct) > MAX_TICKS:  # Enough values to tell a log-uniform sample from a uniform one.
-        is_log = distinct[-1] >= 4 * distinct[0] and _unevenness(np.log(distinct)) < _unevenness(distinct) / 2
-        return ("log" if is_log else "linear"), {}
+        is_even = (
+            distinct[-1] >= 4 * distinct[0] and _unevenness(np.log(distinct)) < _unevenness(distinct) / 2
+        )
+        return ("log" if is_even else "linear"), {}
     ratios = positive[1:] / positive[:-1]
     is_geometric = (
         len(ratios) > 1 and np.allclose(ratios, ratios[0], rtol=1e-3) and ratios[0] ** len(ratios) >= 4
@@ -56,33 +62,62 @@ def literal(text: str) -> str:
     return (text if len(text) <= 60 else f"{text[:29]}…{text[-30:]}").replace("$", r"\$")
 
 
+def wrapped(text: str, width: int) -> str:
+    """As `literal`, but in several lines instead of shortened. `key = value` stays on one line."""
+    text = printable(text).replace(" = ", "\0=\0")
+    lines = textwrap.wrap(text, width, max_lines=6, placeholder=" …", break_on_hyphens=False)
+    return "\n".join(lines).replace("\0", " ").replace("$", r"\$")
+
+
+def is_log(look: AxisLook, values: np.ndarray, flag: str, by_default: bool) -> bool:
+    if look.log and not (values > 0).any():
+        raise UsageError(
+            f"{flag}: no value is positive, so a logarithmic scale would be empty. Drop the flag."
+        )
+    return look.allows_log and bool(look.log or by_default)
+
+
+def refuse_scale(look: AxisLook, column: Column) -> None:
+    if look.log or look.limits != (None, None):
+        what = column.label if column.key else "setting"
+        raise UsageError(
+            f"--logx and --xlim need a scale, but this axis has a place for each {what}. "
+            "Choose its values with --where."
+        )
+
+
 def is_numeric(column: Column) -> bool:
     return all(is_number(value) and is_finite(value) for value in column.distinct)
 
 
-def set_up_axis(axes: Axes, name: str, column: Column) -> np.ndarray:
+def set_up_axis(axes: Axes, name: str, column: Column, look: AxisLook) -> np.ndarray:
     """Sets up the 'x' or 'y' axis for an hparam, and returns the position of each distinct value."""
     if not is_numeric(column):
+        refuse_scale(look, column)
         name_ticks(axes, name, column)
         getattr(axes, f"set_{name}lim")(-0.5, len(column.distinct) - 0.5)
         return np.arange(len(column.distinct))
     places = np.array(column.distinct, float)
     scale, options = setting_scale(places)
+    if not is_log(look, places, "--logx", scale != "linear"):
+        scale, options = "linear", {}
+    elif scale == "linear":
+        scale, options = ("log", {}) if places[0] > 0 else ("symlog", {"linthresh": places[places > 0][0]})
     getattr(axes, f"set_{name}scale")(scale, **options)
     axis = getattr(axes, f"{name}axis")
-    if len(places) <= MAX_TICKS and _are_spread_out(axis.get_transform().transform(places)):
+    longest = max(map(len, _tick_texts(column))) if name == "x" else 0
+    if len(places) <= MAX_TICKS and _are_spread_out(axis.get_transform().transform(places), longest):
         axis.set_ticks(places, _tick_texts(column))
         axis.set_minor_locator(ticker.NullLocator())
     return places
 
 
-def _are_spread_out(places: np.ndarray) -> bool:
-    return len(places) < 2 or bool(np.diff(places).min() >= np.ptp(places) / 14)
+def _are_spread_out(places: np.ndarray, characters: int) -> bool:
+    return len(places) < 2 or bool(np.diff(places).min() >= np.ptp(places) * max(3, characters) / 42)
 
 
 def _tick_texts(column: Column) -> list[str]:
-    short = [setting_text(value, 3) for value in column.distinct]
-    return [literal(text) for text in (short if len(set(short)) == len(short) else column.texts)]
+    return list(map(literal, short_texts(column)))
 
 
 def name_ticks(axes: Axes, name: str, column: Column) -> None:

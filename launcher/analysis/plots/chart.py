@@ -9,12 +9,15 @@ from launcher.analysis.load.columns import Column, Frame, NoSuchColumn
 from launcher.analysis.load.ranking import distinct_runs, groups, warn_of_mixed_code
 from launcher.analysis.load.scan import Report
 from launcher.analysis.load.series import SeriesInfo, available_series, jobs_with, locate
-from launcher.analysis.load.values import counted, listing
+from launcher.analysis.load.values import ABSENT, counted, listing
 from launcher.analysis.plots.lines import Line, LineMaker
+from launcher.analysis.plots.names import Names, name_rows
 from launcher.errors import UsageError
 
 _MAX_PANELS = 16
 _MAX_LINES_OF_POINTS = 12
+_MAX_NAMED_SETTINGS = 24
+_MAX_MARKERS = 4
 
 
 @dataclass(frozen=True)
@@ -33,10 +36,13 @@ class Panel:
 @dataclass(frozen=True)
 class Chart:
     panels: list[Panel]
-    by: list[Column]
+    names: Names
+    """Of the lines."""
     over: list[Column]
     runs_pooled: int
     """The largest number of runs averaged into one point."""
+    base: str
+    """What the panels' titles leave out."""
 
 
 def chart(
@@ -51,6 +57,7 @@ def chart(
     if len((given := jobs_with(frame, y)).runs) < len(frame.runs):
         report(f"The plot leaves out {counted(len(frame.runs) - len(given.runs), 'run')} of other jobs.")
         frame = given
+    frame = _where_applicable(frame, x, report)
     split = [frame.setting(name, "--by") for name in by]
     against = _scalar_axes(frame, x)
     pooled = [frame.setting(name, "--over") for name in over]
@@ -62,21 +69,25 @@ def chart(
         raise UsageError(
             "--y: some of these are curves and some are scalars. Plot them apart, or give --x HPARAM."
         )
+    rows = distinct_runs(frame)
     if isinstance(ys[0], Column) and not against:
         if x:
             raise UsageError(f"--x: '{y[0]}' is a scalar, so name an hparam: {_varied_text(frame)}.")
-        against, free, pooled = _default_axes(frame, free, pooled, bool(split))
+        if named := _named_axis(frame, free):
+            against, free = [named], []
+        else:
+            against, free, pooled = _default_axes(frame, free, pooled, bool(split))
 
-    rows = distinct_runs(frame)
     joined = not against or _form_lines(frame, rows, against, split + free)
+    panelled: list[Column] = []
     if not joined:
-        panelled: list[Column] = []
-    elif split or len(against) == 2:
-        panelled = free
-    else:
-        split, panelled = free, []
-    if len(against) == 2:
-        split, panelled = [], split + panelled
+        free = _few_valued(frame, rows, free)
+    elif len(against) == 2:
+        panelled, split, free = split + free, [], []
+    elif split:
+        panelled = _crossed(frame, rows, split, free)
+        free = [column for column in free if column not in panelled]
+    names, titles = name_rows(rows, split, free), name_rows(rows, [], panelled, keys=True)
     facets = groups(frame, panelled, rows)
     if len(facets) * len(ys) > _MAX_PANELS:
         raise UsageError(
@@ -85,11 +96,11 @@ def chart(
             "Fix each with --where, or add it to --by or to --over."
         )
 
-    maker = LineMaker(frame, split, [column for column in varied if column not in pooled], report)
+    maker = LineMaker(frame, names, [column for column in varied if column not in pooled], report)
     panels = []
     for quantity in ys:
         for facet in facets:
-            title = ", ".join(f"{c.label} = {c.texts[c.codes[facet.rows[0]]]}" for c in panelled)
+            title = titles.texts[facet.rows[0]]
             if isinstance(quantity, SeriesInfo):
                 axis = _curve_axis(frame, x, quantity)
                 lines = maker.curves(facet.rows, quantity, axis)
@@ -102,7 +113,53 @@ def chart(
         raise UsageError(f"no run has a finite value of {listing(panel.y for panel in panels[:1])} to plot.")
     maker.report_flaws()
     warn_of_mixed_code(frame, report)
-    return Chart(panels, split, pooled, maker.max_pooled)
+    return Chart(panels, names, pooled, maker.max_pooled, titles.heading)
+
+
+def _where_applicable(frame: Frame, x: Sequence[str], report: Report) -> Frame:
+    """Leaves out the runs that have no place on an axis, since its hparam does not apply to them."""
+    axes = [column for column in _scalar_axes(frame, x) if column.kind == "hparams"]
+    rows = [row for row in range(len(frame.runs)) if all(c.values[row] is not ABSENT for c in axes)]
+    if len(rows) == len(frame.runs):
+        return frame
+    lacked = " or ".join(column.label for column in axes if ABSENT in column.distinct)
+    if not rows:
+        raise UsageError(f"--x: each run lacks {lacked}. Name what applies to them: {_varied_text(frame)}.")
+    report(f"The plot leaves out {counted(len(frame.runs) - len(rows), 'run')} without {lacked}.")
+    return frame.subset(rows)
+
+
+def _named_axis(frame: Frame, free: list[Column]) -> Column | None:
+    """For an ablation, whose settings lie on no axis, a column that holds each one's name."""
+    names = name_rows(range(len(frame.runs)), [], free, keys=True)
+    count = len(set(names.texts.values()))
+    drawn = [column for column in free if len(column.distinct) > max(3, 0.75 * count)]  # As by a search.
+    if not names.is_ablation or count > _MAX_NAMED_SETTINGS or len(drawn) > 1:
+        return None
+    return Column("hparams", "", names.heading, lambda *_: list(names.texts.values()))
+
+
+def _crossed(frame: Frame, rows: list[int], split: list[Column], free: list[Column]) -> list[Column]:
+    """Those of `free` that can have panels, most of which would still compare several values of `split`."""
+    lines = frame.settings(split)
+    least = min(2, len({lines[row] for row in rows}))
+    crossed: list[Column] = []
+    for column in sorted(free, key=lambda column: ABSENT in column.distinct):
+        sizes = [len({lines[row] for row in each.rows}) for each in groups(frame, [*crossed, column], rows)]
+        if 2 * sum(size >= least for size in sizes) > len(sizes):
+            crossed.append(column)
+    return [column for column in free if column in crossed]
+
+
+def _few_valued(frame: Frame, rows: list[int], free: list[Column]) -> list[Column]:
+    """The keys that a scatter plot's legend has room for, such as the steps of one longer run."""
+    if len(groups(frame, free, rows)) <= _MAX_LINES_OF_POINTS and name_rows(rows, [], free).is_ablation:
+        return free
+    few: list[Column] = []
+    for column in sorted(free, key=lambda column: len(column.distinct)):
+        if len(groups(frame, [*few, column], rows)) <= min(_MAX_MARKERS, len(rows) - 1):
+            few.append(column)
+    return few
 
 
 def _scalar_axes(frame: Frame, names: Sequence[str]) -> list[Column]:
@@ -196,9 +253,13 @@ def _form_lines(frame: Frame, rows: list[int], against: list[Column], others: li
         return False
     cells = frame.settings(against)
     sizes = [len({cells[row] for row in group.rows}) for group in groups(frame, others, rows)]
-    if len(sizes) == 1:
-        return len(against) == 1 or 4 * sizes[0] >= len(against[0].distinct) * len(against[1].distinct)
-    return max(sizes) > 1 and (len(sizes) <= _MAX_LINES_OF_POINTS or 2 * sizes.count(1) < len(sizes))
+    if len(against) == 2 and 4 * len(set(cells)) < len(against[0].distinct) * len(against[1].distinct):
+        return False
+    return (
+        len(sizes) == 1
+        or max(sizes) > 1
+        and (len(sizes) <= _MAX_LINES_OF_POINTS or 2 * sizes.count(1) < len(sizes))
+    )
 
 
 def _curve_axis(frame: Frame, x: Sequence[str], y: SeriesInfo) -> SeriesInfo | None:

@@ -2,7 +2,6 @@
 
 import io
 import math
-import textwrap
 from typing import Any
 
 import matplotlib
@@ -11,20 +10,25 @@ from matplotlib import colors
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
 from launcher.analysis.load.values import as_text, result_digits
 from launcher.analysis.plots.axes import (
     MAX_TICKS,
+    is_log,
     is_numeric,
     literal,
     name_ticks,
     plain_log_ticks,
+    refuse_scale,
     set_up_axis,
     setting_scale,
     wants_log,
+    wrapped,
 )
 from launcher.analysis.plots.chart import Chart, Panel
 from launcher.analysis.plots.lines import Line
+from launcher.analysis.plots.look import AxisLook, Limits, Look
 
 _STYLE: dict[Any, Any] = {
     "axes.spines.top": False,
@@ -38,24 +42,37 @@ _STYLE: dict[Any, Any] = {
 }
 _ORDERED = colors.ListedColormap(matplotlib.colormaps["viridis"](np.linspace(0, 0.9, 256)))
 _DASHES = ("-", "--", ":", "-.")
+_MARKERS = "os^Dv<>pP*hX"
+_UNNAMED = {"color": "0.55"}
 _BLOWN_UP = 1000
 _MAX_LEGEND = 24
 _MAX_NAMED_SHADES = 12
 _MAX_WRITTEN_CELLS = 64
 
 
-def picture(chart: Chart, file_format: str) -> bytes:
+class _Page(Figure):
+    def _repr_png_(self) -> bytes:
+        """A notebook shows a plain Figure only once pyplot has been used."""
+        return picture(self, "png")
+
+
+def picture(page: Figure, file_format: str) -> bytes:
     with matplotlib.rc_context(_STYLE), np.errstate(all="ignore"):
-        figure(chart).savefig(buffer := io.BytesIO(), format=file_format, dpi=130)
+        page.savefig(buffer := io.BytesIO(), format=file_format, dpi=130)
     return buffer.getvalue()
 
 
-def figure(chart: Chart) -> Figure:
+def figure(chart: Chart, look: Look | None = None) -> Figure:
+    with matplotlib.rc_context(_STYLE), np.errstate(all="ignore"):
+        return _figure(chart, look or Look())
+
+
+def _figure(chart: Chart, look: Look) -> Figure:
     count = len(chart.panels)
     across = count if count <= 3 else math.ceil(math.sqrt(count))
     down = math.ceil(count / across)
-    size = (6.8, 4.2) if count == 1 else (4.2 * across + 1, 3.3 * down + 0.4)
-    page = Figure(figsize=size, layout="constrained")
+    size = (5.8, 4.2) if count == 1 else (4.2 * across, 3.3 * down + 0.4)
+    page = _Page(figsize=size, layout="constrained")
     styles, shades = _line_styles(chart)
     legend: dict[str, Any] = {}
     first: dict[str, Axes] = {}
@@ -66,30 +83,67 @@ def figure(chart: Chart) -> Figure:
         is_map = isinstance(panel.x, list) and len(panel.x) == 2
         axes = page.add_subplot(down, across, index + 1, sharey=None if is_map else first.get(panel.y))
         first.setdefault(panel.y, axes)
-        axes.set_title(
-            "\n".join(map(literal, textwrap.wrap(panel.title, 40, max_lines=4))), fontsize="medium"
-        )
+        axes.set_title(wrapped(panel.title, 36), fontsize="medium")
         if is_map:
-            _draw_map(axes, panel, means)
+            legend |= _draw_map(axes, panel, means, look)
         else:
-            legend |= _draw_lines(axes, panel, means, [styles[_setting(chart, line)] for line in panel.lines])
+            legend |= _draw_lines(
+                axes, panel, means, [styles[_setting(chart, line)] for line in panel.lines], look
+            )
         if len(in_view) < len(same_y):
             _limit_y_to(axes, in_view)
+        if look.x.label is not None:
+            axes.set_xlabel(wrapped(look.x.label, 44))
+        if look.x.limits != (None, None):
+            axes.set_xlim(*look.x.limits)
     for axes in first.values():
+        if not is_map and look.y.limits != (None, None):
+            axes.set_ylim(*look.y.limits)
         plain_log_ticks(axes)
-    title = literal(", ".join(column.label for column in chart.by))
-    if shades:
-        page.colorbar(shades, ax=page.axes, label=title)
+
+    notes = [chart.base] if chart.base else []
+    if shades and not is_map:
+        page.colorbar(shades, ax=page.axes, label=literal(chart.names.heading))
     elif len(legend) > _MAX_LEGEND:
-        page.suptitle(f"{len(legend)} settings of {title}", fontsize="medium")
+        notes.append(f"{len(legend)} settings of {', '.join(each.label for each in chart.names.columns)}")
     elif legend:
-        fontsize = "x-small" if len(legend) > 14 else None
-        page.legend(legend.values(), legend, title=title, loc="outside right center", fontsize=fontsize)
+        _add_legend(page, legend, chart.names.heading)
+    if any(panel.pruned is not None and len(panel.pruned) for panel in chart.panels):
+        notes.append("× pruned")
     if chart.runs_pooled > 1:
         what = "mean" if is_map else "mean ± standard deviation"
-        over = literal(", ".join(column.label for column in chart.over))
-        page.supxlabel(f"{what} over {over} (up to {chart.runs_pooled} runs)", fontsize="small", color="0.4")
+        over = ", ".join(column.label for column in chart.over)
+        notes.append(f"{what} over {over} (up to {chart.runs_pooled} runs)")
+    if notes:
+        page.supxlabel(wrapped("; ".join(notes), int(13 * size[0])), fontsize="small", color="0.4")
+    if look.title:
+        page.suptitle(wrapped(look.title, int(9 * size[0])))
+    _make_room_below(page)
     return page
+
+
+def _add_legend(page: Figure, entries: dict[str, Any], heading: str) -> None:
+    """The page grows by the legend's size, so that long names squeeze no panel."""
+    legend = page.legend(
+        entries.values(),
+        [wrapped(name, 44) for name in entries],
+        title=wrapped(heading, 36),
+        loc="outside right center",
+        fontsize="small" if len(entries) > 8 else None,
+        alignment="left",
+    )
+    box = legend.get_window_extent()
+    width, height = page.get_size_inches()
+    page.set_size_inches(width + box.width / page.dpi, max(height, box.height / page.dpi + 1.6))
+
+
+def _make_room_below(page: Figure) -> None:
+    """Likewise for slanted names under an axis."""
+    labels = [label for axes in page.axes for label in axes.get_xticklabels() if label.get_rotation()]
+    page.set_figheight(
+        page.get_figheight()
+        + max((label.get_window_extent().height for label in labels), default=0) / page.dpi
+    )
 
 
 def _without_blowups(curves: list[Line]) -> list[Line]:
@@ -115,28 +169,38 @@ def _band(line: Line, log: bool) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _setting(chart: Chart, line: Line) -> tuple[int, ...]:
-    return tuple(column.codes[line.row] for column in chart.by)
+    return tuple(column.codes[line.row] for column in chart.names.columns)
 
 
 def _line_styles(chart: Chart) -> tuple[dict[tuple[int, ...], dict[str, Any]], ScalarMappable | None]:
     """A style for each setting, the same in every panel, and a colour bar if a legend would be too long."""
-    settings = sorted({_setting(chart, line) for panel in chart.panels for line in panel.lines})
-    if not chart.by:
+    lines = [line for panel in chart.panels for line in panel.lines]
+    settings = sorted({_setting(chart, line) for line in lines})
+    if not chart.names.columns:
         return {(): {"color": "C0"}}, None
-    first, *rest = chart.by
+    first, *rest = chart.names.columns
     if not rest and is_numeric(first) and len(settings) > _MAX_NAMED_SHADES:
         norm = _norm(np.array(first.distinct, float), setting_scale(first.distinct)[0] == "log")
         styles = {each: {"color": _ORDERED(norm(first.distinct[each[0]]))} for each in settings}
         return styles, ScalarMappable(norm, _ORDERED)
-    hues, dashes = sorted({each[0] for each in settings}), sorted({each[1:] for each in settings})
-    if len(dashes) > len(_DASHES):
-        return {each: {"color": _colour(place, len(settings))} for place, each in enumerate(settings)}, None
-    return {
-        each: {
-            "color": _colour(hues.index(each[0]), len(hues), is_numeric(first) and len(hues) > 3),
-            "linestyle": _DASHES[dashes.index(each[1:])],
-        }
-        for each in settings
+    # In a grid, the first keys choose the colour and the others the dashes.
+    for cut in range(0 if chart.names.is_ablation else len(rest) + 1):
+        hues, dashes = sorted({s[: cut + 1] for s in settings}), sorted({s[cut + 1 :] for s in settings})
+        if len(dashes) <= len(_DASHES) and (
+            2 * len(settings) > len(hues) * len(dashes) > len(hues) or not rest
+        ):
+            ordered = not cut and is_numeric(first) and len(hues) > 3
+            return {
+                each: {
+                    "color": _colour(hues.index(each[: cut + 1]), len(hues), ordered),
+                    "linestyle": _DASHES[dashes.index(each[cut + 1 :])],
+                }
+                for each in settings
+            }, None
+    # Among many lines, the colours and the legend are kept for those that were not pruned.
+    named = sorted({_setting(chart, line) for line in lines if not line.is_pruned or len(settings) <= 10})
+    return {each: _UNNAMED for each in settings} | {
+        each: {"color": _colour(place, len(named))} for place, each in enumerate(named)
     }, None
 
 
@@ -144,24 +208,30 @@ def _colour(place: int, count: int, ordered: bool = False) -> Any:
     return _ORDERED(place / (count - 1)) if ordered or count > 10 else f"C{place}"
 
 
-def _norm(values: np.ndarray, log: bool) -> colors.Normalize:
-    finite = values[np.isfinite(values)]
+def _norm(values: np.ndarray, log: bool, limits: Limits = (None, None)) -> colors.Normalize:
+    finite = values[np.isfinite(values) & ((values > 0) | (not log))]
     if not finite.size:
         return colors.Normalize(0, 1)
-    return (colors.LogNorm if log else colors.Normalize)(finite.min(), finite.max())
+    low, high = limits
+    ends = sorted([finite.min() if low is None else low, finite.max() if high is None else high])
+    return (colors.LogNorm if log else colors.Normalize)(*ends)
 
 
-def _draw_lines(axes: Axes, panel: Panel, means: np.ndarray, styles: list[dict[str, Any]]) -> dict[str, Any]:
+def _draw_lines(
+    axes: Axes, panel: Panel, means: np.ndarray, styles: list[dict[str, Any]], look: Look
+) -> dict[str, Any]:
     """Draws a panel's curves or points, and returns their legend entries."""
-    log = wants_log(means)
-    axes.set(ylabel=literal(panel.y), yscale="log" if log else "linear")
+    log = is_log(look.y, means, "--logy", wants_log(means))
+    axes.set(ylabel=_y_label(panel, look), yscale="log" if log else "linear")
     axes.grid(True)
     column = None if isinstance(panel.x, str) else panel.x[0]
-    axes.set_xlabel(literal(column.label if column else str(panel.x)))
+    axes.set_xlabel(wrapped(column.label if column else str(panel.x), 44))
     if column and column.is_setting:
-        places = set_up_axis(axes, "x", column)
-    elif wants_log(np.concatenate([line.x.ravel() for line in panel.lines] or [np.zeros(0)])):
-        axes.set_xscale("log")
+        places = set_up_axis(axes, "x", column, look.x)
+    elif panel.lines:
+        xs = np.concatenate([line.x.ravel() for line in panel.lines])
+        if is_log(look.x, xs, "--logx", wants_log(xs)):
+            axes.set_xscale("log", nonpositive="mask")
     entries = {}
     for index, (line, style) in enumerate(zip(panel.lines, styles, strict=True)):
         x = places[line.x[:, 0]] if column and column.is_setting else line.x.ravel()
@@ -180,26 +250,33 @@ def _draw_lines(axes: Axes, panel: Panel, means: np.ndarray, styles: list[dict[s
             axes.fill_between(x, low, high, color=style["color"], alpha=0.2, linewidth=0)
         (handle,) = axes.plot(x, line.mean, **style)
         if line.label:
-            entries[literal(line.label)] = handle
+            entries["pruned" if styles[index] is _UNNAMED else line.label] = handle
     if panel.pruned is not None and len(panel.pruned):
+        axes.margins(y=0.1)
         along_top = axes.get_xaxis_transform()
         _mark_pruned(axes, places[panel.pruned[:, 0]], np.full(len(panel.pruned), 0.98), transform=along_top)
-    return entries
+    return dict(sorted(entries.items(), key=lambda entry: (entry[0] != "base", entry[0] == "pruned")))
+
+
+def _y_label(panel: Panel, look: Look) -> str:
+    return wrapped(panel.y if look.y.label is None else look.y.label, 36)
 
 
 def _mark_pruned(axes: Axes, x: np.ndarray, y: np.ndarray, **options: Any) -> None:
     axes.plot(x, y, "x", color="0.5", markersize=4, **options)
-    axes.set_title("× pruned", loc="right", fontsize="small", color="0.4")
 
 
-def _draw_map(axes: Axes, panel: Panel, means: np.ndarray) -> None:
+def _draw_map(axes: Axes, panel: Panel, means: np.ndarray, look: Look) -> dict[str, Any]:
+    """Draws a heat map or a coloured scatter plot, and returns its legend entries."""
     assert isinstance(panel.x, list)
     across, up = panel.x
     axes.set(xlabel=literal(across.label), ylabel=literal(up.label))
-    norm = _norm(means, wants_log(means))
+    norm = _norm(means, is_log(look.y, means, "--logy", wants_log(means)), look.y.limits)
+    entries = {}
     cells = np.concatenate([line.x for line in panel.lines] or [np.zeros((0, 2), int)])
     values = np.concatenate([line.mean for line in panel.lines] or [np.zeros(0)])
     if panel.joined:
+        refuse_scale(look.x, across)
         grid = np.full((len(up.distinct), len(across.distinct)), np.nan)
         grid[cells[:, 1], cells[:, 0]] = values
         colours = matplotlib.colormaps["viridis"].with_extremes(bad="0.88")
@@ -214,11 +291,23 @@ def _draw_map(axes: Axes, panel: Panel, means: np.ndarray) -> None:
                 axes.text(x, y, text, ha="center", va="center", color=ink, fontsize="x-small")
         along_x, along_y = np.arange(len(across.distinct)), np.arange(len(up.distinct))
     else:
-        along_x, along_y = set_up_axis(axes, "x", across), set_up_axis(axes, "y", up)
-        xs, ys = along_x[cells[:, 0]], along_y[cells[:, 1]]
-        drawn = axes.scatter(
-            xs, ys, c=values, norm=norm, edgecolors="0.3", linewidths=0.4, plotnonfinite=True
-        )
+        along_x, along_y = set_up_axis(axes, "x", across, look.x), set_up_axis(axes, "y", up, AxisLook())
+        drawn = ScalarMappable(norm)
+        for index, line in enumerate(panel.lines):
+            # A later marker is larger and lies behind, so that two runs at one place both show.
+            marker, size, depth = (
+                _MARKERS[index % len(_MARKERS)],
+                36 * (1 + 2.5 * min(index, 3)),
+                2 - index / 100,
+            )
+            xs, ys = along_x[line.x[:, 0]], along_y[line.x[:, 1]]
+            edge: dict[str, Any] = {"edgecolors": "0.3", "linewidths": 0.4, "plotnonfinite": True}
+            axes.scatter(xs, ys, size, line.mean, marker=marker, norm=norm, zorder=depth, **edge)
+            if line.label:
+                entries[line.label] = Line2D(
+                    [], [], color="0.3", marker=marker, linestyle="none", fillstyle="none"
+                )
     if panel.pruned is not None and len(panel.pruned):
         _mark_pruned(axes, along_x[panel.pruned[:, 0]], along_y[panel.pruned[:, 1]])
-    axes.figure.colorbar(drawn, ax=axes, label=literal(panel.y))
+    axes.figure.colorbar(drawn, ax=axes, label=_y_label(panel, look))
+    return entries

@@ -12,6 +12,7 @@ from launcher.analysis.load.ranking import Group, groups, spread
 from launcher.analysis.load.scan import Report
 from launcher.analysis.load.series import Series, SeriesInfo, collect, last_at_each_step
 from launcher.analysis.load.values import ABSENT, counted
+from launcher.analysis.plots.names import Names
 from launcher.errors import UsageError
 
 
@@ -32,8 +33,8 @@ class Line:
 class LineMaker:
     """Makes lines, and tracks which runs were left out, stale or non-finite, for `report_flaws`."""
 
-    def __init__(self, frame: Frame, by: list[Column], setting: list[Column], report: Report) -> None:
-        self._frame, self._by, self._setting, self._report = frame, by, setting, report
+    def __init__(self, frame: Frame, names: Names, setting: list[Column], report: Report) -> None:
+        self._frame, self._names, self._setting, self._report = frame, names, setting, report
         self._offered: set[tuple[str, int]] = set()
         self._drawn: set[tuple[str, int]] = set()
         self.max_pooled = 0
@@ -53,9 +54,9 @@ class LineMaker:
             x_mean, _ = _moments(steps, [(curves[row][0], curves[row][1]) for row in group.pooled])
             mean, std = _moments(steps, [(curves[row][0], curves[row][2]) for row in group.pooled])
             flaws = max(self._frame.qualities[row] for row in group.pooled).flaws
-            label = self._label(group.rows[0]) + (f" ({', '.join(flaws)})" if flaws else "")
+            label = self._names.texts[group.rows[0]] + (f" ({', '.join(flaws)})" if flaws else "")
             lines.append(Line(group.rows[0], label.strip(), x_mean, mean, std, flaws == ["pruned"]))
-        return lines
+        return sorted(lines, key=lambda line: [column.codes[line.row] for column in self._names.columns])
 
     def points(self, rows: list[int], y: Column, against: list[Column]) -> list[Line]:
         self._offered.update((y.key, row) for row in rows)
@@ -72,13 +73,13 @@ class LineMaker:
             else (lambda pool: [spread([against[0].values[row] for row in pool]).mean])
         )
         lines = []
-        for line in groups(self._frame, self._by, rows):
+        for line in groups(self._frame, self._names.columns, rows):
             pools = sorted((group.pooled for group in self._groups(y.key, line.rows)), key=place)
             spreads = [spread([y.values[row] for row in pool]) for pool in pools]
             mean = np.array([each.mean for each in spreads], float)
             std = np.array([np.nan if each.std is ABSENT else each.std for each in spreads])
             x = np.array([place(pool) for pool in pools])
-            lines.append(Line(line.rows[0], self._label(line.rows[0]), x, mean, std))
+            lines.append(Line(line.rows[0], self._names.texts[line.rows[0]], x, mean, std))
         return lines
 
     def pruned_places(self, rows: list[int], y: Column, against: list[Column]) -> np.ndarray:
@@ -106,9 +107,6 @@ class LineMaker:
             self._drawn.update((y, row) for row in group.pooled)
             self.max_pooled = max(self.max_pooled, len(group.pooled))
         return found
-
-    def _label(self, row: int) -> str:
-        return ", ".join(column.texts[column.codes[row]] for column in self._by)
 
 
 def _paired(y: Series, x: Series | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -1,6 +1,7 @@
 """Draws curves, a scalar against an hparam, or a heat map over two.
 
 Usage: launcher plot [DIR] [--y NAMES] [--x NAMES] [--by KEYS] [--over KEYS] [--where CONDITIONS] [--out FILE]
+                     [--title TEXT] [--xlabel TEXT] [--ylabel TEXT] [--xlim LOW,HIGH] [--ylim LOW,HIGH] [--logx] [--logy]
 
 Runs are averaged over --over only. Any other hparam that varies gets a line per value, or a panel if --by is given.
 
@@ -9,9 +10,10 @@ Runs are averaged over --over only. Any other hparam that varies gets a line per
     launcher plot --y loss --x lr,width      a heat map
 """
 
-from absl.flags import DEFINE_list, DEFINE_string, FlagValues
+from absl.flags import DEFINE_boolean, DEFINE_list, DEFINE_string, FlagValues
 
 from launcher.analysis.plots.chart import chart
+from launcher.analysis.plots.look import Look, axis_look
 from launcher.cli.reading.ls import chosen_runs, define_study, report
 from launcher.errors import UsageError
 from launcher.extras import require
@@ -25,6 +27,13 @@ def define(flags: FlagValues) -> None:
     DEFINE_list("by", [], "The hparams that get a line for each value.", flag_values=flags)
     DEFINE_list("over", ["seed"], "The hparams to average over; '' for none.", flag_values=flags)
     DEFINE_string("out", "plot.png", "The picture's file: .png, .svg or .pdf.", flag_values=flags)
+    DEFINE_string("title", None, "The text above the plot.", flag_values=flags)
+    for name, axis in (("x", "the x axis"), ("y", "the y axis, or a map's colours")):
+        DEFINE_string(f"{name}label", None, f"The label of {axis}.", flag_values=flags)
+        DEFINE_list(f"{name}lim", [], f"LOW,HIGH for {axis}. One may be empty.", flag_values=flags)
+        DEFINE_boolean(
+            f"log{name}", None, f"A log scale for {axis}; --nolog{name} for a linear one.", flag_values=flags
+        )
     define_study(flags)
 
 
@@ -33,11 +42,13 @@ def main(args: list[str], flags: FlagValues) -> int:
     file_format = out.suffix.lower().removeprefix(".")
     if file_format not in ("png", "svg", "pdf"):
         raise UsageError(f"--out: {flags.out} must end in .png, .svg or .pdf.")
+    x = axis_look("x", flags.xlabel, flags.xlim, flags.logx)
+    look = Look(flags.title, x, axis_look("y", flags.ylabel, flags.ylim, flags.logy))
     require("matplotlib", "analysis")
-    from launcher.analysis.plots.draw import picture
+    from launcher.analysis.plots.draw import figure, picture
 
     data = chart(chosen_runs(args, flags), flags.y, flags.x, flags.by, flags.over, report)
-    drawn = picture(data, file_format)
+    drawn = picture(figure(data, look), file_format)
     try:
         write_bytes(out, drawn)
     except OSError as error:
