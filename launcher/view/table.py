@@ -17,7 +17,7 @@ from launcher.runs.run import Run
 from launcher.storage.files.paths import list_names
 
 _ID = re.compile(r"[0-9a-f]{16}")
-_FACTS = ("seconds", "tags", "note", "error")
+_FACTS = ("step", "seconds", "tags", "note", "error")
 _LARGEST_EXACT = 2**53
 _REST_FACTOR = 20
 

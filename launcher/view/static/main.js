@@ -132,7 +132,7 @@ async function draw() {
   );
   showTable(list, columns);
   if (wasOpen) byId("table").querySelector('tr[tabindex="0"]')?.focus({ preventScroll: true });
-  const metrics = columns.filter(({ kind }) => kind !== "setting").map(({ name }) => name);
+  const metrics = columns.filter(({ kind, name }) => kind === "metric" || name === "seconds").map(({ name }) => name);
   const drawn = chosen.length
     ? sorted(entries(chosen, study.columns, all, isGrouped), study.columns, names, state.sort)
     : list;

@@ -27,7 +27,7 @@ const SCALE = SHADES.map((colour, index) => [index / (SHADES.length - 1), colour
 
 /** What these charts share. Only a finished run has a final value. */
 function prepare({ list, rows, names, metrics, state }) {
-  const numeric = metrics.filter((name) => name !== "step" && list.some((entry) => isNumber(entry.cells[name])));
+  const numeric = metrics.filter((name) => list.some((entry) => isNumber(entry.cells[name])));
   const metric = pick(
     state.metric,
     [state.sort?.replace(/^-/, ""), ...numeric.filter((name) => /val.*loss/.test(name)), ...numeric].filter((name) =>

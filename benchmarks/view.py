@@ -1,0 +1,189 @@
+"""Times `launcher view` beside TensorBoard on the same study, and the page's table and refresh at 10,000 runs.
+
+It needs chromium and chromedriver.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import re
+import shutil
+import socket
+import statistics
+import subprocess
+import sys
+import time
+import urllib.request
+
+import numpy as np
+import psutil
+from harness import LAUNCHER, print_table, scratch, timed
+from selenium import webdriver
+from selenium.webdriver.chrome.service import Service
+
+from launcher.runs.record import read_record, write_record
+from launcher.runs.spec import run_id
+from launcher.storage.metrics.growing_file import Change, GrowingFile
+from launcher.view.table import LiveTable
+
+QUIET = """--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking
+--disable-component-update --disable-sync --window-size=1280,900"""
+SCROLL = """
+const [done] = arguments, box = document.getElementById("table"), frames = [];
+let before = performance.now();
+(function next() {
+  box.scrollTop += 1500;
+  requestAnimationFrame(() => {
+    frames.push(performance.now() - before);
+    before = performance.now();
+    frames.length < 120 ? next() : done(frames);
+  });
+})();
+"""
+
+
+def add_runs(folder, numbers, steps):
+    """Copies of one real run's record, each with its own settings and its own log of two metrics."""
+    template = read_record(next((folder / "one").glob("[!.]*")))
+    for number in numbers:
+        id, generator = run_id("job.py:f", number, []), np.random.default_rng(number)
+        hparams = {
+            "f.lr": 10 ** -(1 + number // 4 % 25 / 8),
+            "f.width": 8 + number // 100,
+            "seed": number % 4,
+        }
+        step = np.arange(steps)
+        loss = (np.exp(-step * hparams["f.lr"] / 20) + generator.normal(0, 0.02, steps)).astype("float32")
+        curves = {"loss": loss, "accuracy": 1 - loss}
+        metrics = {name: float(values[-1]) for name, values in curves.items()}
+        run = folder / "runs" / id
+        write_record(run, {**template, "id": id, "hparams": hparams, "metrics": metrics})
+        os.link(folder / "one" / template["id"] / "results.h5", run / "results.h5")
+        if steps > 1:
+            columns = {
+                f"{name}/{part}": data
+                for name in curves
+                for part, data in (("step", step), ("value", curves[name]))
+            }
+            GrowingFile(run / "metrics.h5").update([Change(name, data, 0) for name, data in columns.items()])
+
+
+@contextlib.contextmanager
+def study(runs, steps):
+    with scratch() as folder:
+        (folder / "job.py").write_text("def f(lr=0.1, width=8): pass")
+        timed([*LAUNCHER, "run", "job.py:f", "--output_dir=one"], folder)
+        add_runs(folder, range(runs), steps)
+        yield folder
+
+
+@contextlib.contextmanager
+def started(command, folder):
+    """Also yields a function that gives the MiB of the process and its children."""
+    with subprocess.Popen(
+        command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
+    ) as process:
+        root = psutil.Process(process.pid)
+        try:
+            yield (
+                process,
+                lambda: sum(each.memory_info().rss for each in [root, *root.children(True)]) / 2**20,
+            )
+        finally:
+            for each in [*root.children(True), root]:
+                each.kill()
+
+
+def wait_for(browser, condition):
+    while not browser.execute_script(f"return {condition}"):
+        time.sleep(0.02)
+
+
+def time_view(browser, folder):
+    browser.get("about:blank")
+    start = time.perf_counter()
+    with started([*LAUNCHER, "view", "--nobrowser"], folder) as (process, memory):
+        browser.get(process.stdout.readline().strip())
+        wait_for(
+            browser, "document.body.ariaBusy === 'false' && !!document.querySelector('.scatterlayer path')"
+        )
+        return time.perf_counter() - start, memory()
+
+
+def time_tensorboard(folder, runs, *flags):
+    """Until its server lists both metrics of every run. The time for its page to draw is not counted."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [
+        sys.executable,
+        "-m",
+        "tensorboard.main",
+        "--logdir=board",
+        "--host=127.0.0.1",
+        f"--port={port}",
+        *flags,
+    ]
+    opener, start = urllib.request.build_opener(urllib.request.ProxyHandler({})), time.perf_counter()
+    with started(command, folder) as (process, memory):
+        while process.poll() is None:
+            with contextlib.suppress(OSError):
+                tags = json.load(opener.open(f"http://127.0.0.1:{port}/data/plugin/scalars/tags"))
+                if sum(len(each) >= 2 for each in tags.values()) >= runs:
+                    return time.perf_counter() - start, memory()
+            time.sleep(0.25)
+    sys.exit("TensorBoard has ended.")
+
+
+def opening(browser, runs, steps):
+    with study(runs, steps) as folder:
+        print(f"The export took {timed([*LAUNCHER, 'export', '--tensorboard=board'], folder):.1f} s.\n")
+        ways = {
+            "TensorBoard": lambda: time_tensorboard(folder, runs),
+            "`launcher view`": lambda: time_view(browser, folder),
+        }
+        found = {name: np.median([way() for _ in range(3)], 0) for name, way in ways.items()}
+    rows = [
+        (name, f"{seconds:.1f}", f"{found['TensorBoard'][0] / seconds:.1f}", f"{size:.0f}")
+        for name, (seconds, size) in found.items()
+    ]
+    print_table((f"{runs:,} runs of {steps:,} steps", "seconds", "speed", "server MiB"), rows)
+
+
+def many_runs(browser, runs):
+    with study(runs, 1) as folder:
+        with started([*LAUNCHER, "view", "--nobrowser"], folder) as (process, _):
+            browser.get(process.stdout.readline().strip())
+            wait_for(browser, "document.body.ariaBusy === 'false'")
+            frames = browser.execute_async_script(SCROLL)
+            start = time.perf_counter()
+            browser.execute_script("location.hash = 'sort=-loss'")
+            wait_for(browser, "document.querySelector('[aria-sort=descending]') !== null")
+            sorting = time.perf_counter() - start
+        browser.get("about:blank")
+        start = time.perf_counter()
+        table = LiveTable(folder / "runs")
+        rows = [("reading all runs", time.perf_counter() - start)]
+        table._next_whole = float("inf")
+        for count in (0, 10, 100):
+            add_runs(folder, range(len(table.runs), len(table.runs) + count), 1)
+            start, seen = time.perf_counter(), table.since(sys.maxsize)["version"]
+            table.refresh()
+            assert len(table.since(seen)["rows"]) == count
+            rows.append((f"a refresh with {count} new runs", time.perf_counter() - start))
+    rows += [("sorting", sorting), ("a frame while scrolling, median", statistics.median(frames) / 1000)]
+    print_table((f"{runs:,} runs", "ms"), [(name, f"{1000 * seconds:.0f}") for name, seconds in rows])
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=re.sub(r"\s+", " ", __doc__))
+    parser.add_argument("--runs", type=int, default=1000)
+    parser.add_argument("--steps", type=int, default=10_000)
+    arguments, options = parser.parse_args(), webdriver.ChromeOptions()
+    options.binary_location = shutil.which("chromium")
+    only_loopback = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+    for flag in [*QUIET.split(), only_loopback, *["--no-sandbox"] * (os.geteuid() == 0)]:
+        options.add_argument(flag)
+    with webdriver.Chrome(options, Service(shutil.which("chromedriver"))) as chromium:
+        opening(chromium, arguments.runs, arguments.steps)
+        many_runs(chromium, 10 * arguments.runs)
