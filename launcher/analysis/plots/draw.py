@@ -199,7 +199,7 @@ def _line_styles(chart: Chart) -> tuple[dict[tuple[int, ...], dict[str, Any]], S
             }, None
     # Among many lines, the colours and the legend are kept for those that were not pruned.
     named = sorted({_setting(chart, line) for line in lines if not line.is_pruned or len(settings) <= 10})
-    return {each: _UNNAMED for each in settings} | {
+    return dict.fromkeys(settings, _UNNAMED) | {
         each: {"color": _colour(place, len(named))} for place, each in enumerate(named)
     }, None
 
@@ -213,8 +213,8 @@ def _norm(values: np.ndarray, log: bool, limits: Limits = (None, None)) -> color
     if not finite.size:
         return colors.Normalize(0, 1)
     low, high = limits
-    ends = sorted([finite.min() if low is None else low, finite.max() if high is None else high])
-    return (colors.LogNorm if log else colors.Normalize)(*ends)
+    low, high = sorted([finite.min() if low is None else low, finite.max() if high is None else high])
+    return (colors.LogNorm if log else colors.Normalize)(low, high)
 
 
 def _draw_lines(

@@ -60,10 +60,10 @@ def name_rows(
 
 
 def short_texts(column: Column) -> list[str]:
-    """As `Column.texts`, with three digits if those tell the values apart."""
+    """As `Column.texts`, with three or four digits if those tell the values apart."""
     text = as_text if len(column.distinct) > _MOST_TYPED else setting_text
-    short = [text(value, 3) for value in column.distinct]
-    return short if len(set(short)) == len(short) else column.texts
+    tries = ([text(value, digits) for value in column.distinct] for digits in (3, 4))
+    return next((texts for texts in tries if len(set(texts)) == len(texts)), column.texts)
 
 
 def _needed(rows: Sequence[int], asked: Sequence[Column], others: Sequence[Column]) -> list[Column]:
@@ -89,8 +89,9 @@ def _base(columns: Sequence[Column], rows: Sequence[int]) -> dict[Column, int]:
     """The values that most settings share, if several keys have one. An ablation departs from these."""
     base = {}
     for column in columns:
-        counts = _present(column, rows)
-        base.update({column: code for code, count in counts.items() if 2 * count > len(rows)})
+        for code, count in _present(column, rows).most_common(1):
+            if 2 * count > len(rows):
+                base[column] = code
     return base if len(base) > 1 else {}
 
 

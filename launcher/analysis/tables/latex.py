@@ -92,7 +92,7 @@ def _escaped(text: str) -> str:
 def _character(char: str) -> str:
     if char in _ESCAPES or (char.isascii() and char.isprintable()):
         return _ESCAPES.get(char, char)
-    letter, *accents = unicodedata.normalize("NFD", char)
+    letter, *accents = list(unicodedata.normalize("NFD", char))
     if letter.isascii() and letter.isalpha() and len(accents) == 1 and accents[0] in _ACCENTS:
         return rf"\{_ACCENTS[accents[0]]}{{{letter}}}"
     return f"{{[}}U+{ord(char):04X}{{]}}"

@@ -1,7 +1,8 @@
 """Draws curves, a scalar against an hparam, or a heat map over two.
 
 Usage: launcher plot [DIR] [--y NAMES] [--x NAMES] [--by KEYS] [--over KEYS] [--where CONDITIONS] [--out FILE]
-                     [--title TEXT] [--xlabel TEXT] [--ylabel TEXT] [--xlim LOW,HIGH] [--ylim LOW,HIGH] [--logx] [--logy]
+                     [--title TEXT] [--xlabel TEXT] [--ylabel TEXT] [--xlim LOW,HIGH] [--ylim LOW,HIGH]
+                     [--logx] [--logy]
 
 Runs are averaged over --over only. Any other hparam that varies gets a line per value, or a panel if --by is given.
 
