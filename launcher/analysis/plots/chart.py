@@ -11,7 +11,7 @@ from launcher.analysis.load.scan import Report
 from launcher.analysis.load.series import SeriesInfo, available_series, jobs_with, locate
 from launcher.analysis.load.values import ABSENT, counted, listing
 from launcher.analysis.plots.lines import Line, LineMaker
-from launcher.analysis.plots.names import Names, name_rows
+from launcher.analysis.plots.names import Naming, name_rows
 from launcher.errors import UsageError
 
 _MAX_PANELS = 16
@@ -36,7 +36,7 @@ class Panel:
 @dataclass(frozen=True)
 class Chart:
     panels: list[Panel]
-    names: Names
+    names: Naming
     """Of the lines."""
     over: list[Column]
     runs_pooled: int

@@ -12,7 +12,7 @@ from launcher.analysis.load.ranking import Group, groups, spread
 from launcher.analysis.load.scan import Report
 from launcher.analysis.load.series import Series, SeriesInfo, collect, last_at_each_step
 from launcher.analysis.load.values import ABSENT, counted
-from launcher.analysis.plots.names import Names
+from launcher.analysis.plots.names import Naming
 from launcher.errors import UsageError
 
 
@@ -33,7 +33,7 @@ class Line:
 class LineMaker:
     """Makes lines, and tracks which runs were left out, stale or non-finite, for `report_flaws`."""
 
-    def __init__(self, frame: Frame, names: Names, setting: list[Column], report: Report) -> None:
+    def __init__(self, frame: Frame, names: Naming, setting: list[Column], report: Report) -> None:
         self._frame, self._names, self._setting, self._report = frame, names, setting, report
         self._offered: set[tuple[str, int]] = set()
         self._drawn: set[tuple[str, int]] = set()

@@ -14,7 +14,7 @@ _MOST_LISTED = 3
 
 
 @dataclass(frozen=True)
-class Names:
+class Naming:
     columns: list[Column]
     """The keys that the names are made of. The first ones were asked for."""
     heading: str
@@ -26,7 +26,7 @@ class Names:
 
 def name_rows(
     rows: Sequence[int], asked: Sequence[Column], others: Sequence[Column], keys: bool = False
-) -> Names:
+) -> Naming:
     """Names by the columns `asked`, and by those of `others` that are needed.
 
     Where all names have the same keys, those stand in the heading instead, unless `keys` is set.
@@ -56,7 +56,7 @@ def name_rows(
         heading = f"base: {', '.join(pair(column, code) for column, code in base.items())}"
     else:
         heading = "" if is_ablation or keys else ", ".join(column.label for column in columns)
-    return Names(columns, heading, {row: names[_setting(columns, row)] for row in rows}, is_ablation)
+    return Naming(columns, heading, {row: names[_setting(columns, row)] for row in rows}, is_ablation)
 
 
 def short_texts(column: Column) -> list[str]:
