@@ -14,7 +14,7 @@ _MOST_LISTED = 3
 
 
 @dataclass(frozen=True)
-class Names:
+class Naming:
     columns: list[Column]
     """The keys that the names are made of. The first ones were asked for."""
     heading: str
@@ -26,7 +26,7 @@ class Names:
 
 def name_rows(
     rows: Sequence[int], asked: Sequence[Column], others: Sequence[Column], keys: bool = False
-) -> Names:
+) -> Naming:
     """Names by the columns `asked`, and by those of `others` that are needed.
 
     Where all names have the same keys, those stand in the heading instead, unless `keys` is set.
@@ -56,14 +56,14 @@ def name_rows(
         heading = f"base: {', '.join(pair(column, code) for column, code in base.items())}"
     else:
         heading = "" if is_ablation or keys else ", ".join(column.label for column in columns)
-    return Names(columns, heading, {row: names[_setting(columns, row)] for row in rows}, is_ablation)
+    return Naming(columns, heading, {row: names[_setting(columns, row)] for row in rows}, is_ablation)
 
 
 def short_texts(column: Column) -> list[str]:
-    """As `Column.texts`, with three digits if those tell the values apart."""
+    """As `Column.texts`, with three or four digits if those tell the values apart."""
     text = as_text if len(column.distinct) > _MOST_TYPED else setting_text
-    short = [text(value, 3) for value in column.distinct]
-    return short if len(set(short)) == len(short) else column.texts
+    tries = ([text(value, digits) for value in column.distinct] for digits in (3, 4))
+    return next((texts for texts in tries if len(set(texts)) == len(texts)), column.texts)
 
 
 def _needed(rows: Sequence[int], asked: Sequence[Column], others: Sequence[Column]) -> list[Column]:
@@ -89,8 +89,9 @@ def _base(columns: Sequence[Column], rows: Sequence[int]) -> dict[Column, int]:
     """The values that most settings share, if several keys have one. An ablation departs from these."""
     base = {}
     for column in columns:
-        counts = _present(column, rows)
-        base.update({column: code for code, count in counts.items() if 2 * count > len(rows)})
+        for code, count in _present(column, rows).most_common(1):
+            if 2 * count > len(rows):
+                base[column] = code
     return base if len(base) > 1 else {}
 
 
