@@ -16,29 +16,42 @@ BUCKETS = 300
 _MOST_CURVES = 64
 
 
-def read_curves(run: Run) -> dict[str, Series]:
-    """The logged numbers, and then the vectors at the top of the results. Deeper ones are more likely weights."""
-    found = {
+def _logged(run: Run) -> dict[str, Series]:
+    return {
         name: Series(log["value"], log["step"])
         for name, log in read_history(run.dir / METRICS).items()
         if log["value"].ndim == 1 and log["value"].dtype.kind in "biuf" and len(log["step"])
     }
+
+
+def _returned(run: Run) -> dict[str, Series]:
+    """The vectors at the top of the results. Deeper ones are more likely weights."""
     with result_leaves(run) as leaves:
-        for name, leaf in leaves.items():
-            if (
-                "/" not in name
-                and name not in found
-                and leaf.ndim == 1
-                and len(leaf) > 1
-                and leaf.dtype.kind in "biuf"
-            ):
-                found[name] = Series(read_leaf(leaf))
-    return dict(itertools.islice(found.items(), _MOST_CURVES))
+        return {
+            name: Series(read_leaf(leaf))
+            for name, leaf in leaves.items()
+            if "/" not in name and leaf.ndim == 1 and len(leaf) > 1 and leaf.dtype.kind in "biuf"
+        }
+
+
+def read_curves(run: Run) -> tuple[dict[str, Series], list[str]]:
+    """Also what cannot be read. One damaged file does not hide the other's curves."""
+    found: dict[str, Series] = {}
+    problems = []
+    for read in (_logged, _returned):
+        try:
+            found |= {name: series for name, series in read(run).items() if name not in found}
+        except OSError as error:
+            problems.append(f"Run {run.id}: {error}")
+    return dict(itertools.islice(found.items(), _MOST_CURVES)), problems
 
 
 def _listed(values: np.ndarray) -> list[float | None]:
-    """JSON has no NaN, and a gap is drawn for null."""
-    return [float(f"{value:.6g}") if math.isfinite(value) else None for value in values.tolist()]
+    """With more digits if the values share their first ones. JSON has no NaN, and a gap is drawn for null."""
+    finite = values[np.isfinite(values)]
+    low, high = (float(finite.min()), float(finite.max())) if len(finite) else (0, 0)
+    digits = 6 + (int(math.log10(max(-low, high) / (high - low))) if 0 < high - low < math.inf else 0)
+    return [float(f"{value:.{digits}g}") if math.isfinite(value) else None for value in values.tolist()]
 
 
 def thinned(

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from launcher.analysis.load.scan import Report
 from launcher.analysis.reports.compare import source_changes
 from launcher.analysis.reports.describe import sections_of
 from launcher.errors import UsageError
@@ -34,6 +35,20 @@ def check_inside(paths: Iterable[Path], study: Path) -> None:
 
 def check_run(run: Run, study: Path) -> None:
     check_inside((run.dir / name for name in _FILES), study)
+
+
+def kept_inside(runs: Iterable[Run], study: Path, report: Report) -> list[Run]:
+    """Leaves out the runs whose row of the table was read through a link that leads out of the study."""
+    kept = []
+    for run in runs:
+        read = ("", f"/{RECORD}", f"/{folder.METRICS}")[: 3 if run.status == "running" else 2]
+        try:
+            if any(os.path.islink(f"{run.dir}{name}") for name in read):  # Resolving every path is slow.
+                check_run(run, study)
+            kept.append(run)
+        except UsageError as error:
+            report(str(error))
+    return kept
 
 
 def _images(run: Run, study: Path) -> tuple[list[dict[str, str]], int]:

@@ -23,10 +23,12 @@ def report(frame: Frame, study: Path, problems: list[str]) -> str:
     runs, curves, diffs = {}, {}, {}
     for run in frame.runs:
         try:
-            runs[run.id], found = details(run, study), read_curves(run)
+            runs[run.id] = details(run, study)
         except (OSError, UsageError) as error:
             problems.append(f"Run {run.id}: {error}")
             continue
+        found, unread = read_curves(run)
+        problems += unread
         buckets = _MOST_BUCKETS_IN_ALL // (len(frame.runs) * max(len(found), 1))
         curves[run.id] = {
             name: thinned(each, min(max(buckets, _LEAST_BUCKETS), BUCKETS)) for name, each in found.items()

@@ -18,7 +18,6 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
 from launcher.analysis.load.scan import find_run
-from launcher.analysis.load.series import Series
 from launcher.errors import UsageError
 from launcher.runs.run import Run
 from launcher.view.curves import read_curves, thinned
@@ -48,9 +47,8 @@ class _Answers:
 
     def table(self, query: QueryParams) -> Any:
         with self._lock:
-            if since := int(query["since"]):
-                self._table.refresh()
-            return self._table.since(since)
+            self._table.refresh()
+            return self._table.since(int(query["since"]))
 
     def select(self, query: QueryParams) -> Any:
         with self._lock:
@@ -63,20 +61,21 @@ class _Answers:
         return source_diff(self._run(query["first"]), self._run(query["second"]), self._directory)
 
     def curves(self, query: QueryParams) -> Any:
-        """By id, all of a run's names. Those that were not asked for have no points."""
+        """By id, all of a run's names. Those not asked for have no points. What cannot be read is under ""."""
         span = (float(query["from"]), float(query["to"])) if "from" in query else None
         answers: dict[str, Any] = {}
         for id in query.getlist("id"):
             try:
                 check_run(run := self._run(id), self._directory)
-                found: dict[str, Series] = read_curves(run)
+                found, problems = read_curves(run)
             except (OSError, UsageError) as error:
-                answers[id] = f"Run {id:.16}: {error}"
-                continue
+                found, problems = {}, [f"Run {id:.16}: {error}"]
             wanted = query.getlist("name") or list(found)[:_CURVES_AT_FIRST]
             answers[id] = {
                 name: thinned(found[name], span=span) if name in wanted else None for name in found
             }
+            if problems:
+                answers[id][""] = "\n".join(problems)
         return answers
 
 

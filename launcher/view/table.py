@@ -10,11 +10,12 @@ from typing import Any
 from launcher.analysis.load.columns import Column, Frame
 from launcher.analysis.load.ranking import warn_of_mixed_code
 from launcher.analysis.load.scan import find_run, scan, without_collections
-from launcher.analysis.load.values import ABSENT, as_text
+from launcher.analysis.load.values import ABSENT, as_text, result_digits
 from launcher.analysis.load.where import parse_conditions, select
 from launcher.errors import UsageError
 from launcher.runs.run import Run
 from launcher.storage.files.paths import list_names
+from launcher.view.details import kept_inside
 
 _ID = re.compile(r"[0-9a-f]{16}")
 _FACTS = ("step", "seconds", "tags", "note", "error")
@@ -44,6 +45,7 @@ def describe_columns(frame: Frame, columns: Sequence[Column]) -> list[dict[str, 
             "name": column.label,
             "key": column.key,
             "kind": "setting" if column.is_setting else "metric" if column.kind == "metrics" else "fact",
+            "digits": None if column.is_setting else result_digits(column.values),
             "hidden": column.is_setting and len(column.distinct) > 1 and column not in shown,
         }
         for column in columns
@@ -99,7 +101,8 @@ class LiveTable:
     def _read_all(self) -> None:
         start, problems = time.monotonic(), list[str]()
         self._listed = set(list_names(self._directory))
-        self._frame = frame = Frame(scan(self._directory, problems.append, brief=True))
+        runs = scan(self._directory, problems.append, brief=True)
+        self._frame = frame = Frame(kept_inside(runs, self._directory, problems.append))
         self.runs = {run.id: run for run in frame.runs}
         self._columns, self._names = columns_of(frame), _names(frame.runs)
         warn_of_mixed_code(frame, problems.append)
@@ -113,11 +116,12 @@ class LiveTable:
         listed = set(list_names(self._directory))
         running = {id for id, (_, row) in self._rows.items() if row["status"] == "running"}
         runs = []
-        for id in filter(_ID.fullmatch, (listed - self._listed) | (running & listed)):
+        for id in filter(_ID.fullmatch, (listed - self._rows.keys()) | (running & listed)):
             try:
                 runs.append(find_run(str(self._directory / id), self._directory))
             except UsageError:  # It is only just starting. If it is damaged, the next whole reading says so.
                 listed.remove(id)
+        runs = kept_inside(runs, self._directory, lambda problem: None)
         if not _names(runs) <= self._names:
             return False
         self.runs.update({run.id: run for run in runs})

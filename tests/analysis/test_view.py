@@ -191,6 +191,31 @@ def test_the_report_does_the_same_without_a_server(page, ablation, study):
     assert ablation[1] in (text := Path("some.html").read_text()) and ablation[0] not in text
 
 
+def test_odd_names_and_values_are_shown_sorted_and_averaged_as_by_ls(page, study):
+    for size, extra in ((128, {"constructor": 1}), (8, {}), (16, {})):
+        for seed in range(2):
+            logged = {f"a{index}": 1 for index in range(4 if size == 16 else 0)}
+            log = [{"step": step, **logged, "toString": 1e6 + step / 4} for step in range(2)]
+            results = {"__proto__": size + seed, "ok": seed > 0, "near": 0.9999 + size / 1e7, **extra}
+            folder = study.add(
+                {"valueOf": (size, 2), "b2": 1 - 1e-7 * (size == 16), "seed": seed}, results, log=log
+            )
+    (folder / "results.h5").write_text("damaged")
+    study.cli("report", "--out=odd.html")
+    with served() as server:
+        for address in (server, Path("odd.html").absolute().as_uri()):
+            page.open(address, group=1, sort="valueOf", curve="gone")
+            assert page.column("valueOf") == ["(8, 2)", "(16, 2)", "(128, 2)"]
+            assert page.column("b2") == ["1", "0.9999999", "1"]
+            assert page.column("__proto__") == ["8.5 ± 0.71", "16.5 ± 0.71", "128.5 ± 0.71"]
+            assert page.column("constructor") == ["–", "–", "1 ± 0"]
+            assert page.column("ok") == ["0.5 ± 0.71"] * 3 and len(set(page.column("near"))) == 3
+            assert [line["y"] for line in page.lines()] == [[1e6, 1e6 + 0.25]] * 3
+            assert "results.h5" in page.text("#problems")
+            page.open(address, run=folder.name)
+            assert "Cannot be read" in page.text("#detail") and "Curves" in page.text("#detail")
+
+
 def test_a_live_sweep_is_watched_from_an_empty_folder(page, project, wait_until):
     job = """
         import os, time, launcher
@@ -226,8 +251,13 @@ def test_the_server_needs_the_token_only_reads_and_stays_in_its_folder(project, 
     linked, pictured = study.add({"lr": 1}, status="failed"), study.add({"lr": 2}, {"loss": 1})
     (linked / "log.txt").symlink_to(secret)
     (pictured / "picture.svg").symlink_to(secret)
+    moved = study.add({"lr": "a secret"}, {"loss": 1})
+    moved.symlink_to(moved.rename(project.path / "elsewhere"))
+    study.cli("report", "--out=all.html")
+    assert "a secret" not in Path("all.html").read_text()
     with served() as address:
         root = urlsplit(address).path
+        assert "a secret" not in get(address, f"{root}table?since=0")[1]
         assert address.startswith("http://127.0.0.1:") and len(root) > 30 and get(address, root)[0] == 200
         for path in ("/", "/table?since=0", "/main.js", f"{root[:-2]}/table?since=0", "/%C3%A9/"):
             assert get(address, path)[0] == 403

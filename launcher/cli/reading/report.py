@@ -32,10 +32,13 @@ def main(args: list[str], values: flags.FlagValues) -> int:
         raise UsageError(f"{study} is not a folder. Name the folder that was the runs' --output_dir.")
     require("plotly", "view")
     from launcher.analysis.load.columns import Frame
+    from launcher.view.details import kept_inside
     from launcher.view.report import report
 
+    # A run that cannot be read meets no condition, so a filtered report does not name it.
     problems: list[str] = []
-    runs = choose(study, problems.append, values.where).runs
+    runs = choose(study, say if values.where else problems.append, values.where).runs
+    runs = kept_inside(runs, study, problems.append)
     if not runs:
         raise UsageError(f"{study} has no run{' that meets --where' if values.where else ''}.")
     # A frame of their own, so that nothing of the other runs is in the file.

@@ -4,30 +4,37 @@ import { el } from "dom";
 import { colourBy, colouring, describe, isOn, literal, menu, plain, scaled, toggle } from "plot";
 import { source } from "source";
 import { change, link, short } from "state";
-import { isNumber, spread, statusText } from "study";
+import { byName, isNumber, spread, statusText } from "study";
 
 const CURVES_AT_FIRST = 4;
 const RUNS_AT_FIRST = 24;
 const RUNS_PER_REQUEST = 40;
-let kept = new Map();
+/** By row. A run that changes gets a new row, and so new curves. */
+let kept = new WeakMap();
 let keptFor = "";
+let resets = 0;
 
-/** By id, the curves, or why they cannot be read. Those of a run that has ended are fetched once. */
-async function load(rows, name, span) {
-  if (keptFor !== JSON.stringify([name, span])) [kept, keptFor] = [new Map(), JSON.stringify([name, span])];
-  const known = kept;
-  const version = (row) => `${row.id} ${row.status} ${row.started}`;
-  const wanted = rows.filter((row) => row.status === "running" || !known.has(version(row)));
-  for (let start = 0; start < wanted.length; start += RUNS_PER_REQUEST) {
-    const part = wanted.slice(start, start + RUNS_PER_REQUEST);
-    const answers = await source.curves(
-      part.map((row) => row.id),
-      name,
-      span,
-    );
-    for (const row of part) known.set(version(row), answers[row.id]);
+async function fetchCurves(rows, names, span) {
+  for (let start = 0; start < rows.length; start += RUNS_PER_REQUEST) {
+    const part = rows.slice(start, start + RUNS_PER_REQUEST);
+    const ids = part.map((row) => row.id);
+    const answers = await source.curves(ids, names, span);
+    for (const row of part) kept.set(row, byName(answers[row.id]));
   }
-  return new Map(rows.map((row) => [row.id, known.get(version(row))]));
+}
+
+/** Fetches what `kept` lacks. An entry is a curve, null if it was not sent, or text that says what cannot be read. */
+async function load(rows, wanted, span) {
+  if (keptFor !== String(span)) [kept, keptFor, resets] = [new WeakMap(), String(span), resets + Number(!span)];
+  const problemsOf = (row) => Object.values(kept.get(row)).filter((each) => typeof each === "string");
+  const namesOf = (row) => Object.keys(kept.get(row)).filter((name) => typeof kept.get(row)[name] !== "string");
+  const old = rows.filter((row) => row.status === "running" || !kept.has(row) || problemsOf(row).length);
+  await fetchCurves(old, wanted ? [wanted] : [], span);
+  const known = [...new Set(rows.flatMap(namesOf))];
+  const shown = known.includes(wanted) ? [wanted] : known.slice(0, CURVES_AT_FIRST);
+  const lacking = rows.filter((row) => shown.some((name) => kept.get(row)[name] === null));
+  await fetchCurves(lacking, shown, span);
+  return { known, shown, problems: rows.flatMap(problemsOf) };
 }
 
 /** An exponential moving average, without its pull towards 0 at the start. */
@@ -111,38 +118,28 @@ export async function curves({ list, rows, names, state, isChosen, colours }) {
   const drawn = list.slice(0, count);
   const zoom = state.zoom?.split("_").map(Number);
   const span = zoom?.length === 2 && zoom.every(Number.isFinite) ? zoom : undefined;
-  const found = await load(
+  const { known, shown, problems } = await load(
     drawn.flatMap((entry) => entry.pooled),
     state.curve,
     span,
   );
-  const problems = [...found.values()].filter((each) => typeof each === "string");
-  const known = [
-    ...new Set([...found.values()].flatMap((each) => (typeof each === "string" ? [] : Object.keys(each)))),
-  ];
   const by = colourBy(state.colour, rows, names);
   const colour = colours ?? colouring(rows, by);
   const [weight, logx, logy] = [Math.min(Number(state.smooth) || 0, 0.99), isOn(state.logx), isOn(state.logy)];
-  const figures = (known.includes(state.curve) ? [state.curve] : known.slice(0, CURVES_AT_FIRST)).map((name) => {
+  const figures = shown.map((name) => {
     const all = drawn.flatMap((entry) => {
-      const own = entry.pooled
-        .map((row) => found.get(row.id))
-        .filter((each) => Object.hasOwn(each, name) && each[name]?.x);
-      return own.length
-        ? traces(
-            entry,
-            own.map((each) => each[name]),
-            { colour: colour.of(entry), weight, names, isLog: logy },
-          )
-        : [];
+      const own = entry.pooled.map((row) => kept.get(row)[name]).filter((curve) => curve?.x);
+      return own.length ? traces(entry, own, { colour: colour.of(entry), weight, names, isLog: logy }) : [];
     });
     const lines = all.filter((trace) => trace.meta);
-    const range = span?.map((end) => (logx ? Math.log10(Math.max(end, 1e-9)) : end));
+    const steps = logx ? lines.flatMap(({ x }) => x).filter((step) => step > 0) : [];
+    const first = steps.reduce((a, b) => Math.min(a, b), 1);
+    const range = span?.map((end) => (logx ? Math.log10(end > 0 ? end : first) : end));
     const frame = logy ? undefined : frameOf(lines);
     const layout = {
-      xaxis: scaled("step", logx ? lines.flatMap(({ x }) => x) : [], logx, range ? { range } : { autorange: true }),
+      xaxis: scaled("step", logx && span ? [...steps, ...span] : steps, logx, range ? { range } : { autorange: true }),
       yaxis: scaled(name, logy ? lines.flatMap(({ y }) => y) : [], logy, {
-        uirevision: `${literal(name)} ${logy}`,
+        uirevision: `${literal(name)} ${logy} ${resets}`,
         ...(frame && { range: frame }),
       }),
     };

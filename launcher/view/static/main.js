@@ -7,7 +7,7 @@ import { charts, detail } from "runs";
 import { againstOne, againstTwo, parallel } from "scalars";
 import { source } from "source";
 import { change, link, read, selected, short } from "state";
-import { entries, sorted, tally, varied } from "study";
+import { byName, entries, sorted, tally, varied } from "study";
 import { showTable } from "table";
 
 const MILLISECONDS_BETWEEN_LOOKS = 1500;
@@ -162,7 +162,7 @@ async function look() {
       news.rows.length ||
       news.removed.length ||
       JSON.stringify(news.columns) !== JSON.stringify(study.columns);
-    for (const row of news.rows) study.rows.set(row.id, row);
+    for (const row of news.rows) study.rows.set(row.id, { ...row, cells: byName(row.cells) });
     for (const id of news.removed) study.rows.delete(id);
     Object.assign(study, {
       columns: news.columns,
@@ -176,7 +176,12 @@ async function look() {
     lost = error instanceof TypeError ? "The server does not answer, so this is no longer up to date." : error.message;
   }
   showProblems();
-  if (!source.made) setTimeout(look, MILLISECONDS_BETWEEN_LOOKS * (document.hidden ? 10 : 1));
+  if (!source.made) setTimeout(lookWhenSeen, MILLISECONDS_BETWEEN_LOOKS);
+}
+
+function lookWhenSeen() {
+  if (document.hidden) document.addEventListener("visibilitychange", look, { once: true });
+  else look();
 }
 
 byId("where").onchange = (event) => change({ where: event.target.value.trim(), run: "", compare: "" });

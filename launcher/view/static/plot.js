@@ -2,7 +2,7 @@
 
 import { byId, el, fill } from "dom";
 import { change } from "state";
-import { distinct, isNumber, text } from "study";
+import { distinct, isNumber, settingText } from "study";
 
 const HUES = [
   "#3b7de9",
@@ -23,6 +23,9 @@ export const theme = () =>
     ? { ink: "#e4e7ec", line: "#323743", card: "#1d2027" }
     : { ink: "#1b1f27", line: "#e1e4ea", card: "#ffffff" };
 export const GREY = "#8b93a1";
+const DOUBLE_CLICK_MILLISECONDS = 300;
+/** A click opens a run, unless it turns out to be half of a double click. */
+let opening;
 const loaded = new Promise((resolve) => (window.Plotly ? resolve() : byId("plotly").addEventListener("load", resolve)));
 
 /** plotly.js reads tags and `%{...}` in its text. */
@@ -31,7 +34,7 @@ export const literal = (value) =>
 export const describe = (entry, names) =>
   names
     .filter((name) => name in entry.cells)
-    .map((name) => literal(`${name}: ${text(entry.cells[name])}`))
+    .map((name) => literal(`${name}: ${settingText(entry.cells[name])}`))
     .join("<br>");
 
 export function shade(fraction) {
@@ -54,7 +57,7 @@ export function colouring(rows, name) {
   const named =
     values.length > 12 ? [0, 1, 2, 3, 4].map((part) => values[Math.round((part * (values.length - 1)) / 4)]) : values;
   const keys = named.map((value) =>
-    el("span", {}, el("i", { style: `background: ${colours.get(value)}` }), text(value, 3)),
+    el("span", {}, el("i", { style: `background: ${colours.get(value)}` }), settingText(value, 3)),
   );
   return {
     of: (entry) => colours.get(name ? entry.cells[name] : undefined),
@@ -80,6 +83,7 @@ export function axis(title, more = {}) {
     zeroline: false,
     automargin: true,
     exponentformat: "e",
+    minexponent: 5,
     ...log,
     ...more,
   };
@@ -109,6 +113,7 @@ export async function drawAll(parent, figures, onZoom) {
     plot_bgcolor: clear,
     font: { color: ink, family: "system-ui, sans-serif" },
     showlegend: false,
+    uirevision: onZoom ? undefined : location.hash,
     hovermode: "closest",
     margin: { l: 10, r: 16, t: 24, b: 10 },
     hoverlabel: { bgcolor: card, bordercolor: line, font: { color: ink }, align: "left" },
@@ -119,16 +124,19 @@ export async function drawAll(parent, figures, onZoom) {
     displaylogo: false,
     modeBarButtons: [["toImage", "zoom2d", "pan2d", "autoScale2d"]],
     doubleClick: "autosize",
+    doubleClickDelay: DOUBLE_CLICK_MILLISECONDS,
   };
   for (const [index, { label, traces, layout }] of figures.entries()) {
     const plot = plots[index];
     plot.ariaLabel = label;
     await window.Plotly.react(plot, traces, { ...base, width: plot.clientWidth, ...layout }, config);
-    for (const name of ["plotly_click", "plotly_relayout"]) plot.removeAllListeners(name);
+    for (const name of ["plotly_click", "plotly_doubleclick", "plotly_relayout"]) plot.removeAllListeners(name);
     plot.on("plotly_click", ({ points: [point] }) => {
       const address = point.data.meta ?? point.customdata;
-      if (address) location.hash = address;
+      clearTimeout(opening);
+      if (address) opening = setTimeout(() => Object.assign(location, { hash: address }), DOUBLE_CLICK_MILLISECONDS);
     });
+    plot.on("plotly_doubleclick", () => clearTimeout(opening));
     if (onZoom) plot.on("plotly_relayout", onZoom);
   }
 }

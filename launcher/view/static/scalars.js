@@ -20,7 +20,7 @@ import {
   wantsLog,
 } from "plot";
 import { link } from "state";
-import { distinct, groupBy, isNumber, order, spread, text } from "study";
+import { distinct, groupBy, isNumber, order, settingText, spread, text } from "study";
 
 const MOST_PARALLEL_LINES = 500;
 const SCALE = SHADES.map((colour, index) => [index / (SHADES.length - 1), colour]);
@@ -76,7 +76,7 @@ function along(rows, name, setting) {
   }
   const ticks = {
     tickvals: values.map((_, index) => index),
-    ticktext: values.map((value) => literal(text(value))),
+    ticktext: values.map((value) => literal(settingText(value))),
     range: [-0.5, values.length - 0.5],
   };
   return { axis: axis(name, ticks), at: (entry) => values.indexOf(entry.cells[name]) };
@@ -157,12 +157,15 @@ export function againstTwo(view) {
   const cellOf = (entry) => [entry.cells[across], entry.cells[up]];
   let figure;
   if (4 * groupBy(rows, cellOf).length >= xs.length * ys.length) {
-    const cells = groupBy(finished, cellOf).map((same) => ({
-      x: xs.indexOf(same[0].cells[across]),
-      y: ys.indexOf(same[0].cells[up]),
-      count: same.flatMap((entry) => entry.pooled).length,
-      mean: spread(same.map((entry) => entry.cells[metric])).mean,
-    }));
+    const soundest = (same) => (same.some(({ tier }) => !tier) ? same.filter(({ tier }) => !tier) : same);
+    const cells = groupBy(finished, cellOf)
+      .map(soundest)
+      .map((same) => ({
+        x: xs.indexOf(same[0].cells[across]),
+        y: ys.indexOf(same[0].cells[up]),
+        count: same.flatMap((entry) => entry.pooled).length,
+        mean: spread(same.map((entry) => entry.cells[metric])).mean,
+      }));
     const grid = (read) => {
       const result = ys.map(() => xs.map(() => null));
       for (const cell of cells) result[cell.y][cell.x] = read(cell);
@@ -171,7 +174,7 @@ export function againstTwo(view) {
     const ticks = (name, all) =>
       axis(name, {
         tickvals: all.map((_, index) => index),
-        ticktext: all.map((value) => literal(text(value, 3))),
+        ticktext: all.map((value) => literal(settingText(value, 3))),
         showgrid: false,
       });
     const map = {
@@ -224,12 +227,16 @@ function upright(values) {
   const present = values.filter((value) => value !== undefined);
   if (!present.every(isNumber) || present.length < 2) {
     const at = (value) => (value === undefined ? null : (present.indexOf(value) + 0.5) / present.length);
-    return { at, ticks: present.length > 10 ? [] : present };
+    return { at, ticks: present.length > 10 ? [] : present, isExact: true };
   }
   const [place, back] = wantsLog(present) ? [Math.log10, (value) => 10 ** value] : [Number, Number];
   const [low, high] = [place(present[0]), place(present.at(-1))];
   const ticks = present.length <= 6 ? present : [0, 1, 2, 3, 4].map((part) => back(low + ((high - low) * part) / 4));
-  return { at: (value) => (isNumber(value) ? (place(value) - low) / (high - low) : null), ticks };
+  return {
+    at: (value) => (isNumber(value) ? (place(value) - low) / (high - low) : null),
+    ticks,
+    isExact: ticks === present,
+  };
 }
 
 /** Drawn as plain lines, since plotly's own kind needs WebGL, which a remote desktop may lack. */
@@ -260,11 +267,11 @@ export function parallel(view) {
       meta,
     };
   });
-  const annotations = axes.flatMap(({ at, ticks }, x) =>
+  const annotations = axes.flatMap(({ at, ticks, isExact }, x) =>
     ticks.map((tick) => ({
       x,
       y: at(tick),
-      text: literal(text(tick, 3)),
+      text: literal((isExact && names[x] !== metric ? settingText : text)(tick, 3)),
       showarrow: false,
       xanchor: x ? "left" : "right",
       xshift: x ? 4 : -4,

@@ -16,10 +16,10 @@ const server = {
   select: (where) => ask("select", { where }),
   run: (id) => ask("run", { id }),
   diff: (first, second) => ask("diff", { first: first.id, second: second.id }),
-  curves: (ids, name, span) =>
+  curves: (ids, names, span) =>
     ask("curves", [
       ...ids.map((id) => ["id", id]),
-      ...(name ? [["name", name]] : []),
+      ...names.map((name) => ["name", name]),
       ...(span ? Object.entries({ from: span[0], to: span[1] }) : []),
     ]),
 };

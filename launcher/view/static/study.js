@@ -6,13 +6,39 @@ export function text(value, digits = 6) {
   if (!isNumber(value)) return value ?? "–";
   if (Number.isInteger(value) && Math.abs(value) < 1e15) return String(value);
   const rounded = Number(value.toPrecision(digits));
-  return Math.abs(rounded) < 1e-4 ? rounded.toExponential() : String(rounded);
+  return Math.abs(rounded) < 1e-4 || Math.abs(rounded) >= 1e15 ? rounded.toExponential() : String(rounded);
 }
 
-/** Numbers, then text, then what is absent. */
+/** A value that looks typed by hand, such as 0.9999999, is not rounded. */
+export const settingText = (value, digits) =>
+  text(value, isNumber(value) && Number(value.toPrecision(9)) === value ? 9 : digits);
+
+/** Has no inherited names, so that a metric may be called `constructor`. */
+export const byName = (values) => Object.assign(Object.create(null), values);
+
+const WORDS = byName({ True: 1, False: 0, inf: Infinity, "-inf": -Infinity, nan: NaN });
+
+/** Booleans, and the numbers that JSON cannot hold, arrive as text. Undefined for any other text. */
+export const numberOf = (value) =>
+  isNumber(value) ? value : (WORDS[value] ?? (/^-?\d{16,}$/.test(value) ? Number(value) : undefined));
+
+const compare = (a, b) => (a < b ? -1 : a > b ? 1 : 0);
+const itemsOf = (list) => (list.match(/[^()[\], ]+/g) ?? []).map((item) => (Number.isNaN(+item) ? item : +item));
+
+function kindOf(value) {
+  if (numberOf(value) !== undefined) return value === "nan" ? 1 : 0;
+  return value === undefined ? 5 : /^(None$|\{)/.test(value) ? 4 : /^[[(]/.test(value) ? 3 : 2;
+}
+
+/** Numbers, NaN, text, lists, None, and then what is absent. */
 export function order(a, b) {
-  const kind = (value) => (isNumber(value) ? 0 : value === undefined ? 2 : 1);
-  return kind(a) - kind(b) || (a < b ? -1 : a > b ? 1 : 0);
+  if (a === b) return 0;
+  const kind = kindOf(a);
+  if (kind !== kindOf(b)) return kind - kindOf(b);
+  if (kind !== 3) return compare(numberOf(a), numberOf(b)) || compare(a, b);
+  const [first, second] = [itemsOf(a), itemsOf(b)];
+  const differences = first.slice(0, second.length).map((item, at) => order(item, second[at]));
+  return differences.find(Boolean) ?? (first.length - second.length || compare(b, a));
 }
 
 export const distinct = (rows, name) => [...new Set(rows.map((row) => row.cells[name]))].sort(order);
@@ -43,10 +69,11 @@ export function groupBy(items, key) {
 }
 
 export function spread(values) {
-  if (values.some((value) => ["nan", "inf", "-inf"].includes(value))) return { mean: "nan" };
-  const numbers = values.filter(isNumber);
+  const numbers = values.map(numberOf).filter(isNumber);
   if (!numbers.length) return {};
-  const mean = numbers.reduce((sum, value) => sum + value) / numbers.length;
+  const isConstant = numbers.every((value) => value === numbers[0]);
+  const mean = isConstant ? numbers[0] : numbers.reduce((sum, value) => sum + value) / numbers.length;
+  if (!Number.isFinite(mean)) return { mean: mean > 0 ? "inf" : mean < 0 ? "-inf" : "nan" };
   const squares = numbers.reduce((sum, value) => sum + (value - mean) ** 2, 0);
   return { mean, std: numbers.length > 1 ? Math.sqrt(squares / (numbers.length - 1)) : undefined };
 }
@@ -62,7 +89,7 @@ export function entries(rows, columns, names, overSeeds) {
     const best = Math.min(...runs.map(tier));
     const pooled = runs.filter((row) => tier(row) === best);
     const lost = Number(runs.some((row) => row.non_finite || !["done", "running"].includes(row.status)));
-    const entry = { runs, pooled, cells: { ...pooled[0].cells }, stds: {}, tier: best, lost };
+    const entry = { runs, pooled, cells: byName(pooled[0].cells), stds: byName(), tier: best, lost };
     for (const { name } of columns.filter((column) => column.kind !== "setting")) {
       const { mean, std } = spread(best < 2 ? pooled.map((row) => row.cells[name]) : []);
       [entry.cells[name], entry.stds[name]] = [mean, std];

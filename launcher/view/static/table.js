@@ -2,7 +2,7 @@
 
 import { byId, el, fill } from "dom";
 import { change, link, read, selected, short } from "state";
-import { isNumber, marks, statusText, tally, text } from "study";
+import { isNumber, marks, settingText, statusText, tally, text } from "study";
 
 const ROW_HEIGHT = 30;
 const SPARE_ROWS = 10;
@@ -26,9 +26,9 @@ function heading(name, className = "") {
   return el("th", { className, "aria-sort": direction }, button);
 }
 
-function cell(entry, { name, kind, numeric }) {
+function cell(entry, { name, kind, numeric, digits }) {
   const std = entry.stds?.[name];
-  const shown = text(entry.cells[name], kind === "setting" ? 6 : 4);
+  const shown = kind === "setting" ? settingText(entry.cells[name]) : text(entry.cells[name], digits);
   const spread = std !== undefined && el("span", { className: "faint" }, ` ± ${text(std, 2)}`);
   return el("td", { className: numeric ? "number" : "", title: String(entry.cells[name] ?? "") }, shown, spread);
 }
@@ -63,6 +63,7 @@ function line(entry, index, ids) {
 }
 
 function draw() {
+  if (box.parentElement.hidden) return; // It has no height or scroll position then.
   const { list, columns } = view;
   const count = Math.ceil(box.clientHeight / ROW_HEIGHT) + 2 * SPARE_ROWS;
   const start = Math.max(0, Math.min(Math.floor(box.scrollTop / ROW_HEIGHT) - SPARE_ROWS, list.length - count));

@@ -1,8 +1,10 @@
 // The conditions of --where, for a report, which has no server to ask.
 
+import { byName, numberOf } from "study";
+
 const CONDITION = /^\s*([^<>=!:]+?)\s*(<=|>=|==|!=|<|>|=|:)\s*(.+?)\s*$/s;
 const ORDERINGS = { "<": (a, b) => a < b, "<=": (a, b) => a <= b, ">": (a, b) => a > b, ">=": (a, b) => a >= b };
-const WORDS = { true: "True", yes: "True", false: "False", no: "False", none: "None", null: "None" };
+const WORDS = byName({ true: "True", yes: "True", false: "False", no: "False", none: "None", null: "None" });
 
 /** Splits at the commas outside quotes and brackets. */
 function split(text) {
@@ -25,7 +27,7 @@ function reader(name, { columns, rows }) {
     : columns.filter((each) => each.kind === "setting" && each.key.endsWith(`.${name}`));
   if (found.length > 1)
     throw new Error(`Filter: '${name}' is ambiguous. Write ${found.map((each) => each.name).join(" or ")}.`);
-  if (found.length) return (row) => row.cells[found[0].name];
+  if (found.length) return (row) => (Object.hasOwn(row.cells, found[0].name) ? row.cells[found[0].name] : undefined);
   if (name === "parent" && rows.some((row) => row.parent)) return (row) => row.parent ?? undefined;
   throw new Error(
     `Filter: no hparam or metric '${name}' in these runs. They have: ${columns.map((each) => each.name).join(", ")}.`,
@@ -67,10 +69,13 @@ function test(part, table) {
   const read = reader(name, table);
   const values = [...new Set(table.rows.map(read))].filter((value) => value !== undefined);
   if (sign in ORDERINGS) {
-    const bound = values.some((value) => typeof value === "number") ? asNumber(text) : unquoted(text);
+    const size = (value) => (["True", "False"].includes(value) ? undefined : numberOf(value));
+    const isNumeric = values.some((value) => size(value) !== undefined);
+    const bound = isNumeric ? asNumber(text) : unquoted(text);
     if (Number.isNaN(bound)) throw new Error(`Filter: cannot tell whether ${part}.`);
     const near = equality(name, text, values);
-    return (row) => typeof read(row) === typeof bound && ORDERINGS[sign](near(read(row)) ? bound : read(row), bound);
+    const meets = (value) => ORDERINGS[sign](near(value) ? bound : isNumeric ? size(value) : value, bound);
+    return (row) => read(row) !== undefined && meets(read(row));
   }
   const holdsLists = values.some((value) => /^[[(]/.test(value));
   const isChoice = /^[[(]/.test(text) && (!holdsLists || /^.\s*[[(]/.test(text));
