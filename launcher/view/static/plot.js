@@ -131,10 +131,11 @@ export async function drawAll(parent, figures, onZoom) {
     plot.ariaLabel = label;
     await window.Plotly.react(plot, traces, { ...base, width: plot.clientWidth, ...layout }, config);
     for (const name of ["plotly_click", "plotly_doubleclick", "plotly_relayout"]) plot.removeAllListeners(name);
-    plot.on("plotly_click", ({ points: [point] }) => {
+    plot.on("plotly_click", ({ points: [point], event }) => {
       const address = point.data.meta ?? point.customdata;
       clearTimeout(opening);
-      if (address) opening = setTimeout(() => Object.assign(location, { hash: address }), DOUBLE_CLICK_MILLISECONDS);
+      if (address && event.detail < 2)
+        opening = setTimeout(() => Object.assign(location, { hash: address }), DOUBLE_CLICK_MILLISECONDS);
     });
     plot.on("plotly_doubleclick", () => clearTimeout(opening));
     if (onZoom) plot.on("plotly_relayout", onZoom);
