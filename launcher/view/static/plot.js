@@ -113,6 +113,7 @@ export async function drawAll(parent, figures, onZoom) {
     plot_bgcolor: clear,
     font: { color: ink, family: "system-ui, sans-serif" },
     showlegend: false,
+    datarevision: performance.now(), // Otherwise a drawing that changes nothing loses its automatic ranges.
     uirevision: onZoom ? undefined : location.hash,
     hovermode: "closest",
     margin: { l: 10, r: 16, t: 24, b: 10 },
