@@ -1,3 +1,5 @@
+import concurrent.futures
+import fcntl
 import os
 import socket
 import subprocess
@@ -157,6 +159,24 @@ def test_a_file_that_a_reader_holds_never_changes(path, holder):
         with reader:
             assert len(reader["x"]) == 5 if holder == "h5py" else reader.read() == before
     assert h5_to_dict(path)["x"][:, 0].tolist() == list(range(10))
+
+
+def test_a_reader_that_has_opened_the_file_can_always_lock_it(path):
+    def append_twice():
+        for _ in range(2):
+            logger.append_and_write(x=np.zeros(WIDE))
+
+    logger = H5Logger(path)
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        for _ in range(6):
+            append_twice()
+            with path.open("rb") as reader:
+                writing = pool.submit(append_twice)
+                while not concurrent.futures.wait([writing], 1e-4).done:
+                    fcntl.flock(reader, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                    fcntl.flock(reader, fcntl.LOCK_UN)
+                writing.result()
+    assert len(h5_to_dict(path)["x"]) == 24
 
 
 READER = """

@@ -149,17 +149,17 @@ def _claim(spare: Path, unseen: Path) -> Iterator[bool]:
     with contextlib.ExitStack() as stack:
         try:
             file = stack.enter_context(open(spare, "r+b"))
-            locked = _lock(file.fileno())
+            free = _is_only_opener(file.fileno())
+            with open(unseen, "r+b") as control:
+                has_leases = free or _is_only_opener(control.fileno())
+            # Locking a file that a reader has opened, and is about to lock, would fail that reader.
+            if (free or not has_leases) and _lock(file.fileno()):
+                # Closing would not unlock it if another thread has forked meanwhile.
+                stack.callback(fcntl.flock, file, fcntl.LOCK_UN)
+                free = True  # Without Linux file leases, trust the flock alone.
+            free = free and os.fstat(file.fileno()).st_nlink == 1
         except OSError:  # There is no spare, or a reader holds HDF5's shared lock on it.
             free = False
-        else:
-            if locked:  # Closing would not unlock it if another thread has forked meanwhile.
-                stack.callback(fcntl.flock, file, fcntl.LOCK_UN)
-            free = _is_only_opener(file.fileno())
-            if locked and not free:
-                with open(unseen, "r+b") as control:  # Without Linux file leases, trust the flock alone.
-                    free = not _is_only_opener(control.fileno())
-            free = free and os.fstat(file.fileno()).st_nlink == 1
         yield free
 
 
