@@ -337,15 +337,16 @@ def test_a_seed_that_does_not_reach_the_field_is_reported(project, capfd):
 
 
 def test_bind_hparams_sets_a_field():
+    # Gin keeps it for the rest of the process, so no other test may use its names.
     @gin.configurable
-    def sized_for_a_field(size: Size = Size(1)):  # noqa: B008
-        return size
+    def sized_for_a_field(extent: Size = Size(1)):  # noqa: B008
+        return extent
 
     try:
-        launcher.bind_hparams("size.width: 3")
-        launcher.bind_hparams("sized_for_a_field.size.height: 2")
+        launcher.bind_hparams("extent.width: 3")
+        launcher.bind_hparams("sized_for_a_field.extent.height: 2")
         assert sized_for_a_field() == Size(2, 3.0)
-        assert "sized_for_a_field.size = {'height': 2, 'width': 3.0}" in gin.config_str()
+        assert "sized_for_a_field.extent = {'height': 2, 'width': 3.0}" in gin.config_str()
     finally:
         gin.clear_config()
 
