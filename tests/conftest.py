@@ -15,11 +15,6 @@ import pytest
 os.environ.update(JAX_PLATFORMS="cpu", AWS_EC2_METADATA_DISABLED="true")
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 
-# A job whose trials are measured to be long is not made one program, and on a busy machine any trial may be.
-NO_TRIAL_IS_LONG = """
-import launcher.fuse.runner
-launcher.fuse.runner._SECONDS_OF_A_LONG_CHECK = float("inf")
-"""
 LAUNCHER_WITH_FAST_CLOCK = """
 import os, time
 from launcher.cli.app import console
@@ -46,10 +41,6 @@ class Project:
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(textwrap.dedent(text).lstrip("\n"))
         return file
-
-    def write_job_to_fuse(self, name, text):
-        """Writes a job that `--fuse` treats the same however slow the machine is."""
-        return self.write(name, textwrap.dedent(text) + NO_TRIAL_IS_LONG)
 
     def call(self, *command, status=0, env=None, timeout=300, **options):
         options = {"cwd": self.path, "env": {**os.environ, **(env or {})}, **options}

@@ -1,4 +1,4 @@
-"""Warm worker processes on this machine."""
+"""Workers on this machine."""
 
 import os
 import time
@@ -8,11 +8,12 @@ from dataclasses import replace
 from launcher.backends import compilation_cache, machine
 from launcher.backends.source_files import read_sources
 from launcher.backends.worker.group import make_worker
-from launcher.backends.worker.handle import Worker, stop, wait
-from launcher.backends.worker.messages import Check, JobFiles
+from launcher.backends.worker.handle import Worker, wait
+from launcher.backends.worker.messages import Check, Checked
+from launcher.backends.worker.shutdown import stop
 from launcher.runs.choice import choice_of
 from launcher.runs.events import Event, Task
-from launcher.runs.spec import Job, Setup
+from launcher.runs.spec import Job, Request, ResolvedJob
 from launcher.sweeps.backend import Backend
 from launcher.sweeps.options import SweepOptions
 from launcher.sweeps.planner import Points
@@ -20,81 +21,91 @@ from launcher.sweeps.planner import Points
 _SECONDS_BETWEEN_PRUNINGS = 60
 
 
-def local_workers(setup: Setup, options: SweepOptions, most: int) -> list[Worker]:
-    """At most `most` workers, which share this machine's cores and devices."""
-    # For a sweep on a cluster, a worker here only checks points.
-    cache, each = compilation_cache.environment(), setup.processes if options.backend == "local" else 1
-    shares = [
-        replace(share, environment={**share.environment, **cache})
-        for share in machine.shares(options.workers, most, options.gpus_per_trial, each)
-    ]
-    return [
-        make_worker(setup, shares[start : start + each], timeout=options.timeout, isolate=options.isolate)
-        for start in range(0, len(shares), each)
-    ]
+def _resolved(request: Request, found: Checked) -> ResolvedJob:
+    """The job with all its files as they are now, from which every later process starts."""
+    job = replace(found.job, shipped=request.job.shipped) if isinstance(request.job, Job) else found.job
+    resolved = ResolvedJob(request, job, found.git, found.gin_texts, found.modules)
+    now, sources = time.time(), read_sources(resolved, lambda message: None).files
+    sources.update({os.path.realpath(file): text for file, text in found.sources.items()})
+    return replace(resolved, sources=sources, sources_taken=now)
+
+
+def _extended(resolved: ResolvedJob, found: Checked) -> ResolvedJob:
+    """With the Gin files that a point has chosen, and the modules that they import."""
+    if (
+        found.gin_texts.keys() <= resolved.gin_texts.keys()
+        and found.modules.keys() <= resolved.modules.keys()
+    ):
+        return resolved
+    sources = {os.path.realpath(file): text for file, text in found.sources.items()}
+    return replace(
+        resolved,
+        gin_texts={**found.gin_texts, **resolved.gin_texts},
+        modules={**found.modules, **resolved.modules},
+        sources={**sources, **(resolved.sources or {})},
+    )
 
 
 class LocalBackend(Backend):
     """Runs tasks on `workers`. For any backend, it imports the job and checks points, with warnings to `warn`."""
 
-    def __init__(self, workers: list[Worker], warn: Callable[[str], None]) -> None:
-        self._workers, self._warn = workers, warn
+    def __init__(self, workers: list[Worker], warn: Callable[[str], None], *, batches: bool = False) -> None:
+        """`batches` says that the checks are to find the points that differ only in floats and the seed."""
+        self._workers, self._warn, self._batches = workers, warn, batches
         self._pruned = time.monotonic()
         self._submitted = False
-        self.setup = self._in_use = workers[0].setup
-        """Complete after `resolve`, but for the Gin files that points choose, which `check` adds."""
         shares = [share for worker in workers for share in worker.shares]
         self.description = machine.describe(shares, len(workers[0].shares))
 
-    def warm_up(self) -> None:
-        """Has all workers import the job now, side by side."""
-        for worker in self._workers:
-            if worker.setup.processes == 1:
-                worker.start()
-
-    def resolve(self) -> Setup:
-        """The setup with the job located and all its files read, from which every later process starts."""
-        setup, found = self._workers[0].setup, self._workers[0].load(self._warn)
-        job = replace(found.job, shipped=setup.job.shipped) if isinstance(setup.job, Job) else found.job
-        setup = replace(setup, job=job, gin_texts=found.gin_texts, modules=found.modules, launch=found.launch)
-        now, sources = time.time(), read_sources(setup, lambda message: None).files
-        sources.update({os.path.realpath(file): text for file, text in found.sources.items()})
-        setup = replace(setup, sources=sources, sources_taken=now)
-        self.start(setup)
-        self.setup = setup
-        return setup
-
-    def start(self, setup: Setup) -> None:
-        if setup is not self._in_use:
-            self._in_use = setup
-            for worker in self._workers:
-                worker.use(setup)
-
-    def _add(self, found: JobFiles) -> None:
-        """Adds the Gin files that a point has chosen to the setup, with the modules that they import."""
-        setup, sources = self.setup, {os.path.realpath(file): text for file, text in found.sources.items()}
-        if found.gin_texts.keys() - setup.gin_texts.keys() or found.modules.keys() - setup.modules.keys():
-            self.setup = replace(
-                setup,
-                gin_texts={**found.gin_texts, **setup.gin_texts},
-                modules={**found.modules, **setup.modules},
-                sources={**sources, **(setup.sources or {})},
+    @classmethod
+    def for_sweep(
+        cls, request: Request, options: SweepOptions, most: int, warn: Callable[[str], None]
+    ) -> "LocalBackend":
+        """With at most `most` workers, which share this machine's cores and devices."""
+        # For a sweep on a cluster, a worker here only checks points.
+        each = request.options.processes if options.backend == "local" else 1
+        cache = compilation_cache.environment()
+        shares = [
+            replace(share, environment={**share.environment, **cache})
+            for share in machine.shares(options.workers, most, options.gpus_per_trial, each)
+        ]
+        workers = [
+            make_worker(
+                request, shares[start : start + each], timeout=options.timeout, isolate=options.isolate
             )
+            for start in range(0, len(shares), each)
+        ]
+        return cls(
+            workers, warn, batches=options.vmap or (request.options.fuse and options.backend == "slurm")
+        )
+
+    @property
+    def resolved(self) -> ResolvedJob:
+        """There is one after the first `check`."""
+        assert isinstance(work := self._workers[0].work, ResolvedJob)
+        return work
+
+    def warm_up(self) -> None:
+        """Has all workers import the job's libraries now, side by side."""
+        for worker in self._workers:
+            worker.supply.prepare(worker.work)
 
     def _idle(self) -> Worker:
         return next(worker for worker in self._workers if not worker.busy)
 
-    def check(self, points: Points, groups: bool) -> list[tuple[str, str]]:
+    def check(self, points: Points) -> list[tuple[str, str]]:
         """The planner's `Check`. One of the workers must be idle."""
         by_choice: dict[object, list[int]] = {}
         for index, point in enumerate(points):
             by_choice.setdefault(choice_of(point), []).append(index)
         answers: dict[int, tuple[str, str]] = {}
         for indices in by_choice.values():
-            checked = self._idle().check(Check([points[index] for index in indices], groups), self._warn)
-            answers.update(zip(indices, checked.points, strict=True))
-            if checked.found:
-                self._add(checked.found)
+            found = self._idle().check(Check([points[index] for index in indices], self._batches), self._warn)
+            answers.update(zip(indices, found.points, strict=True))
+            work = self._workers[0].work
+            work = _extended(work, found) if isinstance(work, ResolvedJob) else _resolved(work, found)
+            for worker in self._workers:
+                worker.work = work
         return [answers[index] for index in range(len(points))]
 
     @property

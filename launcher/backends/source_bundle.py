@@ -1,4 +1,4 @@
-"""Packs a sweep's setup and source files for a cluster, and lays them out on its machines."""
+"""Packs a sweep's job and source files for a cluster, and lays them out on its machines."""
 
 import contextlib
 import enum
@@ -21,10 +21,9 @@ from launcher.backends.worker.group import make_worker
 from launcher.backends.worker.handle import Worker
 from launcher.config.values import map_leaves
 from launcher.errors import UsageError, warn
-from launcher.job.code import old_pickles
 from launcher.job.code.provenance import NUMERIC_SETTINGS
 from launcher.job.code.user_files import PACKAGE, is_user_file
-from launcher.runs.spec import Job, Setup, Trial
+from launcher.runs.spec import Job, ResolvedJob, Trial
 from launcher.sweeps.options import SweepOptions
 
 _MOST_LINKS_IN_A_FOLDER = 10_000
@@ -32,9 +31,8 @@ _MOST_LINKS_IN_A_FOLDER = 10_000
 
 @dataclass(frozen=True)
 class Bundle:
-    setup: Setup
-    snapshot: SourceFiles
-    """Named as in the bundles that are already queued."""
+    resolved: ResolvedJob
+    sources: SourceFiles
     cwd: str
     environment: dict[str, str]
     timeout: float | None
@@ -50,14 +48,17 @@ def sendable(trials: Iterable[Trial]) -> tuple[Trial, ...]:
     return tuple(replace(trial, point=_plain(trial.point)) for trial in trials)
 
 
-def pack(setup: Setup, options: SweepOptions) -> bytes:
-    """A resolved `setup`, with the sources and the JAX settings that change numbers, as they were at launch."""
+def pack(resolved: ResolvedJob, options: SweepOptions) -> bytes:
+    """The job, with the sources and the JAX settings that change numbers, as they were at launch."""
     names = (name.upper() for name in NUMERIC_SETTINGS)
     environment = {name: os.environ[name] for name in names if name in os.environ}
-    sources = read_sources(setup, warn)
-    sources.files.update({file: text for file, text in (setup.sources or {}).items() if is_user_file(file)})
-    setup = replace(setup, hparams=tuple(map(_plain, setup.hparams)), sources=None)
-    bundle = Bundle(setup, sources, os.getcwd(), environment, options.timeout, options.isolate)
+    sources = read_sources(resolved, warn)
+    sources.files.update(
+        {file: text for file, text in (resolved.sources or {}).items() if is_user_file(file)}
+    )
+    hparams = tuple((origin, _plain(layer)) for origin, layer in resolved.request.hparams)
+    resolved = replace(resolved, request=replace(resolved.request, hparams=hparams), sources=None)
+    bundle = Bundle(resolved, sources, os.getcwd(), environment, options.timeout, options.isolate)
     return zlib.compress(pickle.dumps(bundle), 1)
 
 
@@ -113,23 +114,22 @@ def unpacked(packed: bytes, scratch: str | None = None, *, whole_group: bool = T
 
     `whole_group` says that all the processes of a trial run here.
     """
-    bundle: Bundle = old_pickles.loads(zlib.decompress(packed))
-    setup, sources = bundle.setup, bundle.snapshot
-    assert isinstance(setup.job, Job)
+    bundle: Bundle = pickle.loads(zlib.decompress(packed))
+    resolved, sources, processes = bundle.resolved, bundle.sources, bundle.resolved.request.options.processes
     mirror = os.path.realpath(tempfile.mkdtemp(prefix="launcher-sources-", dir=scratch))
     try:
         _lay_out(sources, mirror)
         cwd = bundle.cwd
         if not os.access(cwd, os.X_OK):
             os.makedirs(cwd := mirror + cwd, exist_ok=True)
-        copied = {*sources.before, *sources.after, setup.job.import_root}
+        copied = {*sources.before, *sources.after, resolved.job.import_root}
         own = [entry for entry in sys.path if os.path.realpath(entry) not in copied or _is_ours(entry)]
         before, after = ([mirror + entry for entry in part] for part in (sources.before, sources.after))
-        is_split = whole_group and setup.processes > 1
-        shares = machine.shares(1, 1, None, setup.processes) if is_split else [MachineShare()]
+        is_split = whole_group and processes > 1
+        shares = machine.shares(1, 1, None, processes) if is_split else [MachineShare()]
         environment = {**compilation_cache.environment(), **bundle.environment}
         yield make_worker(
-            replace(setup, job=_relocated(setup.job, mirror)),
+            replace(resolved, job=_relocated(resolved.job, mirror)),
             [replace(share, environment={**share.environment, **environment}) for share in shares],
             timeout=bundle.timeout,
             isolate=bundle.isolate,

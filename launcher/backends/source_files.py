@@ -11,7 +11,7 @@ from pathlib import Path
 from launcher.job.code.user_files import is_user_file
 from launcher.runs.folder import HIDDEN
 from launcher.runs.record import RECORD
-from launcher.runs.spec import Job, Setup
+from launcher.runs.spec import ResolvedJob
 
 MOST_BYTES = 32 * 2**20
 _MOST_FOLDERS = 5000
@@ -108,15 +108,16 @@ def _search(sources: SourceFiles, tops: list[str], most_bytes: int) -> str | Non
     return left_out
 
 
-def read_sources(setup: Setup, warn: Callable[[str], None], most_bytes: int = MOST_BYTES) -> SourceFiles:
-    """The sources for a `setup` whose job has been imported. What its job has imported is taken whatever its size."""
-    job = setup.job
-    assert isinstance(job, Job)
+def read_sources(
+    resolved: ResolvedJob, warn: Callable[[str], None], most_bytes: int = MOST_BYTES
+) -> SourceFiles:
+    """The sources of a job that has been imported. What it has imported is taken whatever its size."""
+    job = resolved.job
     path = [os.path.realpath(entry) for entry in sys.path]
     standard = os.path.realpath(sysconfig.get_path("stdlib"))
     split = path.index(standard) if standard in path else len(path)
     before, after = path[:split], path[split:]
-    own = {name: file for name, file in setup.modules.items() if is_user_file(file)}
+    own = {name: file for name, file in resolved.modules.items() if is_user_file(file)}
     packages = [top for name, file in own.items() if (top := _top_package(name, file))]
     tops, files = [], list(own.values())
     if job.file and is_user_file(job.file):

@@ -16,6 +16,7 @@ from absl import app, flags
 from launcher.cli.flags import absl_flags
 from launcher.cli.flags.flagfiles import expand_flagfiles
 from launcher.errors import UsageError, did_you_mean
+from launcher.runs.options import NO_FUSE_CHECK
 
 COMMANDS = {
     "run": ("run", "run a job once, in this process (the default)"),
@@ -94,7 +95,9 @@ def _expand_gin_flags(args: list[str]) -> list[str]:
 
 
 def _unknown_flag(name: str, command: str, values: flags.FlagValues) -> UsageError:
-    if name.startswith("jax_"):
+    if name.endswith("fuse_check"):
+        hint = f" {NO_FUSE_CHECK}"
+    elif name.startswith("jax_"):
         hint = f" Set the environment variable {name.upper()} instead."
     elif name in flags.FLAGS and not str(flags.FLAGS.find_module_defining_flag(name)).startswith("absl."):
         hint = " A job's own flags cannot be set, since the run's id would not cover them. Use a parameter."

@@ -11,13 +11,14 @@ from absl import flags
 
 from launcher.cli.flags import job_flags
 from launcher.errors import warn
+from launcher.runs.options import BindingOptions
 
 if TYPE_CHECKING:
     from launcher.config.configuration import Configuration
 
 
 def define(values: flags.FlagValues) -> None:
-    job_flags.define_bindings(values)
+    job_flags.define(values, BindingOptions)
 
 
 def _rows(configuration: "Configuration") -> Iterator[tuple[str, str, str, str]]:
@@ -60,14 +61,16 @@ def _rows(configuration: "Configuration") -> Iterator[tuple[str, str, str, str]]
 
 
 def main(args: list[str], values: flags.FlagValues, function: Callable[..., Any] | None) -> int:
-    from launcher.driver.arguments import make_setup
+    from launcher.driver.request import make_request
     from launcher.job.code.locate import job_of
-    from launcher.job.in_process import open_session
+    from launcher.job.reimport.in_process import loaded_here
 
     job = job_flags.job_argument(args, function)
-    setup = make_setup(job if isinstance(job, str) else job_of(job)[0], **job_flags.keywords(values))
-    with open_session(setup, warn, function) as session:
-        rows = [("name", "type", "default", "bound"), *_rows(session.base.settled())]
+    request = make_request(
+        job if isinstance(job, str) else job_of(job)[0], values.output_dir, job_flags.keywords(values)
+    )
+    with loaded_here(request, warn, function) as loaded:
+        rows = [("name", "type", "default", "bound"), *_rows(loaded.base.settled())]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())

@@ -8,31 +8,21 @@ and particles.
 
 import sys
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from absl import flags
 
 from launcher.cli.flags import job_flags, run_flags
 from launcher.errors import UsageError, warn
+from launcher.runs.options import BindingOptions, RunOptions
 from launcher.runs.record import SETTLED
 
 _MOST_METRICS = 12
 
 
 def define(values: flags.FlagValues) -> None:
-    job_flags.define_bindings(values)
-    job_flags.define_results(values)
+    job_flags.define(values, BindingOptions, RunOptions)
     run_flags.define_parent(values)
-    flags.DEFINE_bool(
-        "fuse", False, "Reuse the programs that earlier runs compiled with other numbers.", flag_values=values
-    )
-    flags.DEFINE_bool(
-        "distributed",
-        False,
-        "Be one process of a group that srun, mpirun or a TPU pod starts.",
-        flag_values=values,
-    )
     flags.DEFINE_bool("pdb_post_mortem", False, "Open the debugger where the job fails.", flag_values=values)
 
 
@@ -43,21 +33,23 @@ def _debug(error: BaseException) -> None:
 
 
 def main(args: list[str], values: flags.FlagValues, function: Callable[..., Any] | None) -> int:
-    from launcher.driver.arguments import make_setup
     from launcher.driver.parents import one_parent
+    from launcher.driver.request import make_request
     from launcher.driver.run import run_once
     from launcher.job.code.locate import job_of
     from launcher.job.group.shared_attempt import leave
 
     job = job_flags.job_argument(args, function)
-    setup = make_setup(job if isinstance(job, str) else job_of(job)[0], **job_flags.keywords(values))
-    setup = replace(setup, parent=one_parent(run_flags.parents(values)))
-    if setup.processes > 1 and values.pdb_post_mortem:
+    request = make_request(
+        job if isinstance(job, str) else job_of(job)[0], values.output_dir, job_flags.keywords(values)
+    )
+    parent = one_parent(run_flags.parents(values))
+    if values.processes > 1 and values.pdb_post_mortem:
         raise UsageError(
             "--pdb_post_mortem cannot reach the processes that --processes starts. Leave one out."
         )
     on_failure = _debug if values.pdb_post_mortem else lambda error: None
-    run, error = run_once(setup, warn, function, on_failure, is_command=True)
+    run, error = run_once(request, warn, function, on_failure, parent=parent, is_command=True)
     record = run._record
     if record["error"] and (error is None or isinstance(error, OSError) or record.get("processes")):
         print(f"launcher: {record['error']['message']}", file=sys.stderr)
@@ -71,7 +63,7 @@ def main(args: list[str], values: flags.FlagValues, function: Callable[..., Any]
     if record["non_finite"]:
         print(f"  NaN or inf in: {', '.join(record['non_finite'][:_MOST_METRICS])}")
     print(run.dir)
-    if setup.processes == 1 and record.get("processes", 1) > 1 and run.status != "done":
+    if values.processes == 1 and record.get("processes", 1) > 1 and run.status != "done":
         leave(record)
     if isinstance(error, KeyboardInterrupt):
         raise error

@@ -13,9 +13,9 @@ from launcher.config.literals import stored
 from launcher.config.names import Names
 from launcher.config.render import gin_file
 from launcher.config.values import map_leaves
-from launcher.job.code.caller_settings import describe_caller
+from launcher.job.code.caller_settings import with_settings
 from launcher.job.code.pickling import portable
-from launcher.runs.spec import Parent, Setup
+from launcher.runs.spec import Parent, Request
 
 Points = Sequence[Mapping[str, Any]]
 
@@ -29,15 +29,14 @@ def _leaf(value: Any) -> Any:
     return value if keep else stored(value)
 
 
-def for_workers(setup: Setup, job: Callable[..., Any] | str, points: Points) -> tuple[Setup, Points]:
+def for_workers(request: Request, job: Callable[..., Any] | str, points: Points) -> tuple[Request, Points]:
     values = {statement.key: statement.value for statement in ambient_statements()}
     stored(list(values.values()))  # Refuses a value that the text would leave out.
     ambient = gin_file(Configuration(Resolver(Names(), print), {}), values) if values else ""
-    setup = replace(
-        setup,
+    request = replace(
+        request,
         job=job if isinstance(job, str) else portable(job),
-        hparams=tuple(map_leaves(_leaf, dict(layer)) for layer in setup.hparams),
-        ambient=ambient,
-        caller=describe_caller(job),
+        hparams=tuple((name, map_leaves(_leaf, dict(layer))) for name, layer in request.hparams),
+        caller=with_settings(replace(request.caller, ambient=ambient), job),
     )
-    return setup, [map_leaves(_leaf, dict(point)) for point in points]
+    return request, [map_leaves(_leaf, dict(point)) for point in points]

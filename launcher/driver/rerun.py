@@ -22,24 +22,25 @@ from launcher.analysis.reports.compare import (
 )
 from launcher.analysis.reports.recover_sources import recovery
 from launcher.config.hparams import Warn
-from launcher.driver.arguments import make_setup
 from launcher.driver.parents import as_parent
+from launcher.driver.request import make_request
 from launcher.driver.run import run_once
 from launcher.errors import UsageError
-from launcher.fuse.obstacles import Obstacle
 from launcher.job.attempt import Attempt
 from launcher.job.code.locate import BUILT_IN, job_in_file, job_of, locate
 from launcher.runs.code import digest
 from launcher.runs.folder import CONFIG
 from launcher.runs.record import SETTLED, Record
 from launcher.runs.run import Run
-from launcher.runs.spec import Job, Pruning, Setup
+from launcher.runs.spec import Job, Parent, Pruning, Request, Trial
 
 NOTHING_COMPARED = "The job returns and logs nothing, so nothing was compared."
 
 
 @contextlib.contextmanager
-def recorded_setup(run: Run, output_dir: Path, function: Callable[..., Any] | None = None) -> Iterator[Setup]:
+def recorded_request(
+    run: Run, output_dir: Path, function: Callable[..., Any] | None = None
+) -> Iterator[Request]:
     """What repeats `run` with the present code. In the block, the working directory is the run's."""
     record = run._record
     job, use_recorded_cwd = (job_of(function)[0], False) if function else _find_job(run)
@@ -51,7 +52,7 @@ def recorded_setup(run: Run, output_dir: Path, function: Callable[..., Any] | No
     storage = record.get("storage") or {}
     compaction: dict[str, Any] = {name: storage.get(name) for name in ("compression", "keep_bits")}
     with contextlib.chdir(cwd):
-        yield make_setup(job, gin_files=[run.dir / CONFIG], output_dir=output_dir, **compaction)
+        yield make_request(job, output_dir, {"gin_files": [run.dir / CONFIG], **compaction})
 
 
 def rerun(original: Run, warn: Warn) -> tuple[bool, str]:
@@ -61,9 +62,8 @@ def rerun(original: Run, warn: Warn) -> tuple[bool, str]:
     scratch = Path(tempfile.mkdtemp(prefix="launcher-rerun-"))
     keep = False
     try:
-        with recorded_setup(original, scratch) as setup:
-            setup = replace(setup, processes=record.get("processes", 1), parent=parent)
-            again, error = _run_as_recorded(setup, record, warn)
+        with recorded_request(original, scratch) as request:
+            again, error = _run_as_recorded(request, parent, record, warn)
         if isinstance(error, KeyboardInterrupt):
             raise error
         keep = True
@@ -75,23 +75,26 @@ def rerun(original: Run, warn: Warn) -> tuple[bool, str]:
             shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _run_as_recorded(setup: Setup, record: Record, warn: Warn) -> tuple[Run, BaseException | None]:
+def _run_as_recorded(
+    request: Request, parent: Parent | None, record: Record, warn: Warn
+) -> tuple[Run, BaseException | None]:
     fusion, verdict = record.get("fusion") or {}, record.get("pruned") or {}
 
     def replay(attempt: Attempt) -> Record:
-        from launcher.fuse.replay import replay
+        from launcher.fuse.batch import replay
 
         return replay(attempt, fusion)
 
-    setup = replace(setup, fuse=bool(fusion))
-    if fusion.get("way") == "whole job":
-        try:
-            return run_once(setup, warn, replay=replay)
-        except Obstacle as obstacle:
-            warn(f"The whole job can no longer be one program: {obstacle}.")
-    if verdict.get("metric"):
-        return run_once(replace(setup, pruning=Pruning(verdict["metric"])), warn, ends_at=verdict["step"])
-    return run_once(setup, warn)
+    is_batched = fusion.get("way") in ("vmap", "whole job")
+    options = replace(
+        request.options, fuse=bool(fusion) and not is_batched, processes=record.get("processes", 1)
+    )
+    request = replace(request, options=options)
+    if is_batched:
+        return run_once(request, warn, parent=parent, replay=replay)
+    pruning = Pruning(verdict["metric"]) if verdict.get("metric") else None
+    trial = Trial("", {}, pruning=pruning, ends_at=verdict["step"]) if pruning else None
+    return run_once(request, warn, parent=parent, pruned_as=trial)
 
 
 def _check_comparable(run: Run) -> None:

@@ -3,14 +3,14 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 from launcher.backends import compilation_cache
 from launcher.config.hparams import Warn
-from launcher.driver.arguments import Hparams, Locations, setup_from
 from launcher.driver.parents import one_parent, read_parents
+from launcher.driver.request import make_request
 from launcher.errors import UsageError, say
 from launcher.jax_compat import sharing
 from launcher.jax_compat.internals import is_distributed
@@ -19,19 +19,21 @@ from launcher.job.code.importing import stop_if_importing
 from launcher.job.code.locate import job_of
 from launcher.job.execute import execute
 from launcher.job.group import joining
-from launcher.job.in_process import clear_caches, open_session
 from launcher.job.process import signals
+from launcher.job.reimport.in_process import clear_caches, loaded_here
+from launcher.runs.choice import PARENT_KEY
 from launcher.runs.folder import repeat_remark, writable_output_dir
+from launcher.runs.options import BindingOptions, Hparams, Locations, RunOptions, takes
 from launcher.runs.record import SETTLED, Record
 from launcher.runs.run import Run
-from launcher.runs.spec import Setup, Trial
+from launcher.runs.spec import Parent, Request, Trial
 from launcher.storage.files.paths import Location
 from launcher.storage.files.primary_process import is_first_process
 
 
 @contextlib.contextmanager
-def _fused(setup: Setup, warn: Warn) -> Iterator[None]:
-    if not setup.fuse:
+def _fused(request: Request, warn: Warn) -> Iterator[None]:
+    if not request.options.fuse:
         yield
         return
     with compilation_cache.in_this_process(), sharing.for_one_run(functools.cache(warn)):
@@ -39,55 +41,57 @@ def _fused(setup: Setup, warn: Warn) -> Iterator[None]:
 
 
 def run_once(
-    setup: Setup,
+    request: Request,
     warn: Warn,
     function: Callable[..., Any] | None = None,
     on_failure: Callable[[BaseException], None] = lambda error: None,
     *,
+    parent: Parent | None = None,
     may_have_run: bool = False,
     is_command: bool = False,
     replay: Callable[[Attempt], Record] | None = None,
-    ends_at: float | None = None,
+    pruned_as: Trial | None = None,
 ) -> tuple[Run, BaseException | None]:
     """Runs the job, and returns its run and the exception that ended it, if one did.
 
     `may_have_run` says that the program may have called the job's code before.
     `is_command` says that every process of a group that the program has joined gets here.
     `replay` takes the place of the call of the job, and ends the attempt.
-    `ends_at` is the step at which the run is pruned.
+    `pruned_as` has the metric and the step at which the run is pruned.
     """
-    if setup.processes > 1:
+    trial = replace(pruned_as or Trial("", {}), point={PARENT_KEY: parent} if parent else {})
+    if request.options.processes > 1:
         from launcher.driver.for_workers import for_workers
         from launcher.driver.run_processes import run_processes
 
         if function or may_have_run:
-            setup = for_workers(setup, function or str(setup.job), [])[0]
-        return run_processes(setup, warn, ends_at)
+            request = for_workers(request, function or str(request.job), [])[0]
+        return run_processes(request, trial, warn)
     may_join = is_command or not is_distributed()
     with (
         signals.interruptible(),
-        joining.managed(setup),
-        _fused(setup, warn),
-        open_session(setup, warn, function, keep_arguments=may_have_run) as session,
+        joining.managed(request.options),
+        _fused(request, warn),
+        loaded_here(request, warn, function, trial.point, keep_arguments=may_have_run) as loaded,
     ):
-        plan = session.plan()
-        writable_output_dir(setup.output_dir)
-        if (remark := repeat_remark(session.output_dir / plan.id)) and is_first_process():
+        plan = loaded.plan(trial.point)
+        writable_output_dir(request.output_dir)
+        if (remark := repeat_remark(loaded.output_dir / plan.id)) and is_first_process():
             say(remark)
         if may_have_run:
             clear_caches()
         record = None
         try:
             with signals.held():
-                attempt = joining.begin(session, plan, has_joined=may_join and is_distributed())
-                attempt.trial = Trial(plan.id, {}, ends_at=ends_at)
+                attempt = joining.begin(loaded, plan, has_joined=may_join and is_distributed())
+                attempt.trial = replace(trial, id=plan.id)
                 if replay:
                     record, error = replay(attempt), None
                 else:
                     record, error = execute(attempt, echo=True, on_failure=on_failure)
         except Busy:
             raise UsageError(
-                f"Another process is running this very configuration in {session.output_dir / plan.id}. "
+                f"Another process is running this very configuration in {loaded.output_dir / plan.id}. "
                 "If the two are to work together, give both --distributed. Otherwise wait for it."
             ) from None
         except signals.Interrupted as interrupt:
@@ -97,24 +101,15 @@ def run_once(
         return Run(attempt.folder, record), error
 
 
+@takes(BindingOptions, RunOptions)
 def run(
     job: Callable[..., Any] | str,
     hparams: Hparams = None,
     gin_files: Locations = (),
     output_dir: Location = "runs",
     *,
-    hparams_files: Locations = (),
-    gin_bindings: str | Iterable[str] = (),
-    gin_search_paths: Locations = (),
-    gin_skip_unknown: bool = False,
-    strict: bool = False,
-    compression: str | None = None,
-    keep_bits: int | None = None,
-    fuse: bool = False,
-    grace: float = 30,
-    processes: int = 1,
-    distributed: bool = False,
     parent: Any = None,
+    **keywords: Any,
 ) -> Run:
     """Runs `job` once, in this process, and returns its `Run`.
 
@@ -123,9 +118,11 @@ def run(
     run's folder and then raised.
     """
     stop_if_importing()
-    setup = setup_from(job if isinstance(job, str) else job_of(job)[0], locals())
-    setup = replace(setup, parent=one_parent(read_parents(parent, output_dir)))
-    result, error = run_once(setup, warnings.warn, None if isinstance(job, str) else job, may_have_run=True)
+    function = None if isinstance(job, str) else job
+    keywords.update(hparams=hparams, gin_files=gin_files)
+    request = make_request(job if isinstance(job, str) else job_of(job)[0], output_dir, keywords)
+    parent = one_parent(read_parents(parent, output_dir))
+    result, error = run_once(request, warnings.warn, function, parent=parent, may_have_run=True)
     if error is not None:
         raise error
     if result.status == "interrupted":

@@ -3,16 +3,17 @@
 import codecs
 import contextlib
 import sys
+from dataclasses import replace
 from pathlib import Path
 
-from launcher.backends.local import LocalBackend, local_workers
+from launcher.backends.local import LocalBackend
 from launcher.config.hparams import Warn
 from launcher.errors import UsageError, say
 from launcher.job.process import signals
 from launcher.runs import folder
 from launcher.runs.events import Finished
 from launcher.runs.run import Run
-from launcher.runs.spec import Setup, Trial
+from launcher.runs.spec import Request, Trial
 from launcher.sweeps.loop import SweepLoop
 from launcher.sweeps.options import SweepOptions
 from launcher.sweeps.planner import Planner
@@ -53,19 +54,19 @@ class _Echo(Progress):
                 sys.stdout.flush()
 
 
-def run_processes(setup: Setup, warn: Warn, ends_at: float | None) -> tuple[Run, KeyboardInterrupt | None]:
+def run_processes(request: Request, trial: Trial, warn: Warn) -> tuple[Run, KeyboardInterrupt | None]:
     """Returns the run, and the interrupt that ended it, if one did."""
     options, interrupt = SweepOptions(workers=1), None
     with signals.interruptible():
-        backend = LocalBackend(local_workers(setup, options, 1), warn)
+        backend = LocalBackend.for_sweep(request, options, 1, warn)
         echo = None
         try:
-            planner = Planner(backend.resolve(), options, backend.check, backend)
-            [id] = planner.identify([{}])
-            run = folder.writable_output_dir(setup.output_dir) / id
+            [(id, _)] = backend.check([trial.point])
+            planner = Planner(backend.resolved, options, backend.check, backend)
+            run = folder.writable_output_dir(request.output_dir) / id
             if remark := folder.repeat_remark(run):
                 say(remark)
-            trial = Trial(id, {}, (folder.earlier_record(run) or {}).get("attempt"), ends_at=ends_at)
+            trial = replace(trial, id=id, replaces=(folder.earlier_record(run) or {}).get("attempt"))
             echo = _Echo(run, warn)
             SweepLoop(FixedSampler(planner, [trial]), backend, echo, options).run(leave=echo.show)
         except KeyboardInterrupt as error:

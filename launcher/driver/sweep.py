@@ -10,23 +10,23 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from launcher.backends.local import LocalBackend, local_workers
+from launcher.backends.local import LocalBackend
 from launcher.backends.machine import warn_if_held
-from launcher.driver.arguments import Hparams, Locations, setup_from
 from launcher.driver.parents import read_parents
-from launcher.driver.sweep_arguments import SweepRequest, read_request, with_limits
+from launcher.driver.request import make_request
+from launcher.driver.sweep_arguments import SweepRequest, pruning_of, read_sweep
 from launcher.errors import say, warn
 from launcher.job.process import signals
-from launcher.runs.choice import with_choice
 from launcher.runs.folder import HIDDEN, contest_folder, earlier_record, true_record, writable_output_dir
+from launcher.runs.options import BindingOptions, RunOptions, takes
 from launcher.runs.run import Run
-from launcher.runs.spec import Job, Setup
+from launcher.runs.spec import Job, Request
 from launcher.storage.files.atomic import remove
 from launcher.storage.files.paths import Location, as_path, list_names
 from launcher.sweeps.announce import announce
 from launcher.sweeps.backend import Backend
 from launcher.sweeps.loop import SweepLoop
-from launcher.sweeps.options import SweepOptions
+from launcher.sweeps.options import SpaceOptions, SweepOptions
 from launcher.sweeps.planner import Planner
 from launcher.sweeps.progress import Progress
 from launcher.sweeps.sampler import FixedSampler, Sampler
@@ -46,28 +46,28 @@ class SweepResult:
     conclusion: str
 
 
-def _cluster(setup: Setup, options: SweepOptions, search: Search | None) -> Backend | None:
+def _cluster(request: Request, options: SweepOptions, search: Search | None) -> Backend | None:
     """The backend, unless it is the local one. Made before the job's slow import, so that it fails early."""
     if options.backend == "slurm":
         from launcher.backends.slurm.backend import SlurmBackend
 
-        return SlurmBackend(setup, options, is_adaptive=search is not None)
+        return SlurmBackend(request, options, is_adaptive=search is not None)
     if options.backend == "dask" and not options.dry_run:
         from launcher.backends.dask.backend import DaskBackend
 
-        return DaskBackend(setup.output_dir, options)
+        return DaskBackend(request.output_dir, options)
     return None
 
 
-def _sampler(planner: Planner, request: SweepRequest, ids: list[str]) -> Sampler:
-    if request.search:
+def _sampler(planner: Planner, sweep: SweepRequest, ids: list[str]) -> Sampler:
+    if sweep.search:
         from launcher.sweeps.tuning.search_sampler import SearchSampler
 
-        return SearchSampler(planner, request.search, request.points, request.deadline)
-    plan = planner.plan(request.points, ids)
+        return SearchSampler(planner, sweep.search, sweep.points)
+    plan = planner.plan(sweep.points, ids)
     announce(plan, planner)
-    if request.aim:
-        return PrunedSampler(planner, plan, request.aim)
+    if sweep.aim:
+        return PrunedSampler(planner, plan, sweep.aim)
     return FixedSampler(planner, plan.trials, list(plan.points))
 
 
@@ -82,9 +82,9 @@ def _close(backend: Backend) -> None:
         backend.close()
 
 
-def run_sweep(setup: Setup, request: SweepRequest) -> SweepResult:
+def run_sweep(request: Request, sweep: SweepRequest) -> SweepResult:
     """Runs what is left of the sweep."""
-    points, options, search = request.points, request.options, request.search
+    points, options, search = sweep.points, sweep.options, sweep.search
     to_check, most, said = points, len(points), set()
     if search:
         from launcher.sweeps.tuning.search_sampler import check_search
@@ -93,7 +93,6 @@ def run_sweep(setup: Setup, request: SweepRequest) -> SweepResult:
             check_search(search, points, options),
             int(min(search.samples * len(points), sys.maxsize)),
         )
-    setup = with_choice(setup, to_check[0])
 
     def warn_once(text: str) -> None:
         if text not in said:
@@ -101,30 +100,30 @@ def run_sweep(setup: Setup, request: SweepRequest) -> SweepResult:
             warn(text)
 
     with signals.interruptible(), contextlib.ExitStack() as stack:
-        if cluster := _cluster(setup, options, search):
+        if cluster := _cluster(request, options, search):
             stack.callback(_close, cluster)
         elif not options.dry_run:
             warn_if_held(warn)
         # A sweep on a cluster has one local worker too, which only checks its points.
-        local = LocalBackend(local_workers(setup, options, 1 if cluster else most), warn_once)
+        local = LocalBackend.for_sweep(request, options, 1 if cluster else most, warn_once)
         stack.callback(_close, local)
-        if not options.dry_run and len(list_names(setup.output_dir)) < most:
+        if not options.dry_run and len(list_names(request.output_dir)) < most:
             local.warm_up()
-        setup, backend = local.resolve(), cluster or local
-        planner = Planner(setup, options, local.check, backend)
-        sampler = _sampler(planner, request, planner.identify(to_check))
+        checked, backend = local.check(to_check), cluster or local
+        pruning = pruning_of(local.resolved, sweep)
+        planner = Planner(local.resolved, options, local.check, backend, pruning, sweep.deadline)
+        sampler = _sampler(planner, sweep, planner.note(checked))
         if cluster and not search:
             _close(local)
         progress = Progress(sampler.trials_to_come, planner.output_dir, said=said)
         progress.is_open_ended = bool(search and search.samples == math.inf)
         if sampler.trials_to_come and not options.dry_run:
-            writable_output_dir(setup.output_dir)
-            setup = with_limits(local.setup, request)
-            if setup.pruning and _starts_afresh(planner):
-                remove(contest_folder(planner.output_dir, setup.pruning.contest))
-            backend.start(setup)
+            writable_output_dir(request.output_dir)
+            if pruning and _starts_afresh(planner):
+                remove(contest_folder(planner.output_dir, pruning.contest))
+            backend.start(local.resolved)
             with progress:
-                loop = SweepLoop(sampler, backend, progress, options, request.deadline)
+                loop = SweepLoop(sampler, backend, progress, options, sweep.deadline)
                 loop.run(leave=lambda: options.detach and not sampler.trials_to_come)
             _say_what_is_left(progress, planner)
         is_over = not options.dry_run and not options.detach
@@ -153,53 +152,14 @@ def collect(output_dir: Location, ids: Iterable[str], job: Job | None = None) ->
     return Runs((Run(folder, true_record(folder, record)) for folder, record in records if record), job)
 
 
+@takes(BindingOptions, SpaceOptions, RunOptions, SweepOptions, without=["distributed"])
 def sweep(
     job: Callable[..., Any] | str,
     space: Iterable[Mapping[str, Any]] | None = None,
     output_dir: Location = "runs",
     *,
-    hparams: Hparams = None,
-    hparams_files: Locations = (),
-    gin_files: Locations = (),
-    gin_bindings: str | Iterable[str] = (),
-    gin_search_paths: Locations = (),
-    gin_skip_unknown: bool = False,
-    strict: bool = False,
-    compression: str | None = None,
-    keep_bits: int | None = None,
     parent: Any = None,
-    grid: Any = (),
-    zip: Any = (),
-    case: Any = (),
-    random: Any = (),
-    samples: int | None = None,
-    points: Any = (),
-    search: Any = (),
-    minimize: str | None = None,
-    maximize: str | None = None,
-    sampler: str | None = None,
-    prune: bool = False,
-    pruner: str | None = None,
-    prune_after: float | None = None,
-    budget: str | float | None = None,
-    workers: int | None = None,
-    gpus_per_trial: int | str | None = None,
-    processes: int = 1,
-    grace: float = 30,
-    isolate: bool = False,
-    fuse: bool = False,
-    fuse_check: bool = True,
-    backend: str = "local",
-    scheduler: Any = None,
-    slurm: Any = None,
-    trials_per_task: int | None = None,
-    detach: bool = False,
-    shard: str | tuple[int, int] | None = None,
-    dry_run: bool = False,
-    rerun: str | None = None,
-    timeout: float | None = None,
-    retries: int = 0,
-    fail_fast: bool = False,
+    **keywords: Any,
 ) -> "Runs":
     """Runs `job` at each point of `space` in worker processes, skipping finished trials, and returns the runs.
 
@@ -207,17 +167,17 @@ def sweep(
     that fails is reported and comes back with its status; it raises nothing. `scheduler` may also be a
     `distributed.Client`. With `detach`, only the runs that have begun come back.
     """
-    keywords = locals()
     from launcher.driver.for_workers import for_workers
     from launcher.job.code.importing import stop_if_importing
 
     stop_if_importing()
-    setup, request = setup_from("", keywords), read_request(space, keywords, read_parents(parent, output_dir))
+    request = make_request("", output_dir, keywords)
+    asked = read_sweep(space, keywords, read_parents(parent, output_dir))
     # The choices of a search travel to the workers as the values of points do.
-    choices = request.search.options if request.search else []
-    setup, fit = for_workers(setup, job, [*choices, *request.points])
-    searched = request.search and request.search.with_options(fit[: len(choices)])
-    result = run_sweep(setup, replace(request, points=fit[len(choices) :], search=searched))
+    choices = asked.search.options if asked.search else []
+    request, fit = for_workers(request, job, [*choices, *asked.points])
+    searched = asked.search and asked.search.with_options(fit[: len(choices)])
+    result = run_sweep(request, replace(asked, points=fit[len(choices) :], search=searched))
     if result.conclusion:
         say(result.conclusion)
-    return collect(setup.output_dir, result.ids, setup.job if isinstance(setup.job, Job) else None)
+    return collect(request.output_dir, result.ids, request.job if isinstance(request.job, Job) else None)

@@ -4,15 +4,15 @@ import hashlib
 import os
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from launcher.config.values import untyped
 from launcher.errors import UsageError
 from launcher.runs.choice import PARENT_KEY
 from launcher.runs.code import meaning
-from launcher.runs.spec import Job, Parent, Pruning, Setup
-from launcher.sweeps.options import SweepOptions
+from launcher.runs.spec import Parent, Pruning, ResolvedJob
+from launcher.sweeps.options import SpaceOptions, SweepOptions
 from launcher.sweeps.planner import Points
 from launcher.sweeps.spaces.axes import MAX_POINTS, too_many
 from launcher.sweeps.spaces.space import collect_points
@@ -40,48 +40,49 @@ def _aim(minimize: Any, maximize: Any) -> Aim | None:
     return Aim(metric, maximize is not None)
 
 
-def read_request(
-    space: Iterable[Mapping[str, Any]] | None, given: Mapping[str, Any], parents: Sequence[Parent]
+def read_sweep(
+    space: Iterable[Mapping[str, Any]] | None, keywords: Mapping[str, Any], parents: Sequence[Parent]
 ) -> SweepRequest:
-    """`given` has the flags of `sweep` by name."""
-    options = SweepOptions(**{field.name: given[field.name] for field in fields(SweepOptions)})
+    """`keywords` are those of `launcher.sweep`."""
+    given, options = SpaceOptions.among(keywords), SweepOptions.among(keywords)
+    if options.vmap and (keywords.get("fuse") or keywords.get("processes", 1) > 1):
+        other = "--fuse" if keywords.get("fuse") else "--processes"
+        raise UsageError(f"--vmap makes the whole job one program in one process. Leave it or {other} out.")
     deadline = None if options.budget is None else time.time() + options.budget_seconds
-    aim = _aim(given["minimize"], given["maximize"])
+    aim = _aim(given.minimize, given.maximize)
     if options.prune and aim is None:
         raise UsageError(
             "--prune needs a logged metric to go by. Add --minimize METRIC or --maximize METRIC."
         )
-    flags = {name: given[name] for name in ("samples", "random", "case")}
-    search = parse_search(given["search"], aim, sampler=given["sampler"], has_budget=bool(deadline), **flags)
+    flags = {"samples": given.samples, "random": given.random, "case": given.case}
+    search = parse_search(given.search, aim, sampler=given.sampler, has_budget=bool(deadline), **flags)
     if aim and not search and not options.prune:
         raise UsageError(
             f"{str(aim).split()[0]} is the aim of a search or of --prune. Add --prune or "
             "--search 'lr: loguniform(1e-5, 1e-1)', or drop it."
         )
     if search:
-        flags.update(samples=None, case=() if any(search.cases) else given["case"])
-    points = collect_points(space, **flags, **{name: given[name] for name in ("grid", "zip", "points")})
+        flags.update(samples=None, case=() if any(search.cases) else given.case)
+    points = collect_points(space, **flags, grid=given.grid, zip=given.zip, points=given.points)
     if len(parents) * len(points) > MAX_POINTS:
         raise too_many("The space, times the parents,", len(parents) * len(points))
     points = [{PARENT_KEY: parent, **point} for parent in parents for point in points] or points
     return SweepRequest(points, options, search, aim, deadline)
 
 
-def with_limits(setup: Setup, request: SweepRequest) -> Setup:
-    """Adds the deadline and the pruning to a setup whose job has been imported."""
-    options, aim = request.options, request.aim
+def pruning_of(resolved: ResolvedJob, sweep: SweepRequest) -> Pruning | None:
+    options, aim, request = sweep.options, sweep.aim, resolved.request
     if not options.prune or aim is None:
-        return replace(setup, deadline=request.deadline) if request.deadline else setup
-    assert isinstance(setup.job, Job)
+        return None
     pruning = Pruning(aim.metric, aim.maximize, options.pruner or "halving", options.prune_after)
     # Trials compete only with those of the same code and the same shared bindings.
-    code = sorted(
-        meaning((setup.sources or {}).get(os.path.realpath(file), b"")) for file in setup.modules.values()
+    sources = resolved.sources or {}
+    code = sorted(meaning(sources.get(os.path.realpath(file), b"")) for file in resolved.modules.values())
+    layers = [untyped(dict(layer)) for _, layer in request.hparams]
+    gin = (
+        sorted(text for _, text in resolved.gin_texts.values()),
+        request.gin_bindings,
+        request.caller.ambient,
     )
-    layers = [
-        untyped(dict(layer)) for layer in (*(entries for _, entries in setup.hparams_files), *setup.hparams)
-    ]
-    gin = sorted(text for _, text in setup.gin_texts.values()), setup.gin_bindings, setup.ambient
-    shared = repr([setup.job.name, setup.job.sent, code, layers, gin, pruning])
-    contest = hashlib.sha256(shared.encode(errors="backslashreplace")).hexdigest()[:16]
-    return replace(setup, deadline=request.deadline, pruning=replace(pruning, contest=contest))
+    shared = repr([resolved.job.name, resolved.job.sent, code, layers, gin, pruning])
+    return replace(pruning, contest=hashlib.sha256(shared.encode(errors="backslashreplace")).hexdigest()[:16])

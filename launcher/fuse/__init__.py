@@ -1,1 +1,1 @@
-"""`--fuse`: runs trials that differ only in numbers through one compiled program."""
+"""What trials may share when the user asks for it: a process with `--fuse`, or one program with `--vmap`."""

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from launcher.errors import UsageError, say
 from launcher.jax_compat import internals
-from launcher.jax_compat.internals import private
+from launcher.jax_compat.internals import optional, private
 
 Role = Literal["alone", "member", "planner"]
 """A `member` must join a group. A `planner` imports the job of a group, and must not."""
@@ -49,11 +49,10 @@ class _Preemption:
 
 
 def _leave_sigterm() -> None:
-    state = private("distributed.global_state")
-    private("distributed.State.initialize_preemption_sync_manager")
-    state.initialize_preemption_sync_manager = lambda: setattr(
-        state, "preemption_sync_manager", _Preemption()
-    )
+    if state := optional("distributed.global_state"):
+        state.initialize_preemption_sync_manager = lambda: setattr(
+            state, "preemption_sync_manager", _Preemption()
+        )
 
 
 def _quicken_heartbeats() -> None:
@@ -107,8 +106,8 @@ def _try_to_join() -> bool:
 @functools.cache
 def _patch() -> None:
     """Once for a process. Outside `managed` everything behaves as JAX's own."""
-    public, bridge = sys.modules["jax"].distributed, private("xla_bridge")
-    initialize, shutdown, backends = public.initialize, public.shutdown, private("xla_bridge.backends")
+    public = sys.modules["jax"].distributed
+    initialize, shutdown = public.initialize, public.shutdown
 
     @functools.wraps(initialize)
     def initialize_once(*args: Any, **keywords: Any) -> None:
@@ -131,18 +130,27 @@ def _patch() -> None:
         if not (_settings and _settings.keeps_group):
             shutdown()
 
+    public.initialize, public.shutdown = initialize_once, shutdown_unless_kept
+
+
+@functools.cache
+def _join_before_any_backend() -> None:
+    backends = private("xla_bridge.backends")
+
     @functools.wraps(backends)
     def join_first() -> Any:
         if _settings and _settings.role == "member" and not _try_to_join():
             raise UsageError(_NO_GROUP)
         return backends()
 
-    public.initialize, public.shutdown, bridge.backends = initialize_once, shutdown_unless_kept, join_first
+    private("xla_bridge").backends = join_first
 
 
 def on_jax_import() -> None:
     if _settings:
         _patch()
+        if _settings.role == "member":
+            _join_before_any_backend()
 
 
 @contextlib.contextmanager
@@ -156,7 +164,7 @@ def managed(role: Role, stopping: Callable[[], bool]) -> Iterator[None]:
     before, _settings = _settings, _Settings(role, stopping)
     try:
         if internals.is_imported():
-            _patch()
+            on_jax_import()
         yield
     finally:
         _settings = before

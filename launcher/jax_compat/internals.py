@@ -1,4 +1,7 @@
-"""JAX's state, read without importing JAX or starting its backend: a job may want to configure it first."""
+"""JAX's state, read without importing JAX or starting its backend: a job may want to configure it first.
+
+A plain run needs none of JAX's private names. Where one is missing, the check or the cleanup that uses it is left out.
+"""
 
 import contextlib
 import sys
@@ -6,6 +9,12 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+_FOR_ARRAYS = (
+    "array.ArrayImpl",
+    "array.ArrayImpl._arrays",
+    "xla_bridge.backends",
+    "xla_bridge.backends_are_initialized",
+)
 _hidden: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
@@ -18,29 +27,40 @@ def is_imported() -> bool:
     return jax is not None and not getattr(jax.__spec__, "_initializing", False)
 
 
+def optional(path: str) -> Any:
+    """The object at `jax._src.<path>`, or None if there is none or JAX is not imported."""
+    found = sys.modules["jax"] if is_imported() else None
+    for name in ("_src", *path.split(".")):
+        found = sys.modules.get(f"{getattr(found, '__name__', '')}.{name}") or getattr(found, name, None)
+    return found
+
+
 def private(path: str) -> Any:
-    """The object at `jax._src.<path>`. JAX must be imported."""
-    found = sys.modules["jax"]
-    try:
-        for name in ("_src", *path.split(".")):
-            module = getattr(found, "__name__", "")
-            found = sys.modules.get(f"{module}.{name}") or getattr(found, name)
-    except AttributeError:
+    """For what the user has asked for. JAX must be imported."""
+    if (found := optional(path)) is None:
         raise UnsupportedJax(
-            f"JAX {sys.modules['jax'].__version__} has no jax._src.{path}, which launcher needs. "
+            f"JAX {sys.modules['jax'].__version__} has no jax._src.{path}, which launcher needs for this. "
             "Upgrade launcher, or install an earlier JAX."
-        ) from None
+        )
     return found
 
 
 def has_started() -> bool:
-    return is_imported() and private("xla_bridge.backends_are_initialized")()
+    """False also if JAX does not tell."""
+    return bool((ask := optional("xla_bridge.backends_are_initialized")) and ask())
+
+
+def require_arrays() -> None:
+    """Raises unless `live_arrays` can list the arrays."""
+    for path in _FOR_ARRAYS if is_imported() else ():
+        private(path)
 
 
 def all_arrays() -> list[Any]:
-    """The arrays of every platform. `jax.live_arrays` lists those of one, and starts the backends."""
-    backends = private("xla_bridge.backends")().values() if has_started() else ()
-    return [array for backend in backends for array in backend.live_arrays()]
+    """The arrays of every platform, if they can be listed. `jax.live_arrays` has those of one, and starts it."""
+    if not has_started() or not all(map(optional, _FOR_ARRAYS)):
+        return []
+    return [array for backend in private("xla_bridge.backends")().values() for array in backend.live_arrays()]
 
 
 def hidden(array: Any) -> Any:
@@ -61,31 +81,34 @@ def live_arrays() -> list[Any]:
 
 def array_type() -> type | None:
     """The type of the arrays that own device memory."""
-    return private("array.ArrayImpl") if is_imported() else None
+    return optional("array.ArrayImpl")
 
 
 def shards(array: Any) -> list[Any]:
     """Unlike `addressable_shards`, this makes no new arrays."""
-    private("array.ArrayImpl._arrays")
     return array._arrays
 
 
-def is_tracing() -> bool:
-    return is_imported() and not private("core.trace_state_clean")()
+def may_be_tracing() -> bool:
+    return is_imported() and not ((is_clean := optional("core.trace_state_clean")) and is_clean())
 
 
 def is_distributed() -> bool:
-    return is_imported() and coordinator() is not None
+    return is_imported() and sys.modules["jax"].distributed.is_initialized()
 
 
 def coordinator() -> Any:
-    """The client of `jax.distributed`'s coordination service, or None. JAX must be imported."""
+    """The client of `jax.distributed`'s coordination service, which must have been initialised."""
     return private("distributed.global_state.client")
 
 
 def mesh() -> Any:
     """What `jax.set_mesh` has set, or None."""
-    found = private("mesh.get_concrete_mesh")() if is_imported() else None
+    if not is_imported():
+        return None
+    found = None
+    with contextlib.suppress(ValueError):  # The public function raises while JAX traces, and 0.6 lacks it.
+        found = (optional("mesh.get_concrete_mesh") or sys.modules["jax"].sharding.get_mesh)()
     return None if found is None or found.empty else found
 
 
@@ -106,4 +129,5 @@ def without_mesh() -> Iterator[None]:
 
 def forget_failed_effects() -> None:
     """JAX keeps a failed effect's token, and would raise its error again from every later ordered effect."""
-    private("dispatch.runtime_tokens.clear")()
+    if clear := optional("dispatch.runtime_tokens.clear"):
+        clear()

@@ -14,7 +14,7 @@ from launcher.config.active import Usage
 from launcher.config.render import by_field, config_text, hparams_of
 from launcher.config.usage_report import lost_bindings, operative_text, unseeded, unused_bindings
 from launcher.job.code.provenance import process_facts
-from launcher.job.loaded_job import Plan, Session
+from launcher.job.loaded_job import LoadedJob, Plan
 from launcher.runs import family, folder
 from launcher.runs.code import OLDER_CODE, Code
 from launcher.runs.record import FORMAT, Record, now, to_json, write_record
@@ -55,9 +55,9 @@ def _described(error: BaseException) -> dict[str, str]:
 class Attempt:
     """Holds a run's folder from `begin` until `end`."""
 
-    def __init__(self, session: Session, plan: Plan, lock: Lock) -> None:
-        self.session, self.plan, self._lock = session, plan, lock
-        self.folder = session.output_dir / plan.id
+    def __init__(self, loaded: LoadedJob, plan: Plan, lock: Lock) -> None:
+        self.loaded, self.plan, self._lock = loaded, plan, lock
+        self.folder = loaded.output_dir / plan.id
         self._reserve = None if is_remote(self.folder) else self.folder / ".reserve.tmp"
         self._start = time.monotonic()
         self._config = config_text(plan.configuration)
@@ -68,14 +68,15 @@ class Attempt:
         self._lost: list[str] = []
         self._has_saved = False
         self.trial = Trial(plan.id, {})
+        self.usage = Usage()
         self.resumes = False
         """Whether the job finds what an earlier attempt saved."""
         self.has_abandoned = False
         """Whether work that the job started in the background was left running."""
         self.shared_folder = False
         """Whether the job has asked for its folder, and so may have written files with the launcher's names."""
-        setup = session.setup
-        job = vars(session.job.under(""))
+        request = loaded.resolved.request
+        job = vars(loaded.job.under(""))
         self.record: Record = {
             "format": 1,
             "id": plan.id,
@@ -85,7 +86,7 @@ class Attempt:
             "seed": plan.configuration.seed,
             "hparams": hparams_of(plan.configuration),
             "by_field": by_field(plan.configuration),
-            "gin_files": [*setup.gin_files, *session.gin_choice],
+            "gin_files": [*request.gin_files, *loaded.gin_choice],
             "swept": list(plan.swept),
             "metrics": {},
             "non_finite": [],
@@ -100,22 +101,22 @@ class Attempt:
             "seconds": None,
             "error": None,
             "held_bytes": 0,
-            "storage": {"compression": setup.compression, "keep_bits": setup.keep_bits},
-            **setup.launch,
+            "storage": {"compression": request.options.compression, "keep_bits": request.options.keep_bits},
+            "command": list(request.caller.command),
+            "cwd": request.caller.cwd,
+            "git": loaded.resolved.git,
         }
-        if setup.pruning:
-            self.record["last_step"] = None
-        if parent := session.parent:
+        if parent := loaded.parent:
             self.record.update(
-                parent=family.parent_field(session.output_dir, parent),
+                parent=family.parent_field(loaded.output_dir, parent),
                 hparams={**parent.hparams, **self.record["hparams"]},
                 by_field=sorted({*parent.by_field, *self.record["by_field"]}),
             )
 
     @classmethod
-    def begin(cls, session: Session, plan: Plan, trial: Trial | None = None) -> "Attempt":
+    def begin(cls, loaded: LoadedJob, plan: Plan, trial: Trial | None = None) -> "Attempt":
         """Locks the folder and records the run as running. Without a `trial`, it replaces even a finished attempt."""
-        path = session.output_dir / plan.id
+        path = loaded.output_dir / plan.id
         lock = try_lock(path / folder.LOCK)
         if lock is None:
             raise Busy
@@ -124,7 +125,7 @@ class Attempt:
             ended = earlier and earlier["status"] in _ENDED and not folder.is_void(earlier)
             if trial and earlier and ended and earlier.get("attempt") != trial.replaces:
                 raise AlreadyEnded(earlier)
-            attempt = cls(session, plan, lock)
+            attempt = cls(loaded, plan, lock)
             attempt.trial = trial or attempt.trial
             # What an attempt has made from a parent's earlier results must not be taken over.
             parents = [
@@ -137,8 +138,8 @@ class Attempt:
             attempt.resumes = earlier is not None and folder.has_progress(path)
             if earlier and (path / folder.CHECKPOINTS).exists():
                 attempt._note_resumption(earlier)
-            if session.parent:
-                attempt._build_on(session.parent)
+            if loaded.parent:
+                attempt._build_on(loaded.parent)
             attempt.note_process()
             write_record(path, attempt.record)
             write_bytes(path / folder.CONFIG, _encoded(attempt._config))
@@ -152,13 +153,13 @@ class Attempt:
 
     def _build_on(self, parent: Parent) -> None:
         """Before the record is written, so that a copy which is cut short is set aside by the next attempt."""
-        if parent.job == self.session.job.name and not self.resumes:
+        if parent.job == self.loaded.job.name and not self.resumes:
             self.resumes = family.take_over_progress(as_path(parent.dir), self.folder)
             if not self.resumes:
                 self._remarks.append("The parent has no checkpoints, so the job started from the beginning.")
 
     def _note_resumption(self, earlier: Record) -> None:
-        self._resumed_across = Staleness(self.session.job).changed_code(self.folder, earlier)
+        self._resumed_across = Staleness(self.loaded.job).changed_code(self.folder, earlier)
         if self._resumed_across:
             self._remarks.append(
                 "Resumed from checkpoints that older code wrote, so the result counts as stale. "
@@ -180,12 +181,12 @@ class Attempt:
 
     def note_process(self) -> None:
         """Records the code, packages, devices and settings, which a job can add to."""
-        code = self.session.sources.code()
+        code = self.loaded.sources.code()
         if self._resumed_across:
             code = Code(code.root, {**code.contents, OLDER_CODE: _encoded("\n".join(self._resumed_across))})
         self.record.update(process_facts(), code=code.summary)
         with contextlib.suppress(OSError):  # No reason to lose a result; the next run tries again.
-            code.keep(self.session.output_dir)
+            code.keep(self.loaded.output_dir)
 
     def note_background(self, abandoned: list[str], failures: list[BaseException]) -> None:
         self.has_abandoned = bool(abandoned)
@@ -200,10 +201,11 @@ class Attempt:
         ]
 
     def note_usage(self, usage: Usage, *, returned: bool) -> None:
+        self.usage = usage
         self._operative = operative_text(self.plan.configuration, usage)
         if returned:
             self.record["unused"] = unused_bindings(self.plan.configuration, usage)
-            if parent := self.session.parent:
+            if parent := self.loaded.parent:
                 self._lost = lost_bindings(self.plan.configuration, usage, parent.hparams)
             self._remarks += [
                 f"The run's seed did not reach {key}. To pass it on, bind '{key}: %seed'."
@@ -227,7 +229,7 @@ class Attempt:
 
         attrs = {
             "id": self.plan.id,
-            "job": self.session.job.name,
+            "job": self.loaded.job.name,
             "hparams": json.dumps(to_json(self.record["hparams"])),
             "config": self._config,
             "operative_config": self._operative,
@@ -267,7 +269,7 @@ class Attempt:
     @property
     def breaks_strictness(self) -> bool:
         """Whether `--strict` fails the run. A resumed job is excused: its first attempt may have used the binding."""
-        return bool(self.record["unused"]) and self.session.setup.strict and not self.resumes
+        return bool(self.record["unused"]) and self.loaded.options.strict and not self.resumes
 
     def remarks(self) -> list[str]:
         """What the user should hear about a job that returned."""

@@ -20,7 +20,6 @@ from launcher.job.process.buffers import job_buffers
 from launcher.job.process.output import captured
 from launcher.job.process.pending_work import BackgroundWork
 from launcher.job.pruning.judge import Judge, Pruned, asks_to_prune
-from launcher.job.reloader import NeedsNewProcess
 from launcher.runs import folder
 from launcher.runs.record import Record, verdict_text
 from launcher.runs.run import Run
@@ -29,6 +28,10 @@ from launcher.storage.metrics.run_log import read_history
 from launcher.storage.run_outputs import Journal
 
 Guard = Callable[[], contextlib.AbstractContextManager[Any]]
+
+
+class NeedsNewProcess(BaseException):
+    """A process that has run other trials has not given this one what a new process would."""
 
 
 def _wait_for(result: Any) -> None:
@@ -55,7 +58,7 @@ def _is_users(handler: Any) -> bool:
 
 
 def _call(attempt: Attempt, terminal: TextIO | None, guard: Guard, on_wait: Callable[[str], None]) -> Any:
-    configuration, sources = attempt.plan.configuration, attempt.session.sources
+    configuration, sources = attempt.plan.configuration, attempt.loaded.sources
 
     def on_use(attribute: str) -> None:
         attempt.shared_folder |= attribute in ("dir", "checkpoints")
@@ -74,8 +77,8 @@ def _call(attempt: Attempt, terminal: TextIO | None, guard: Guard, on_wait: Call
 
     journal, background = Journal(attempt.folder), BackgroundWork(sources.owns, sources.runs_in)
     stopping = attempt.stopping if isinstance(attempt, SharedAttempt) else signals.stopping
-    judge = Judge(attempt.session.setup, attempt.trial, attempt.record, journal)
-    if attempt.session.setup.pruning and attempt.resumes:
+    judge = Judge(attempt.loaded.output_dir, attempt.trial, attempt.record, journal)
+    if attempt.trial.pruning and attempt.resumes:
         with contextlib.suppress(OSError):
             judge.resume(read_history(attempt.folder / folder.METRICS))
     parent = Run(attempt.folder, attempt.record).parent
@@ -86,7 +89,7 @@ def _call(attempt: Attempt, terminal: TextIO | None, guard: Guard, on_wait: Call
     try:
         with (
             activated(configuration) as usage,
-            configuring_children(configuration, imported_module(attempt.session.job)),
+            configuring_children(configuration, imported_module(attempt.loaded.job)),
             running(context),
             background.watching(),
             guard(),
@@ -94,7 +97,7 @@ def _call(attempt: Attempt, terminal: TextIO | None, guard: Guard, on_wait: Call
             try:
                 with signals.held(False):
                     seed_generators(configuration.seed)
-                    result = attempt.session.function()
+                    result = attempt.loaded.function()
                     _wait_for(result)
             except (Exception, SystemExit, Pruned) as error:
                 if asks_to_prune(error):
@@ -119,9 +122,7 @@ def _call(attempt: Attempt, terminal: TextIO | None, guard: Guard, on_wait: Call
     return result
 
 
-def _save(
-    attempt: Attempt, call: Callable[[], Any], on_result: Callable[[Any], None]
-) -> BaseException | None:
+def _save(attempt: Attempt, call: Callable[[], Any]) -> BaseException | None:
     """Saves what `call` returns. Gives the exception that ends the attempt, if any."""
     has_returned = False
     try:
@@ -130,7 +131,6 @@ def _save(
         cut_short = signals.received()
         has_returned = not cut_short
         attempt.save(result)
-        on_result(result)
     except NeedsNewProcess as reason:
         _say(f"This trial starts again in a new process, because {reason}.")
         return reason
@@ -159,7 +159,6 @@ def execute(
     guard: Guard = cpu_fallback.refused,
     on_wait: Callable[[str], None] = lambda text: None,
     on_failure: Callable[[BaseException], None] = lambda error: None,
-    on_result: Callable[[Any], None] = lambda result: None,
     on_listening: Callable[[], None] = lambda: None,
 ) -> tuple[Record, BaseException | None]:
     """Runs the job of a begun attempt, and ends the attempt. Returns its record and the job's exception, if any.
@@ -168,22 +167,21 @@ def execute(
     `guard` goes around the call of the job.
     `on_wait` gets a message when work that the job left in the background takes long.
     `on_failure` sees the job's exception while the arrays of its frames are still alive, for a debugger.
-    `on_result` sees what the job returned, once it is saved.
     `on_listening` hears that the job would use the grace period.
     """
 
     @contextlib.contextmanager
     def around_job() -> Iterator[None]:
-        with guard(), signals.with_grace(attempt.session.setup.grace, _is_users, on_listening):
+        with guard(), signals.with_grace(attempt.loaded.options.grace, _is_users, on_listening):
             yield
 
     error: BaseException | None = None
     record, log = None, attempt.log_name if isinstance(attempt, SharedAttempt) else folder.LOG
     try:
-        with job_buffers(lambda: attempt.session.sources.modules().values()) as buffers:
+        with job_buffers(lambda: attempt.loaded.sources.modules().values()) as buffers:
             on_loss = functools.partial(attempt.note_unsaved, log)
             with captured(attempt.folder / log, echo=echo, on_loss=on_loss) as terminal:
-                error = _save(attempt, lambda: _call(attempt, terminal, around_job, on_wait), on_result)
+                error = _save(attempt, lambda: _call(attempt, terminal, around_job, on_wait))
                 said = attempt.remarks()
             if error is None:
                 attempt.record["held_bytes"] = buffers.spare_held()

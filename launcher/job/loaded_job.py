@@ -5,7 +5,7 @@ import inspect
 import os
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from launcher.config.names import Names
 from launcher.config.objects.shapes import forget_shapes
 from launcher.config.render import canonical_lines
 from launcher.errors import UsageError
-from launcher.jax_compat.internals import is_tracing
+from launcher.jax_compat.internals import may_be_tracing
 from launcher.job.code import caller_settings, importing
 from launcher.job.code.locate import BUILT_IN, locate, portable_place
 from launcher.job.code.provenance import git_state
@@ -28,7 +28,8 @@ from launcher.job.code.user_code import UserCode
 from launcher.job.code.user_files import module_file
 from launcher.job.process.absl_logging import set_up_logging
 from launcher.runs.choice import GIN_FILE, PARENT_KEY, chosen_files
-from launcher.runs.spec import Job, Parent, Setup, run_id
+from launcher.runs.options import RunOptions
+from launcher.runs.spec import Job, Parent, Request, ResolvedJob, run_id
 from launcher.storage.files.paths import as_path
 
 _SWEEP = "the sweep"
@@ -45,10 +46,9 @@ class Plan:
 
 
 @dataclass(frozen=True, eq=False)
-class Session:
-    setup: Setup
-    """With the job located and the Gin files read."""
-    job: Job
+class LoadedJob:
+    resolved: ResolvedJob
+    """With the Gin files and modules that this import has read."""
     function: Callable[..., Any]
     """Takes its arguments from Gin."""
     base: Configuration
@@ -57,9 +57,17 @@ class Session:
     """The Gin files that `base` has from a point."""
     parent: Parent | None = None
 
+    @property
+    def job(self) -> Job:
+        return self.resolved.job
+
+    @property
+    def options(self) -> RunOptions:
+        return self.resolved.request.options
+
     @functools.cached_property
     def output_dir(self) -> Path:
-        return as_path(self.setup.output_dir)
+        return as_path(self.resolved.request.output_dir)
 
     @functools.cached_property
     def _identities(self) -> Callable[[str], str]:
@@ -84,14 +92,9 @@ class Session:
             return selector if os.path.isabs(place) else f"{place}:{name}"
         return selector
 
-    def suits(self, point: Mapping[str, Any]) -> bool:
-        """Whether it was loaded with the Gin files and the parent that `point` chooses."""
-        has_files = chosen_files(point) == self.gin_choice or not _chooses_files(self.base.job)
-        return has_files and point.get(PARENT_KEY, self.parent) == self.parent
-
     def plan(self, point: Mapping[str, Any] | None = None) -> Plan:
+        """`point` must choose the Gin files and the parent that the job was loaded with."""
         hparams, swept = dict(point or {}), []
-        assert self.suits(hparams)
         hparams.pop(PARENT_KEY, None)
         if GIN_FILE in hparams and _chooses_files(self.base.job):
             del hparams[GIN_FILE]
@@ -139,24 +142,29 @@ def _check_signature(job: Job, selector: str) -> None:
             )
 
 
-def _base_configuration(setup: Setup, job: Job, selector: str, warn: Warn) -> tuple[Configuration, GinReader]:
+def _base_configuration(
+    resolved: ResolvedJob, selector: str, gin_choice: Sequence[str], parent: Parent | None, warn: Warn
+) -> tuple[Configuration, GinReader]:
+    request, job = resolved.request, resolved.job
     typed = job.name if job.name in BUILT_IN else f"{os.path.relpath(job.file or '.')}:{job.attribute}"
     names = Names(selector, job.module, f"launcher params {typed}" if job.file else "")
     names.dynamic = ambient_contexts()
     job_folder = [os.path.dirname(job.file)] if job.file else []
-    reader = GinReader(names, [*setup.gin_search_paths, *job_folder], setup.gin_texts, setup.gin_skip_unknown)
+    reader = GinReader(
+        names, [*request.gin_search_paths, *job_folder], resolved.gin_texts, request.gin_skip_unknown
+    )
     statements = list(reader.shipped(f"{job.name}.gin")) if job.name in BUILT_IN else []
-    for text in (*setup.parent.older_configs, setup.parent.config) if setup.parent else ():
+    for text in (*parent.older_configs, parent.config) if parent else ():
         statements += reader.inherited(text)
-    for file in setup.gin_files:
+    for file in request.gin_files:
         statements += reader.file(file)
-    for file in setup.gin_choice:
+    for file in gin_choice:
         statements += reader.file(file, GIN_FILE)
-    for text in setup.gin_bindings:
+    for text in request.gin_bindings:
         statements += reader.text(text, "--gin_param")
     # The program's own bindings are read last, since a module that a Gin file imports may add to them. They have the
     # lowest precedence.
-    ambient = [*ambient_statements(), *reader.text(setup.ambient, "the program's own Gin calls")]
+    ambient = [*ambient_statements(), *reader.text(request.caller.ambient, "the program's own Gin calls")]
     reader.report_skipped(warn)
     configuration = Configuration(Resolver(names, warn), {}, tuple(reader.imports))
     configuration = replace(configuration, displaced=frozenset(reader.macros_of_skipped))
@@ -166,47 +174,59 @@ def _base_configuration(setup: Setup, job: Job, selector: str, warn: Warn) -> tu
             canonical_lines(replace(configuration, bindings={key: binding}), str)
         except Unstorable as error:
             raise UsageError(f"{names.spell(key)}, bound by {binding.origin}: {error}") from None
-    for name, entries in setup.hparams_files:
-        configuration = configuration.with_hparams(entries, name)
-    for hparams in setup.hparams:
-        configuration = configuration.with_hparams(hparams, "--hparams")
+    for origin, hparams in request.hparams:
+        configuration = configuration.with_hparams(hparams, origin)
     return configuration, reader
 
 
-def load_session(
-    setup: Setup,
-    warn: Warn,
+def resolve(request: Request) -> ResolvedJob:
+    job = locate(request.job) if isinstance(request.job, str) else request.job
+    return ResolvedJob(request, job, git_state(job.root))
+
+
+def prepare_process(resolved: ResolvedJob, sources: UserCode, warn: Warn) -> None:
+    """What comes before the import of the job, and of any library that it imports."""
+    importing.prepare_absl()
+    sources.use(resolved.job)
+    if resolved.sources is not None:
+        sources.launch_copy.fill(resolved.sources, resolved.sources_taken, warn)
+    caller_settings.adopt_settings(resolved.request.caller)
+    set_up_logging(resolved.request.caller.absl_logging)
+
+
+def load_job(
+    resolved: ResolvedJob,
+    point: Mapping[str, Any],
     sources: UserCode,
+    warn: Warn,
     function: Callable[..., Any] | None = None,
     on_import: Callable[[], None] = lambda: None,
-) -> Session:
-    """Imports the job and reads its configuration. `function` is the job's, if this process has it already."""
-    importing.prepare_absl()
-    warn = functools.cache(warn)
-    job = locate(setup.job) if isinstance(setup.job, str) else setup.job
-    sources.use(job)
-    caller_settings.adopt_settings(setup.caller)
-    set_up_logging(dict(setup.absl_logging))
+) -> LoadedJob:
+    """Imports the job, and reads its configuration with the Gin files and the parent that `point` chooses.
+
+    `function` is the job's, if this process has it already.
+    """
+    warn, caller = functools.cache(warn), resolved.request.caller
+    prepare_process(resolved, sources, warn)
     traced: set[bool] = set()
-    with watching_reads(lambda *read: traced.add(is_tracing())):
-        job, function = _function_of(job, function)
+    with watching_reads(lambda *read: traced.add(may_be_tracing())):
+        job, function = _function_of(resolved.job, function)
     on_import()
     # As under `app.run`, the flags override what the import has set.
-    set_up_logging(dict(setup.absl_logging))
+    set_up_logging(caller.absl_logging)
     if True in traced:  # The import has traced a function with no bindings, and the job must trace it again.
         sys.modules["jax"].clear_caches()
-    caller_settings.adopt_mesh(setup.caller)
-    caller_settings.adopt_flags(setup.caller, function, warn)
+    caller_settings.adopt_mesh(caller)
+    caller_settings.adopt_flags(caller, function, warn)
     name = re.sub(r"\W", "", job.attribute.partition("#")[0].rpartition(".")[2])
     selector, configured = registry.register(function, name, job.module)
     _check_signature(job, selector)
     forget_shapes()
-    if not _chooses_files(selector):
-        setup = replace(setup, gin_choice=())
+    gin_choice, parent = chosen_files(point) if _chooses_files(selector) else (), point.get(PARENT_KEY)
+    resolved = replace(resolved, job=job)
     with registry.redefinable():
-        base, reader = _base_configuration(setup, job, selector, warn)
+        base, reader = _base_configuration(resolved, selector, gin_choice, parent, warn)
     sources.code()  # Read the sources now, before the user can edit them.
-    launch = setup.launch if "git" in setup.launch else {**setup.launch, "git": git_state(job.root)}
     modules = {name: file for name, module in sources.modules().items() if (file := module_file(module))}
-    settled = replace(setup, job=job, gin_texts=reader.texts, modules=modules, launch=launch)
-    return Session(settled, job, configured, base, sources, setup.gin_choice, setup.parent)
+    resolved = replace(resolved, gin_texts=reader.texts, modules=modules)
+    return LoadedJob(resolved, configured, base, sources, gin_choice, parent)

@@ -2,11 +2,9 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from launcher.config.values import Typed
-from launcher.runs.spec import Setup
 
 GIN_FILE = "gin_file"
 PARENT_KEY = "--parent"
@@ -28,12 +26,6 @@ def chosen_files(point: Mapping[str, Any]) -> tuple[str, ...]:
 
 def choice_of(point: Mapping[str, Any]) -> tuple[Any, ...]:
     return chosen_files(point), point.get(PARENT_KEY)
-
-
-def with_choice(setup: Setup, point: Mapping[str, Any]) -> Setup:
-    files, parent = chosen_files(point), point.get(PARENT_KEY, setup.parent)
-    is_same = (files, parent) == (setup.gin_choice, setup.parent)
-    return setup if is_same else replace(setup, gin_choice=files, parent=parent)
 
 
 def merged(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The tasks that a sweep hands out, and the events that it hears back. All are plain data that can be pickled."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
@@ -9,24 +10,25 @@ from launcher.runs.spec import Trial
 
 @dataclass(frozen=True)
 class Task:
-    """One trial, or a group to fuse, for one process. Each comes back exactly once: `Finished` or `Returned`."""
+    """One trial, or a batch, for one process. Each trial comes back exactly once: `Finished` or `Returned`."""
 
     trials: tuple[Trial, ...]
-    fuse: bool = False
-    """Whether to run them through one compiled program. Those that cannot are `Returned`."""
-    compile_first: bool = False
-    """Set for every second share of a large group, so that two workers fill the persistent cache for each other."""
-    check: bool = True
-    """Whether that program is compared with the trials at the ends of the swept ranges."""
-    obstacle: str = ""
-    """For a trial from such a group, why it runs by itself."""
+    vmap: bool = False
+    """Whether they run as one program."""
+
+    def with_trials(self, trials: Iterable[Trial]) -> "Task":
+        return replace(self, trials=tuple(trials))
+
+    def split(self, size: int) -> tuple["Task", ...]:
+        """The fewest tasks of at most `size` trials. They are even, so that most share a compiled program."""
+        size = math.ceil(len(self.trials) / math.ceil(len(self.trials) / size))
+        starts = range(0, len(self.trials), size)
+        return tuple(self.with_trials(self.trials[start : start + size]) for start in starts)
 
 
 @dataclass(frozen=True)
 class Started:
     id: str
-    in_batch: bool = False
-    """Whether it runs together with other trials, so that a crash may be another's."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class Finished:
     """Whether the backend has done the retries itself."""
     seconds: float = 0
     compile_seconds: float = 0
-    """The part of `seconds` that went to compiling, in a trial that was not fused."""
+    """The part of `seconds` that went to starting a process and to compiling. Both are 0 under `--fuse`."""
 
     @classmethod
     def of(
@@ -53,10 +55,7 @@ class Finished:
         cause = error and (
             error["message"] if error["type"] == "killed" else f"{error['type']}: {error['message']}"
         )
-        event = cls(trial, record["status"], record.get("attempt"), cause, remarks, elsewhere)
-        if record.get("fused") or not record.get("compiled"):
-            return event
-        return replace(event, seconds=record["seconds"] or 0, compile_seconds=record["compiled"]["seconds"])
+        return cls(trial, record["status"], record.get("attempt"), cause, remarks, elsewhere)
 
 
 @dataclass(frozen=True)
@@ -66,10 +65,6 @@ class Returned:
     tasks: tuple[Task, ...]
     busy: bool = False
     """Another process holds the folders, so there is no hurry."""
-
-    @classmethod
-    def singly(cls, trials: Iterable[Trial], busy: bool = False) -> "Returned":
-        return cls(tuple(Task((trial,)) for trial in trials), busy)
 
     @property
     def trials(self) -> list[Trial]:
@@ -94,13 +89,3 @@ Event = Started | Finished | Returned | Requeued | Notice
 @dataclass(frozen=True)
 class Listening:
     """From a runner to the worker's owner: the running job would use the grace period, if it were asked to stop."""
-
-
-@dataclass(frozen=True)
-class Preparing:
-    """From a runner to the worker's owner: until the next trial starts, the process works for the whole task.
-
-    If it dies or times out meanwhile, the trials are returned singly, and the user is told `notice` and the cause.
-    """
-
-    notice: str

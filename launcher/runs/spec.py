@@ -1,10 +1,15 @@
-"""What to run, as plain data that can travel to another process, and the id that it gets."""
+"""What to run, as plain data that can travel to another process, and the id that it gets.
+
+A `Request` becomes a `ResolvedJob`, which runs once for each `Trial`.
+"""
 
 import hashlib
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
+
+from launcher.runs.options import RunOptions
 
 ID_SCHEME = 1
 
@@ -48,8 +53,14 @@ class Job:
 
 @dataclass(frozen=True)
 class Caller:
-    """What a program that calls `launcher.sweep` has changed in its own process."""
+    """The launching process. The fields from `ambient` on are what a Python program has set up for its workers."""
 
+    command: tuple[str, ...] = ()
+    cwd: str = ""
+    absl_logging: Mapping[str, Any] = field(default_factory=dict)
+    """The logging flags of absl that were given."""
+    ambient: str = ""
+    """What the program has bound in Gin itself."""
     jax: Mapping[str, Any] = field(default_factory=dict)
     flags: Mapping[str, str] = field(default_factory=dict)
     numbers: Mapping[str, str] = field(default_factory=dict)
@@ -89,74 +100,63 @@ class Pruning:
 
 
 @dataclass(frozen=True)
-class Setup:
-    """What all trials of a sweep share, and all there is to a single run."""
+class Request:
+    """What the user has asked of every run."""
 
     job: Job | str
-    """Text is a JOB as typed; loading it gives the `Job`."""
+    """Text is a JOB as it was typed."""
     output_dir: str
+    options: RunOptions = RunOptions()
+    caller: Caller = Caller()
+    hparams: tuple[tuple[str, Mapping[str, Any]], ...] = ()
+    """Layers of which the later wins, each with the name of its file or flag."""
     gin_files: tuple[str, ...] = ()
-    gin_choice: tuple[str, ...] = ()
-    """The Gin files that a point's `gin_file` adds. The job is imported once for each choice."""
-    gin_search_paths: tuple[str, ...] = ()
     gin_bindings: tuple[str, ...] = ()
-    hparams: tuple[Mapping[str, Any], ...] = ()
-    gin_texts: Mapping[tuple[str, str], tuple[str, str]] = field(default_factory=dict, repr=False)
-    """Gin files as they were at launch: (including file, name) -> (path, text)."""
-    modules: Mapping[str, str] = field(default_factory=dict, repr=False)
-    """The user's modules that loading the job imported: name -> file."""
-    sources: Mapping[str, bytes] | None = field(default=None, repr=False)
-    """The user's Python files as they were at launch, by their real paths."""
+    gin_search_paths: tuple[str, ...] = ()
+    gin_skip_unknown: bool = False
+
+
+@dataclass(frozen=True, repr=False)
+class ResolvedJob:
+    """A request whose job has been found. A sweep adds the files as they were at launch."""
+
+    request: Request
+    job: Job
+    git: Mapping[str, Any] | None = None
+    gin_texts: Mapping[tuple[str, str], tuple[str, str]] = field(default_factory=dict)
+    """(including file, name) -> (path, text)."""
+    modules: Mapping[str, str] = field(default_factory=dict)
+    """The user's modules that loading the job imports: name -> file."""
+    sources: Mapping[str, bytes] | None = None
+    """The user's Python files, by their real paths."""
     sources_taken: float = 0
     """The time at which they were read."""
-    ambient: str = ""
-    """What the launching program had bound in Gin itself, for the processes that it starts."""
-    caller: Caller = field(default_factory=Caller)
-    strict: bool = False
-    compression: str | None = None
-    keep_bits: int | None = None
-    fuse: bool = False
-    """Whether the programs that the job compiles take their constants as arguments, and so can be shared."""
-    grace: float = 30
-    """The seconds that a job which listens for a request to stop is given."""
-    processes: int = 1
-    """How many the launcher is to start for each run."""
-    distributed: bool = False
-    """Whether this process is one of a group that makes the run together."""
-    launch: Mapping[str, Any] = field(default_factory=dict)
-    """The record's fields that describe the launching process: `command`, `cwd` and `git`."""
-    hparams_files: tuple[tuple[str, Mapping[str, Any]], ...] = ()
-    """The name of each, and its entries as they were at launch."""
-    gin_skip_unknown: bool = False
-    absl_logging: tuple[tuple[str, Any], ...] = ()
-    """The logging flags of absl that were given, with their values."""
-    parent: Parent | None = None
-    """In a sweep, a point's, as `gin_choice` is."""
-    pruning: Pruning | None = None
-    deadline: float | None = None
-    """The time after which no new trial starts."""
 
 
 @dataclass(frozen=True)
 class Trial:
     id: str
     point: Mapping[str, Any]
+    """Its hparams, with its Gin files and its parent under the keys of `choice.py`."""
     replaces: str | None = None
     """The ended attempt that this one is to replace. If the folder has a later one, another sweep ran the trial."""
     resume: bool = True
     """Whether an unfinished attempt's checkpoints are taken over."""
+    deadline: float | None = None
+    """The time after which it is not started any more."""
+    batch: str = ""
+    """Equal for the trials that differ only in floats and the seed, if the sweep has a use for that."""
+    pruning: Pruning | None = None
     setting: str = ""
     """Equal for the trials that are pruned or kept together."""
     ends_at: float | None = None
     """If an earlier run has settled that for its setting: the step at which it is pruned, or infinity."""
     must_finish: bool = False
     """Whether it is being taken to its end after it was pruned."""
-    has_begun: bool = False
-    """Whether this sweep has started it before, so that the deadline does not apply."""
 
-    def __setstate__(self, state: Any) -> None:
-        """The first release pickled a list of its four fields."""
-        vars(self).update(state if isinstance(state, dict) else zip(self.__match_args__, state, strict=False))
+    def again(self, attempt: str | None, *, resume: bool = True) -> "Trial":
+        """The trial that takes the place of its own unfinished `attempt`. It has begun, so it has no deadline."""
+        return replace(self, replaces=attempt, resume=resume, deadline=None)
 
 
 def run_id(job: str, seed: int, bindings: Iterable[str]) -> str:

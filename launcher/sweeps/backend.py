@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from launcher.runs.events import Event, Task
-from launcher.runs.spec import Setup, Trial
+from launcher.runs.spec import ResolvedJob, Trial
 
 
 class Backend(Protocol):
@@ -21,7 +21,7 @@ class Backend(Protocol):
         """
         return {}
 
-    def start(self, setup: Setup) -> None:
+    def start(self, resolved: ResolvedJob) -> None:
         """Called before the first task, if there is any."""
         return None
 

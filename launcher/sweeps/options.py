@@ -1,52 +1,96 @@
-"""The flags that say how a sweep's trials execute, checked against each other."""
+"""The flags that say which trials a sweep has, and how they execute."""
 
 import math
 import re
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 from launcher.errors import UsageError, did_you_mean
+from launcher.runs.options import Options, option
 
+MOST_IN_A_BATCH = 1024
 _BACKENDS = ("local", "dask", "slurm")
 _PRUNERS = ("halving", "median")
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _TIME = r"([0-9]+(?:\.[0-9]+)?) ?([smhd]) ?"
-_KINDS: dict[str, tuple[Any, str]] = {
-    **dict.fromkeys(["workers", "trials_per_task", "retries"], (int, "an int")),
-    "timeout": (int | float, "a number of seconds"),
-    "prune_after": (int | float, "a step"),
-    "budget": (str | int | float, "text such as '2h', or a number of seconds"),
-    "shard": (str | tuple, "text such as '0/2', or a tuple such as (0, 2)"),
-}
 
 
 @dataclass(frozen=True)
-class SweepOptions:
-    """None of it changes an id."""
+class SpaceOptions(Options):
+    """Which trials there are."""
 
-    workers: int | None = None
-    isolate: bool = False
-    fuse: bool = False
-    fuse_check: bool = True
-    backend: str = "local"
-    scheduler: Any = None
-    slurm: Any = None
-    trials_per_task: int | None = None
-    detach: bool = False
-    shard: str | tuple[int, int] | None = None
-    dry_run: bool = False
-    rerun: str | None = None
-    timeout: float | None = None
-    retries: int = 0
-    fail_fast: bool = False
-    gpus_per_trial: int | str | None = None
-    prune: bool = False
-    pruner: str | None = None
-    prune_after: float | None = None
-    budget: str | float | None = None
+    grid: Any = option(
+        (),
+        "Every combination of 'lr: [1e-3, 1e-2], seed: range(4)'. Also linspace(a, b, n), geomspace(a, b, n), "
+        "and 'gin_file: [a.gin, b.gin]'.",
+    )
+    zip: Any = option((), "Lists that vary together: 'width: [32, 64], depth: [2, 4]'.")
+    case: Any = option(
+        (), "A grid for one choice: 'opt: @sgd, momentum: [0, 0.9]'. Repeated, the cases add up."
+    )
+    random: Any = option(
+        (),
+        "Draws, with --samples: 'lr: loguniform(1e-4, 1e-1)'. Also uniform(a, b), randint(a, b), choice(x, y).",
+    )
+    samples: int | None = option(
+        None, "How many points --random draws, or --search tries. Raising it keeps the earlier ones.", int
+    )
+    points: Any = option((), "A file of trials: a YAML list, JSON Lines, CSV or TSV. - is stdin.")
+    search: Any = option((), "As --random, but each draw learns from the results so far.")
+    minimize: str | None = option(None, "The metric that --search or --prune is to make small.")
+    maximize: str | None = option(None, "The metric that --search or --prune is to make large.")
+    sampler: str | None = option(None, "How --search chooses: tpe (the default), gp, cmaes or qmc.")
+
+
+@dataclass(frozen=True)
+class SweepOptions(Options):
+    """How the trials execute. None of it changes an id."""
+
+    prune: bool = option(False, "End the trials whose logged metric falls behind the others'.")
+    pruner: str | None = option(None, "The rule of --prune: halving (the default) or median.")
+    prune_after: float | None = option(None, "The first step at which --prune compares trials.", float)
+    budget: str | float | None = option(None, "Start no new trial after this time, such as 2h or 1h30m.")
+    workers: int | None = option(
+        None,
+        "How many trials run at once. By default one per GPU, or else one per core. On a cluster, the most to use.",
+        int,
+    )
+    gpus_per_trial: int | str | None = option(
+        None, "How many GPUs each trial gets, or all. By default one for each of its processes."
+    )
+    isolate: bool = option(False, "With --fuse, still give each trial a process of its own.")
+    vmap: bool = option(
+        False, "Trace the job once, and run trials that differ only in floats and the seed as one program."
+    )
+    vmap_size: int | None = option(
+        None, "How many trials make a batch of --vmap. By default as many as fit in memory, up to 1,024.", int
+    )
+    backend: str = option("local", "Where trials run: local, dask or slurm.")
+    scheduler: Any = option(None, "The address of the Dask scheduler.")
+    slurm: Any = option(None, "Options of sbatch: 'partition: gpu, time: 60, gpus: 1'.", tuple)
+    trials_per_task: int | None = option(
+        None,
+        "How many trials share a Slurm task. By default one, or with --fuse or --vmap those that differ only in "
+        "floats and the seed.",
+        int,
+    )
+    detach: bool = option(False, "Submit to Slurm and return.")
+    shard: str | tuple[int, int] | None = option(None, "I/N: run only this part of the trials.")
+    dry_run: bool = option(False, "Check the sweep, and list what would run and what is done.")
+    rerun: str | None = option(
+        None,
+        "Also redo finished trials: 'stale' (the code has changed) or 'all'. 'pruned' takes those to their end.",
+    )
+    timeout: float | None = option(
+        None, "Kill a trial, or a batch of --vmap, after this many seconds.", float
+    )
+    retries: int = option(0, "Try a trial that fails or is killed this many more times.")
+    fail_fast: bool = option(False, "Stop the sweep at the first failure.")
 
     def __post_init__(self) -> None:
-        self._check_types()
+        super().__post_init__()
+        if not isinstance(self.shard, str | tuple | None):
+            raise UsageError(f"shard={self.shard!r:.80}: give text such as '0/2', or a tuple such as (0, 2).")
         parse_shard(self.shard)
         if self.workers is not None and self.workers < 1:
             raise UsageError(
@@ -56,8 +100,6 @@ class SweepOptions:
             if not (str(gpus).isdecimal() and int(str(gpus))):
                 raise UsageError(f"--gpus_per_trial {gpus}: give a number, 1 or more, or all.")
             object.__setattr__(self, "gpus_per_trial", int(str(gpus)))
-        if not self.fuse_check and not self.fuse:
-            raise UsageError("--nofuse_check has no effect without --fuse. Add --fuse, or leave it out.")
         if self.rerun not in (None, "stale", "pruned", "all"):
             raise UsageError(f"--rerun {self.rerun}: write --rerun stale, --rerun pruned or --rerun all.")
         if self.timeout is not None and not self.timeout > 0:
@@ -66,6 +108,7 @@ class SweepOptions:
             raise UsageError(f"--retries {self.retries}: give 0 or more.")
         self._check_backend()
         self._check_pruning()
+        self._check_vmap()
         if self.budget is not None and not 0 < self.budget_seconds < math.inf:
             raise UsageError(
                 f"--budget {self.budget}: give a time with its unit, such as 90s, 45m, 2h, 1h30m or 2d."
@@ -75,7 +118,7 @@ class SweepOptions:
     def budget_seconds(self) -> float:
         """0 if `budget` is not a time."""
         if not isinstance(self.budget, str):
-            return self.budget or 0
+            return self.budget if type(self.budget) in (int, float) and self.budget else 0
         parts = re.findall(_TIME, self.budget) if re.fullmatch(f"(?:{_TIME})+", self.budget) else ()
         return sum(float(number) * _SECONDS[unit] for number, unit in parts)
 
@@ -86,24 +129,21 @@ class SweepOptions:
         if self.pruner not in (None, *_PRUNERS):
             hint = did_you_mean(str(self.pruner), _PRUNERS)
             raise UsageError(f"--pruner {self.pruner}: write halving or median.{hint}")
-        if self.prune_after is not None:
-            if not 0 <= self.prune_after < math.inf:
-                raise UsageError(f"--prune_after {self.prune_after}: give a step, 0 or more.")
-            object.__setattr__(self, "prune_after", float(self.prune_after))
+        if self.prune_after is not None and not 0 <= self.prune_after < math.inf:
+            raise UsageError(f"--prune_after {self.prune_after:g}: give a step, 0 or more.")
 
-    def _check_types(self) -> None:
-        """The command line has converted its flags, but Python's keywords come as they were written."""
-        for field in fields(self):
-            name, value = field.name, getattr(self, field.name)
-            if value is None and field.default is None:
-                continue
-            if getattr(value, "shape", None) == ():  # NumPy's scalars.
-                object.__setattr__(self, name, value := value.item())
-            if isinstance(field.default, bool) and not (isinstance(value, int) and value in (0, 1)):
-                raise UsageError(f"{name}={value!r:.80}: give True or False.")
-            kind, wanted = _KINDS.get(name, (None, ""))
-            if kind and (isinstance(value, bool) or not isinstance(value, kind)):
-                raise UsageError(f"{name}={value!r:.80}: give {wanted}.")
+    def _check_vmap(self) -> None:
+        if self.vmap_size is not None and not self.vmap:
+            raise UsageError("--vmap_size has no effect without --vmap. Add --vmap, or leave it out.")
+        if self.vmap_size is not None and self.vmap_size < 1:
+            raise UsageError(
+                f"--vmap_size {self.vmap_size}: give 1 or more, or leave it out to suit the memory."
+            )
+        if self.vmap and self.prune:
+            raise UsageError(
+                "--vmap runs a batch of trials as one program, so --prune cannot end one of them. "
+                "Use --fuse with --prune."
+            )
 
     def _check_backend(self) -> None:
         if not isinstance(self.backend, str):

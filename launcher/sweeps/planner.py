@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,17 +12,15 @@ from launcher.runs.code import digest
 from launcher.runs.events import Task
 from launcher.runs.folder import earlier_record, true_record
 from launcher.runs.record import SETTLED
-from launcher.runs.spec import Job, Setup, Trial
+from launcher.runs.spec import Pruning, ResolvedJob, Trial
 from launcher.runs.staleness import Staleness
 from launcher.storage.files.paths import as_path, list_names
 from launcher.sweeps.backend import Backend
-from launcher.sweeps.options import SweepOptions, parse_shard
-
-_LARGE_SHARE = 16
+from launcher.sweeps.options import MOST_IN_A_BATCH, SweepOptions, parse_shard
 
 Points = Sequence[Mapping[str, Any]]
-Check = Callable[[Points, bool], list[tuple[str, str]]]
-"""Has a worker check points, since that needs the job imported. Gives each one's id and, if asked, its group."""
+Check = Callable[[Points], list[tuple[str, str]]]
+"""Has a worker check points, since that needs the job imported. Gives each one's id and its `Trial.batch`."""
 
 
 @dataclass
@@ -48,17 +46,27 @@ def setting_name(point: Mapping[str, Any]) -> str:
 
 
 class Planner:
-    def __init__(self, setup: Setup, options: SweepOptions, check: Check, backend: Backend) -> None:
-        assert isinstance(setup.job, Job)
-        self.job, self.output_dir, self.options = setup.job, as_path(setup.output_dir), options
-        self._check, self.backend = check, backend
-        self.groups: dict[str, str] = {}
-        """By id: a label that is equal for the trials that can be fused."""
+    def __init__(
+        self,
+        resolved: ResolvedJob,
+        options: SweepOptions,
+        check: Check,
+        backend: Backend,
+        pruning: Pruning | None = None,
+        deadline: float | None = None,
+    ) -> None:
+        self.job, self.output_dir = resolved.job, as_path(resolved.request.output_dir)
+        self.options, self.backend, self.pruning, self.deadline = options, backend, pruning, deadline
+        self._check = check
+        self._batches: dict[str, str] = {}
 
     def identify(self, points: Points) -> list[str]:
         """The ids of `points`. A point that the job cannot take raises `UsageError`."""
-        checked = self._check(points, self.options.fuse)
-        self.groups.update(checked)
+        return self.note(self._check(points))
+
+    def note(self, checked: Sequence[tuple[str, str]]) -> list[str]:
+        """The ids of points that have been checked already."""
+        self._batches.update(checked)
         return [id for id, _ in checked]
 
     def plan(self, points: Points, ids: Sequence[str], settings: Points = ()) -> SweepPlan:
@@ -96,7 +104,10 @@ class Planner:
             redo = rerun == "all" or (rerun == "stale" and bool(changed))
             setting, must_finish = plan.settings.get(id, ""), rerun == "pruned" and state != "new"
             if redo or state not in (*SETTLED, "stale") or (is_pruned and must_finish):
-                plan.trials.append(Trial(id, point, replaces, not redo, setting, must_finish=must_finish))
+                trial = Trial(
+                    id, point, replaces, not redo, self.deadline, self._batches.get(id, ""), self.pruning
+                )
+                plan.trials.append(replace(trial, setting=setting, must_finish=must_finish))
                 if setting and must_finish:
                     ends[setting] = math.inf
             elif setting and record and not is_pruned:
@@ -107,28 +118,21 @@ class Planner:
             plan.trials = [replace(trial, ends_at=ends.get(trial.setting)) for trial in plan.trials]
 
     def tasks(self, trials: list[Trial], workers: int) -> list[Task]:
-        """A task for each trial, or with `--fuse` for each worker's share of a group, the largest first."""
-        # A job that logs cannot be one program. Its trials still share what they compile.
-        if not self.options.fuse or self.options.isolate or self.options.prune:
+        """A task for each trial, or with `--vmap` for each batch, the largest first."""
+        if not self.options.vmap or not trials:
             in_order = workers <= 1 or (self.options.prune and self.options.budget)  # To end whole settings.
             return [Task((trial,)) for trial in (trials if in_order else _seed_by_seed(trials))]
-        groups: dict[str, list[Trial]] = {}
-        for trial in trials:
-            groups.setdefault(self.groups.get(trial.id, trial.id), []).append(trial)
-        tasks = []
-        for group in sorted(groups.values(), key=len, reverse=True):
-            count = min(math.ceil(workers * len(group) / len(trials)), len(group))
-            for start in range(count):  # Interleaved, since cost often grows along a swept axis.
-                share = tuple(group[start::count])
-                tasks.append(
-                    Task(
-                        share,
-                        fuse=len(share) > 1,
-                        compile_first=start % 2 == 1 and len(share) >= _LARGE_SHARE,
-                        check=self.options.fuse_check,
-                    )
-                )
-        return tasks
+        size = self.options.vmap_size or min(math.ceil(len(trials) / workers), MOST_IN_A_BATCH)
+        alike = sorted(by_batch(trials), key=len, reverse=True)
+        return [task for each in alike for task in Task(tuple(each), vmap=True).split(size)]
+
+
+def by_batch(trials: Iterable[Trial]) -> list[list[Trial]]:
+    """Lists of the trials that differ only in floats and the seed."""
+    batches: dict[str, list[Trial]] = {}
+    for trial in trials:
+        batches.setdefault(trial.batch or trial.id, []).append(trial)
+    return list(batches.values())
 
 
 def _seed_by_seed(trials: list[Trial]) -> list[Trial]:

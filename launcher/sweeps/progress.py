@@ -35,8 +35,8 @@ def describe_latest(folder: Path) -> str:
     return "" if step is None else "  ".join([folder.name[:8], f"step {step:,}", *values[:_MOST_METRICS]])
 
 
-class CompileShare:
-    """Adds up the time that unfused trials spend compiling, to say once that it could be saved."""
+class FuseHint:
+    """Adds up the time that trials spend starting and compiling, to say once what `--fuse` would save."""
 
     def __init__(self) -> None:
         self._count, self._seconds, self._compiling, self._is_said = 0, 0.0, 0.0, False
@@ -53,8 +53,9 @@ class CompileShare:
             return None
         self._is_said = True
         return (
-            f"Trials after the first have spent {self._compiling / self._seconds:.0%} of their time compiling "
-            f"({self._compiling:.0f} s so far). --fuse would save that, unless their shapes differ."
+            f"Trials after the first have spent {self._compiling / self._seconds:.0%} of their time starting "
+            f"and compiling ({self._compiling:.0f} s so far). --fuse would save most of that, unless their shapes "
+            "differ."
         )
 
 

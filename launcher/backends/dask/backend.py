@@ -24,7 +24,7 @@ from launcher.extras import require
 from launcher.job.process import signals
 from launcher.runs.events import Event, Finished, Notice, Returned, Started, Task
 from launcher.runs.folder import HIDDEN, earlier_record, record_lost
-from launcher.runs.spec import Setup, Trial
+from launcher.runs.spec import ResolvedJob, Trial
 from launcher.storage.files.atomic import remove, write_bytes
 from launcher.storage.files.paths import as_path
 from launcher.sweeps.backend import Backend
@@ -111,12 +111,12 @@ class DaskBackend(Backend):
         self._connection = contextlib.ExitStack()
         self._client = self._connection.enter_context(_connected(options.scheduler))
 
-    def start(self, setup: Setup) -> None:
+    def start(self, resolved: ResolvedJob) -> None:
         """Checks that the workers can do the sweep, before any of them has begun it."""
         # A task and not scattered data, so that the scheduler can make it again when its worker is lost.
         key = f"launcher-sources-{self._sweep}"
-        self._packed = self._client.submit(bytes, pack(setup, self._options), key=key)
-        self._grace = setup.grace
+        self._packed = self._client.submit(bytes, pack(resolved, self._options), key=key)
+        self._grace = resolved.request.options.grace
         write_bytes(self._token, b"")
         self._client.subscribe_topic(host.topic(self._sweep), lambda event: self._wake.put(event[1]))
         self._update_workers()

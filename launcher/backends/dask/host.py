@@ -1,4 +1,4 @@
-"""What runs on a Dask worker: it keeps one warm child process, and hands it one task at a time.
+"""What runs on a Dask worker: it keeps one of the launcher's workers, and hands it one task at a time.
 
 A job never runs in the Dask worker itself, where its crash would be retried until it had taken down three
 workers, and where threads would share Gin's bindings.
@@ -12,7 +12,8 @@ from typing import Any
 
 from launcher.backends import compilation_cache
 from launcher.backends.source_bundle import unpacked
-from launcher.backends.worker.handle import Worker, stop, wait
+from launcher.backends.worker.handle import Worker, wait
+from launcher.backends.worker.shutdown import stop
 from launcher.errors import UsageError
 from launcher.runs.events import Event
 from launcher.runs.folder import HIDDEN, writable_output_dir
@@ -100,7 +101,7 @@ def run_task(sweep: str, number: int, packed: bytes, task: bytes) -> bytes | Non
             while worker.busy:
                 if not is_wanted():
                     return None
-                # A fused group hands work to other workers, and ends trials, long before it is over.
+                # A batch hands work to other workers, and ends trials, long before it is over.
                 if len(loaded.trials) > 1 and len(events) > told:
                     dask_worker.log_event(topic(sweep), [number, told, pickle.dumps(events[told:])])
                     told = len(events)

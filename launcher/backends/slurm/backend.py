@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import pickle
 import sys
 import time
 import uuid
@@ -10,7 +11,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from launcher.backends.slurm import commands
-from launcher.backends.slurm.ledger import Report, as_event, ledger_folder, read_manifest, write_manifest
+from launcher.backends.slurm.ledger import (
+    Report,
+    as_event,
+    is_from_this_launcher,
+    ledger_folder,
+    read_manifest,
+    write_manifest,
+)
 from launcher.backends.slurm.options import Options, parse_options
 from launcher.backends.slurm.task import run_task
 from launcher.backends.source_bundle import pack, sendable
@@ -18,12 +26,13 @@ from launcher.errors import UsageError, say
 from launcher.runs.events import Event, Finished, Notice, Requeued, Task
 from launcher.runs.folder import earlier_record, record_lost, writable_output_dir
 from launcher.runs.record import SETTLED
-from launcher.runs.spec import Setup, Trial
+from launcher.runs.spec import Request, ResolvedJob, Trial
 from launcher.storage.files.atomic import remove, write_bytes
 from launcher.storage.files.locks import Lock, try_lock
 from launcher.storage.files.paths import as_path, list_names
 from launcher.sweeps.backend import Backend
 from launcher.sweeps.options import SweepOptions
+from launcher.sweeps.planner import by_batch
 
 _SECONDS_BETWEEN_POLLS = (0.5, 30.0)
 _SECONDS_TO_COMPLETE = 10
@@ -57,17 +66,18 @@ class SlurmBackend(Backend):
     A sweep that `is_adaptive` gets a few Slurm tasks at a time. Any other is queued whole, for Slurm to pace.
     """
 
-    def __init__(self, setup: Setup, options: SweepOptions, *, is_adaptive: bool) -> None:
-        self._output_dir, self._options = as_path(setup.output_dir), options
-        self._ledger = ledger_folder(setup.output_dir)
-        self._sbatch, self._is_adaptive = parse_options(options.slurm, setup.processes), is_adaptive
-        self._warning = commands.warning_seconds(self._sbatch, setup.grace)
+    def __init__(self, request: Request, options: SweepOptions, *, is_adaptive: bool) -> None:
+        self._output_dir, self._options = as_path(request.output_dir), options
+        self._ledger = ledger_folder(request.output_dir)
+        self._sbatch, self._is_adaptive = parse_options(options.slurm, request.options.processes), is_adaptive
+        self._warning = commands.warning_seconds(self._sbatch, request.options.grace)
         commands.check_available(self._ledger)
         self._lock: Lock | None = None
         self._adopted: dict[str, _SlurmTask] = {}
         self._unqueued: list[list[Trial]] = []
-        self._groups: dict[str, str] = {}
-        """By trial: a label that those of one fused task share."""
+        self._shares_processes = request.options.fuse and not (
+            options.isolate or options.prune or is_adaptive
+        )
         self._followed: list[_SlurmTask] = []
         self._names: list[str] = []
         """The arrays that this command has submitted."""
@@ -103,12 +113,14 @@ class SlurmBackend(Backend):
     def _find_queued(self, wanted: set[str]) -> set[str]:
         """Those of the ids `wanted` that tasks of earlier commands will run."""
         ledger, manifest = self._ledger, functools.cache(read_manifest)
+        is_current = functools.cache(is_from_this_launcher)
         names = set(list_names(ledger)).difference(self._names)
         names = {name for name in names if not name.startswith(".") and (ledger / name).is_dir()}
 
         def pending(name: str, index: int, report: Report) -> set[str]:
             ended = {line["id"] for line in report.read() if line["kind"] == "finished"}
-            return wanted.intersection(manifest(ledger / name)[index]) - ended
+            ids = wanted.intersection(manifest(ledger / name)[index]) - ended
+            return ids if is_current(ledger / name) else set()
 
         # A task that is completing may have been cancelled or requeued, and only its next state tells which.
         # One that stays so counts as gone, since a trial that is submitted twice still runs once.
@@ -127,10 +139,14 @@ class SlurmBackend(Backend):
                 self._adopted.setdefault(id, task)
         return wanted.intersection(self._adopted)
 
-    def start(self, setup: Setup) -> None:
+    def start(self, resolved: ResolvedJob) -> None:
         # A task needs the rest of the time after its warning to requeue itself.
-        setup = replace(setup, grace=min(setup.grace, max(self._warning - 60, self._warning / 2)))
-        packed, self._array_limit = pack(setup, self._options), commands.array_limit()
+        request, most = resolved.request, max(self._warning - 60, self._warning / 2)
+        request = replace(request, options=replace(request.options, grace=min(request.options.grace, most)))
+        packed, self._array_limit = (
+            pack(replace(resolved, request=request), self._options),
+            commands.array_limit(),
+        )
         self._sources = self._ledger / f"sources-{hashlib.sha256(packed).hexdigest()[:16]}.pickle"
         write_bytes(self._sources, packed)
 
@@ -148,7 +164,6 @@ class SlurmBackend(Backend):
         if new := [trial for trial in task.trials if trial.id not in self._adopted]:
             self._unqueued.append(new)
         for trial in task.trials:
-            self._groups[trial.id] = task.trials[0].id
             if adopted := self._adopted.pop(trial.id, None):
                 if not adopted.trials:
                     self._followed.append(adopted)
@@ -157,9 +172,9 @@ class SlurmBackend(Backend):
     def _queue_array(self, batches: list[list[Trial]], sbatch: Options) -> str:
         folder = self._ledger / f"{sbatch.get('job_name', 'launcher')}-{uuid.uuid4().hex[:12]}"
         write_manifest(folder, batches)
-        function = functools.partial(run_task, folder, self._sources, replace(self._options, slurm=None))
+        function, options = functools.partial(run_task, folder), replace(self._options, slurm=None)
         arguments = [
-            (index, sendable(batch), *(self._groups[trial.id] for trial in batch))
+            pickle.dumps((index, self._sources, options, sendable(batch)))
             for index, batch in enumerate(batches)
         ]
         self._names.append(folder.name)  # Before Slurm hears of it, so that it can always be cancelled.
@@ -180,9 +195,11 @@ class SlurmBackend(Backend):
 
     def _queue(self) -> list[Event]:
         options, sbatch, limit = self._options, self._sbatch, self._array_limit
+        trials = [trial for batch in self._unqueued for trial in batch]
         if size := options.trials_per_task:
-            trials = [trial for batch in self._unqueued for trial in batch]
             self._unqueued = [trials[start : start + size] for start in range(0, len(trials), size)]
+        elif self._shares_processes:
+            self._unqueued = by_batch(trials)
         total = len(self._unqueued)
         while self._unqueued:
             try:

@@ -1,12 +1,13 @@
 """The folder of one job array, which is named as its Slurm job is.
 
-    manifest.json    the format version, and the ids of each task's trials
+    manifest.json    the format version, the ids of each task's trials, and which launcher has queued them
     <index>.jsonl    what the task has done so far, a line at a time
 
 submitit's script, logs and pickles lie beside them. Results are never read from here.
 """
 
 import contextlib
+import functools
 import hashlib
 import json
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.errors import UsageError
+from launcher.job.code.user_files import PACKAGE
 from launcher.runs.events import Event, Finished, Notice, Started
 from launcher.runs.folder import HIDDEN
 from launcher.runs.spec import Trial
@@ -33,9 +35,22 @@ def ledger_folder(output_dir: str) -> Path:
     return Path(output_dir) / HIDDEN / "slurm"
 
 
+@functools.cache
+def _this_launcher() -> str:
+    """By its source, since a checkout changes without a new version number."""
+    texts = (file.read_bytes() for file in sorted(Path(PACKAGE).rglob("*.py")))
+    return hashlib.sha256(b"".join(texts)).hexdigest()[:16]
+
+
 def write_manifest(folder: Path, batches: Sequence[Sequence[Trial]]) -> None:
     tasks = [[trial.id for trial in batch] for batch in batches]
-    write_bytes(folder / MANIFEST, f"{json.dumps({'format': FORMAT, 'tasks': tasks})}\n".encode())
+    manifest = {"format": FORMAT, "tasks": tasks, "launcher": _this_launcher()}
+    write_bytes(folder / MANIFEST, f"{json.dumps(manifest)}\n".encode())
+
+
+def is_from_this_launcher(folder: Path) -> bool:
+    """If not, the array's pickles may mean something else by now. Call `read_manifest` first."""
+    return json.loads((folder / MANIFEST).read_bytes()).get("launcher") == _this_launcher()
 
 
 def read_manifest(folder: Path) -> list[list[str]]:

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from launcher.backends.worker.group import LOOPBACK, WorkerGroup, hear
-from launcher.backends.worker.handle import Worker, stop, wait
+from launcher.backends.worker.handle import Worker, wait
+from launcher.backends.worker.shutdown import stop
 from launcher.runs.events import Task
 from launcher.storage.files.atomic import write_bytes
 from launcher.storage.files.paths import list_names

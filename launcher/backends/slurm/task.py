@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pickle
 import signal
 import time
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from typing import Any
 
 from launcher.backends.local import LocalBackend
 from launcher.backends.slurm import commands
-from launcher.backends.slurm.ledger import Report, read_manifest
+from launcher.backends.slurm.ledger import Report, is_from_this_launcher, read_manifest
 from launcher.backends.slurm.other_tasks import OtherTasks, follow, orders_folder
 from launcher.backends.source_bundle import unpacked
 from launcher.backends.worker.group import WorkerGroup
@@ -92,7 +93,7 @@ def _left(trials: Sequence[Trial], lines: list[dict[str, Any]], output_dir: Path
             continue
         record = earlier_record(output_dir / trial.id) if trial.id in begun else None
         if record and record["status"] not in SETTLED:
-            trial = replace(trial, replaces=record.get("attempt"), resume=True, has_begun=True)
+            trial = trial.again(record.get("attempt"))
         left.append(trial)
     return left
 
@@ -112,30 +113,42 @@ def _requeue(folder: Path, index: int) -> None:
         commands.requeue(task.id)
 
 
-def run_task(folder: Path, sources: Path, options: SweepOptions, batch: tuple[Any, ...]) -> None:
-    """`batch` is the task's index, its trials, and each trial's group. The first release sent no groups."""
-    signals = _Signals()
-    index, trials, *groups = batch
-    report = Report(folder, index)
+def _refuse_other_launcher(folder: Path) -> None:
+    index = int(os.environ.get("SLURM_ARRAY_TASK_ID", 0))
+    ids = read_manifest(folder)[index]
+    if not is_from_this_launcher(folder):
+        cause = "launcher has changed since this Slurm task was queued. Give the sweep's command again."
+        for id in ids:
+            Report(folder, index).finished(Finished(Trial(id, {}), "not run", cause=cause))
+        raise SystemExit(cause)
+
+
+def run_task(folder: Path, *arguments: Any) -> None:
+    """The argument is the pickle of `_run_trials`' others. Another release may have queued any arguments."""
+    _refuse_other_launcher(folder)
+    _run_trials(folder, *pickle.loads(*arguments))
+
+
+def _run_trials(
+    folder: Path, index: int, sources: Path, options: SweepOptions, trials: Sequence[Trial]
+) -> None:
+    signals, report = _Signals(), Report(folder, index)
     try:
-        read_manifest(folder)
         with unpacked(sources.read_bytes(), whole_group=False) as worker, contextlib.ExitStack() as stack:
             if isinstance(worker, WorkerGroup):
                 orders = orders_folder(folder, index)
                 if process := int(os.environ["SLURM_PROCID"]):
                     return follow(orders, process, worker, signals.received)
                 worker.other_hosts = stack.enter_context(contextlib.closing(OtherTasks(orders)))
-            output_dir = as_path(worker.setup.output_dir)
+            output_dir = as_path(worker.request.output_dir)
             lines = report.read()
             left = _left(trials, lines, output_dir)
             before = {trial.id: _saved(output_dir / trial.id) for trial in left}
             reporter = _Reporter(len(left), output_dir, report, signals)
             with contextlib.closing(LocalBackend([worker], reporter.say_once)) as backend:
-                planner = Planner(worker.setup, options, backend.check, backend)
-                planner.groups.update(zip((trial.id for trial in trials), groups, strict=False))
-                sampler = FixedSampler(planner, left)
+                sampler = FixedSampler(Planner(backend.resolved, options, backend.check, backend), left)
                 loop = SweepLoop(
-                    sampler, backend, reporter, replace(options, fail_fast=False), worker.setup.deadline
+                    sampler, backend, reporter, replace(options, fail_fast=False), trials[0].deadline
                 )
                 loop.run(leave=signals.received)
     except (UsageError, OSError) as error:

@@ -1,1 +1,1 @@
-"""The warm process in which every backend runs its trials."""
+"""The processes in which every backend runs its trials."""

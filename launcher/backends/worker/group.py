@@ -7,12 +7,12 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 from launcher.backends.machine import MachineShare
-from launcher.backends.worker.handle import Worker, stop
-from launcher.backends.worker.messages import JobFiles
+from launcher.backends.worker.handle import Worker
+from launcher.backends.worker.messages import Check, Checked, Work
 from launcher.errors import UsageError
 from launcher.jax_compat import distributed
 from launcher.runs.events import Event, Finished, Returned, Task
-from launcher.runs.spec import Setup
+from launcher.runs.spec import ResolvedJob
 
 LOOPBACK = "127.0.0.1"
 
@@ -39,8 +39,8 @@ def _free_port() -> int:
 class WorkerGroup(Worker):
     """Its own process only checks points. `shares` are those of the group's first processes, which run here."""
 
-    def __init__(self, setup: Setup, shares: Sequence[MachineShare], **options: Any) -> None:
-        super().__init__(setup, shares[0], **options)
+    def __init__(self, work: Work, shares: Sequence[MachineShare], **options: Any) -> None:
+        super().__init__(work, shares[0], **options)
         self.shares, self._options = shares, options
         self._is_settled = True
         self.other_hosts: OtherHosts | None = None
@@ -49,9 +49,9 @@ class WorkerGroup(Worker):
     def working(self) -> bool:
         return not self._is_settled
 
-    def load(self, warn: Callable[[str], None]) -> JobFiles:
+    def check(self, request: Check, warn: Callable[[str], None]) -> Checked:
         try:
-            return super().load(warn)
+            return super().check(request, warn)
         except UsageError as error:
             if not re.search("device|mesh|process_count", str(error), re.IGNORECASE):
                 raise
@@ -62,15 +62,16 @@ class WorkerGroup(Worker):
 
     def member(self, share: MachineShare | None, address: str, index: int) -> Worker:
         share = share or self.shares[0]
-        environment = {**share.environment, **distributed.variables(address, self.setup.processes, index)}
-        options = {**self._options, "isolate": True, "timeout": None if index else self._timeout}
-        return Worker(
-            replace(self.setup, distributed=True), replace(share, environment=environment), **options
-        )
+        environment = {
+            **share.environment,
+            **distributed.variables(address, self.request.options.processes, index),
+        }
+        options = {**self._options, "timeout": None if index else self._timeout}
+        assert isinstance(self.work, ResolvedJob)
+        request = replace(self.request, options=replace(self.request.options, processes=1, distributed=True))
+        return Worker(replace(self.work, request=request), replace(share, environment=environment), **options)
 
     def submit(self, task: Task) -> None:
-        self.members = []
-        stop([self], hurry=bool(self._loads))  # The job's import may have taken a device.
         address = f"{self.other_hosts.host if self.other_hosts else LOOPBACK}:{_free_port()}"
         self.members = [self.member(share, address, index) for index, share in enumerate(self.shares)]
         for member in self.members:
@@ -113,7 +114,6 @@ def hear(member: Worker) -> list[Event]:
         return member.kill(str(error))
 
 
-def make_worker(setup: Setup, shares: Sequence[MachineShare], **options: Any) -> Worker:
-    return (
-        WorkerGroup(setup, shares, **options) if setup.processes > 1 else Worker(setup, shares[0], **options)
-    )
+def make_worker(work: Work, shares: Sequence[MachineShare], **options: Any) -> Worker:
+    is_group = (work.request if isinstance(work, ResolvedJob) else work).options.processes > 1
+    return WorkerGroup(work, shares, **options) if is_group else Worker(work, shares[0], **options)

@@ -1,51 +1,45 @@
-"""The messages between a worker process and its owner, beside tasks and events."""
+"""The messages between a worker's process and its owner, beside tasks and events."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from launcher.runs.spec import Job, Setup
+from launcher.runs.spec import Job, Request, ResolvedJob
+
+Work = Request | ResolvedJob
+"""The first message to any process, and any later one that replaces it. It is a `Request` until it has been checked."""
 
 
 @dataclass(frozen=True)
-class Load:
-    """Import the job and read its configuration. Answered by `Loaded` or `Refused`."""
-
-    setup: Setup
+class Preload:
+    """Become a template. The answer is None, or else why its forks would differ from new interpreters."""
 
 
 @dataclass(frozen=True)
-class JobFiles:
-    """What only importing the job can tell. The fields are those of `Setup`."""
-
-    job: Job
-    gin_texts: Mapping[tuple[str, str], tuple[str, str]]
-    modules: Mapping[str, str]
-    launch: Mapping[str, Any]
-    sources: Mapping[str, bytes]
-
-
-@dataclass(frozen=True)
-class Loaded:
-    found: JobFiles | None
-    """None if the setup had it all."""
+class Fork:
+    """For a template, followed by the new process's descriptors. Answered by its id, and then its exit status."""
 
 
 @dataclass(frozen=True)
 class Check:
-    """Check these points, which choose the same Gin files. Answered by `Checked` or `Refused`."""
+    """Import the job and check these points, which choose the same Gin files. Answered by `Checked` or `Refused`."""
 
     points: Sequence[Mapping[str, Any]]
-    groups: bool
-    """Whether to find out which of them can be fused."""
+    batches: bool
+    """Whether to work out each point's `Trial.batch`."""
 
 
 @dataclass(frozen=True)
 class Checked:
+    """What only importing the job can tell. The fields after the first are those of `ResolvedJob`."""
+
     points: list[tuple[str, str]]
-    """The id and the group of each."""
-    found: JobFiles | None
-    """If they choose any Gin files: what the job needs with those."""
+    """The id and the batch of each."""
+    job: Job
+    git: Mapping[str, Any] | None
+    gin_texts: Mapping[tuple[str, str], tuple[str, str]]
+    modules: Mapping[str, str]
+    sources: Mapping[str, bytes]
 
 
 @dataclass(frozen=True)
@@ -55,9 +49,6 @@ class Refused:
 
 @dataclass(frozen=True)
 class Idle:
-    """The task is over."""
+    """The check or the task is over."""
 
-    spent: bool
-    """The process must not be given another."""
-    isolate: bool = False
-    """Nor may any later process be given a second."""
+    exits: bool

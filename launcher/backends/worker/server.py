@@ -1,127 +1,150 @@
-"""The inside of a worker process: it answers its owner's requests, and hands each task to a runner."""
+"""The inside of a worker's process: it checks points or runs a task, and exits unless `--fuse` lets it go on."""
 
 import contextlib
 import faulthandler
 import fcntl
 import os
+import select
 import signal
+import sys
 import threading
+import time
 import warnings
-from collections.abc import Iterator
 from dataclasses import replace
 from multiprocessing.connection import Connection
-from typing import Any
 
-from launcher.backends.worker.messages import Check, Checked, Idle, JobFiles, Load, Loaded, Refused
+from launcher.backends.worker import template
+from launcher.backends.worker.messages import Check, Checked, Idle, Preload, Refused, Work
 from launcher.config.values import untyped
 from launcher.errors import UsageError
-from launcher.fuse.runner import run_task
-from launcher.fuse.varying_numbers import group_of
+from launcher.fuse.shared_process import SharedProcess
+from launcher.fuse.vmap.inputs import batch_label
 from launcher.jax_compat import sharing
+from launcher.job import cached
 from launcher.job.code import tracebacks
+from launcher.job.execute import NeedsNewProcess
 from launcher.job.group import joining
-from launcher.job.loaded_job import Session
+from launcher.job.loaded_job import resolve
 from launcher.job.process import signals
-from launcher.job.reloader import NeedsNewProcess
 from launcher.job.runner import TrialRunner
-from launcher.runs.events import Task
-from launcher.runs.spec import Setup
+from launcher.runs.events import Returned, Task
+from launcher.runs.spec import ResolvedJob
 
 
 def _die_with_owner(lifeline: int) -> None:
     """Kills this process group, the job's own children included, when the owner's end of the pipe closes."""
+
+    def wait(timeout: float | None = None) -> None:
+        if select.select([lifeline], [], [], timeout)[0]:
+            os.killpg(0, signal.SIGKILL)
+
     if hasattr(fcntl, "F_SETSIG"):  # The kernel does it, even while a job's C code holds the GIL.
         fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
         fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-
-    def wait() -> None:
-        os.read(lifeline, 1)
-        os.killpg(0, signal.SIGKILL)
-
-    threading.Thread(target=wait, daemon=True).start()
+        wait(0)
+    else:
+        threading.Thread(target=wait, daemon=True).start()
 
 
-class Server:
-    def __init__(self, connection: Connection) -> None:
-        self._connection, self._sending = connection, threading.Lock()
-        self.runner = TrialRunner(self._send)
-        self.lifetime = contextlib.ExitStack()
-        self._setup: Setup | None = None
+def _connect(descriptor: int, lifeline: int) -> Connection:
+    copy = os.dup(lifeline)  # With a number that is low enough for `select`.
+    os.close(lifeline)
+    _die_with_owner(copy)
+    os.set_inheritable(descriptor, False)
+    return Connection(os.dup(descriptor))  # So that the socket closes only when the process exits.
+
+
+def _check(runner: TrialRunner, resolved: ResolvedJob, request: Check) -> Checked:
+    loaded, points = runner.load(resolved, request.points[0]), []
+    for point in request.points:
+        try:
+            plan = loaded.plan(point)
+        except UsageError as error:
+            where = f"\nIn the trial {untyped(dict(point))}." if point else ""
+            raise UsageError(f"{error}{where}") from None
+        batch = (
+            f"{batch_label(plan.configuration)}{loaded.gin_choice}{loaded.parent}" if request.batches else ""
+        )
+        points.append((plan.id, batch))
+    found, job = loaded.resolved, replace(loaded.job, shipped=None)
+    return Checked(points, job, found.git, found.gin_texts, found.modules, loaded.sources.texts())
+
+
+class _Server:
+    def __init__(self, connection: Connection, runner: TrialRunner) -> None:
+        self._connection, self._runner, self._sending = connection, runner, threading.Lock()
+        runner.send = self._send
 
     def _send(self, message: object) -> None:
         with self._sending:
             self._connection.send(message)
 
-    def handle(self, request: Load | Check | Task) -> None:
+    def _answer(self, work: Work, request: Check | Task) -> bool:
+        """Returns whether the process can take another request."""
+        runner = self._runner
         try:
-            if isinstance(request, Load):
-                self._send(self._load(request.setup))
-            elif isinstance(request, Check):
-                self._send(self._check(request))
+            resolved = work if isinstance(work, ResolvedJob) else resolve(work)
+            if isinstance(request, Check):
+                self._send(_check(runner, resolved, request))
+            elif request.vmap:
+                from launcher.fuse.batch import run_batch
+
+                run_batch(runner, resolved, request)
             else:
-                run_task(self.runner, request)
-                self._send(self._idle())
+                runner.run(resolved, request)
         except NeedsNewProcess:
-            self._send(Idle(spent=True) if isinstance(request, Check) else self._idle())
+            if isinstance(request, Task):
+                self._send(Returned((request,)))
         except UsageError as error:
             cause = f"\n{tracebacks.formatted(error.__cause__)}" if error.__cause__ else ""
             self._send(Refused(f"{error}{cause}"))
+            return False
+        return runner.reset()
 
-    def _idle(self) -> Idle:
-        job = self.runner.job
-        if job.obstacle and not (self._setup and self._setup.distributed):
-            self.runner.say(f"A worker is replaced after its trial when {job.obstacle}.")
-        return Idle(self.runner.is_spent or bool(job.obstacle), job.is_hopeless)
-
-    def _load(self, setup: Setup) -> Loaded:
-        if self._setup is None:
-            self.lifetime.enter_context(joining.managed(setup))
-        self._setup = setup
-        if setup.fuse:
-            sharing.start(self.runner.say)
-        self.runner.job.use(setup)
-        if setup.sources is not None:
-            return Loaded(None)
-        return Loaded(_files_of(self.runner.job.session))
-
-    def _check(self, request: Check) -> Checked:
-        session, checked = self.runner.job.fresh(request.points[0]), []
-        for point in request.points:
-            try:
-                plan = session.plan(point)
-            except UsageError as error:
-                where = f"\nIn the trial {untyped(dict(point))}." if point else ""
-                raise UsageError(f"{error}{where}") from None
-            group = (
-                f"{group_of(plan.configuration)}{session.gin_choice}{session.parent}"
-                if request.groups
-                else ""
-            )
-            checked.append((plan.id, group))
-        return Checked(checked, _files_of(session) if session.gin_choice or session.parent else None)
+    def serve(self, work: Work, request: object) -> None:
+        while request is not None:
+            if isinstance(request, Check | Task):
+                goes_on = self._answer(work, request)
+                self._send(Idle(exits=not goes_on))
+                if not goes_on:
+                    return
+            elif isinstance(request, Work):
+                work = request
+            request = _receive(self._connection)
 
 
-def _files_of(session: Session) -> JobFiles:
-    setup, job = session.setup, replace(session.job, shipped=None)
-    return JobFiles(job, setup.gin_texts, setup.modules, setup.launch, session.sources.texts())
-
-
-def _requests(connection: Connection) -> Iterator[Any]:
+def _receive(connection: Connection) -> object:
     with contextlib.suppress(EOFError, OSError):
-        while (request := connection.recv()) is not None:
-            yield request
+        return connection.recv()
+    return None
 
 
-def main(descriptor: int, lifeline: int) -> None:
-    _die_with_owner(lifeline)
-    for inherited in (descriptor, lifeline):
-        os.set_inheritable(inherited, False)
+def main(descriptor: int, lifeline: int, shares_process: bool, born: float) -> None:
+    connection = _connect(descriptor, lifeline)
     faulthandler.enable()
     # Workers share the cache without a lock. One that meets a half-written entry compiles for itself.
     warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache entry")
-    connection = Connection(os.dup(descriptor))  # So that the socket closes only when the process exits.
-    server = Server(connection)
-    with signals.interruptible(), server.runner.job.installed(), server.lifetime:
-        for request in _requests(connection):
-            server.handle(request)
+    work, request = connection.recv(), _receive(connection)
+    runner = SharedProcess() if shares_process else TrialRunner()
+    sys.meta_path.insert(0, runner.code.launch_copy)
+    with runner.code.installed(), cached.shared_by_imports():
+        if isinstance(request, Preload):
+            connection.send(difference := template.preload(runner, work))
+            if difference is not None:
+                os._exit(0)
+            with connection:
+                work, (forks_descriptor, lifeline, output) = template.fork_on_request(connection, work)
+            born = time.monotonic()
+            os.dup2(output, 1)
+            os.dup2(output, 2)
+            for inherited in (output, descriptor):
+                os.close(inherited)
+            connection = _connect(forks_descriptor, lifeline)
+            request = _receive(connection)
+        runner.born, options = born, (work.request if isinstance(work, ResolvedJob) else work).options
+        server = _Server(connection, runner)
+        with signals.interruptible(), joining.managed(options):
+            if options.fuse:
+                sharing.start(runner.say)
+            server.serve(work, request)

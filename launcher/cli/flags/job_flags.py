@@ -1,51 +1,41 @@
 """The flags that say which job is meant and how it is configured."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import Field, fields
 from typing import Any
 
 from absl import flags
 
 from launcher.errors import UsageError
+from launcher.runs.options import Options
 
-_BINDINGS = {
-    "hparams": "Bindings such as 'lr: 1e-3, steps: 100'. A later flag overrides an earlier one key by key.",
-    "hparams_file": "A YAML or JSON file of hparams. Repeatable. --hparams overrides it.",
-    "gin_file": "A Gin file, or the name of a shipped one. Repeatable. Also --gin_files, --gin_configs.",
-    "gin_param": "A binding in Gin's syntax. Repeatable. Also --gin_bindings, --gin.NAME=VALUE.",
-    "gin_search_paths": "Comma-separated folders in which Gin files and includes are looked for.",
-}
-_ALIASES = {"gin_file": ("gin_files", "gin_configs"), "gin_param": ("gin_bindings",)}
 _FLAG_FOR_SUFFIX = {
     ".gin": "--gin_file",
     **dict.fromkeys([".yaml", ".yml", ".json"], "--hparams_file"),
     **dict.fromkeys([".csv", ".tsv", ".jsonl"], "--points"),
 }
+_DEFINE: dict[type, Callable[..., Any]] = {
+    bool: flags.DEFINE_bool,
+    int: flags.DEFINE_integer,
+    float: flags.DEFINE_float,
+    str: flags.DEFINE_string,
+    tuple: flags.DEFINE_multi_string,
+}
 
 
-def define_bindings(values: flags.FlagValues) -> None:
-    for name, text in _BINDINGS.items():
-        flags.DEFINE_multi_string(name, [], text, flag_values=values)
-    for name, aliases in _ALIASES.items():
+def _names(option: Field[Any]) -> Sequence[str]:
+    return option.metadata["flags"] or [option.name]
+
+
+def define(values: flags.FlagValues, *classes: type[Options], without: Sequence[str] = ()) -> None:
+    """A flag for each field of `classes`."""
+    for option in (each for kind in classes for each in fields(kind) if each.name not in without):
+        (name, *aliases), kind = _names(option), option.metadata["kind"]
+        text = option.metadata["help"] + (f" Also --{', --'.join(aliases)}." if aliases else "")
+        _DEFINE[kind](name, [] if kind is tuple else option.default, text, flag_values=values)
         for alias in aliases:
             values[alias] = values[name]  # Aliases share one flag, so values keep the order typed.
-    skip = "Skip and list the Gin bindings of unknown configurables, and the imports of missing modules."
-    flags.DEFINE_bool("gin_skip_unknown", False, skip, flag_values=values)
-
-
-def define_results(values: flags.FlagValues) -> None:
-    flags.DEFINE_bool(
-        "strict", False, "Fail a run in which a binding never reached its function.", flag_values=values
-    )
-    flags.DEFINE_string("compression", None, "'gzip' compresses results.h5.", flag_values=values)
-    flags.DEFINE_integer(
-        "keep_bits", None, "Round float arrays in results.h5 to this many mantissa bits.", flag_values=values
-    )
-    grace = (
-        "Seconds for a job that is asked to stop, if it reads current_run().stopping or has a signal handler."
-    )
-    flags.DEFINE_float("grace", 30, grace, flag_values=values)
-    flags.DEFINE_integer("processes", 1, "Start this many JAX processes for a run.", flag_values=values)
 
 
 def _advice(stray: str) -> str:
@@ -62,19 +52,7 @@ def job_argument(args: list[str], function: Callable[..., Any] | None) -> Callab
 
 
 def keywords(values: flags.FlagValues) -> dict[str, Any]:
-    """These flags as the arguments of `launcher.run` and `launcher.sweep`."""
+    """The flags as the keywords of `launcher.run` and `launcher.sweep`."""
+    given = {name: values[name].value for name in values}
     folders = [path.strip() for text in values.gin_search_paths for path in text.split(",") if path]
-    return {
-        "hparams": values.hparams,
-        "hparams_files": values.hparams_file,
-        "gin_files": values.gin_file,
-        "gin_bindings": values.gin_param,
-        "gin_search_paths": folders,
-        "gin_skip_unknown": values.gin_skip_unknown,
-        "output_dir": values.output_dir,
-        **{
-            name: values[name].value
-            for name in ("strict", "compression", "keep_bits", "fuse", "grace", "processes", "distributed")
-            if name in values
-        },
-    }
+    return {**given, "hparams_files": values.hparams_file, "gin_search_paths": folders}

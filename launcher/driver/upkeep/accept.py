@@ -10,9 +10,9 @@ from typing import Any
 from launcher.analysis.load.choose import choose
 from launcher.analysis.load.values import counted
 from launcher.analysis.reports.compare import source_changes
-from launcher.driver.rerun import NOTHING_COMPARED, recorded_setup
+from launcher.driver.rerun import NOTHING_COMPARED, recorded_request
 from launcher.errors import UsageError, say, warn
-from launcher.job.in_process import open_session
+from launcher.job.reimport.in_process import loaded_here
 from launcher.runs.code import OLDER_CODE, SENT, SESSION, Code, stored_source
 from launcher.runs.folder import LOCK, study_of
 from launcher.runs.project import project_at
@@ -40,11 +40,11 @@ def _editing(run: Run) -> Iterator[Record]:
 def _present_code(run: Run, function: Callable[..., Any] | None) -> Code:
     """What importing the job loads now, since an edit may have moved code, and the other files that the run loaded."""
     with (
-        recorded_setup(run, study_of(run.dir), function) as setup,
-        open_session(setup, warn, function) as session,
+        recorded_request(run, study_of(run.dir), function) as request,
+        loaded_here(request, warn, function) as job,
     ):
-        loaded = session.sources.code()
-    project = project_at(Path(loaded.root), Path(session.job.file or ""), run._record)
+        loaded = job.sources.code()
+    project = project_at(Path(loaded.root), Path(job.job.file or ""), run._record)
     contents = {}
     for name in run._record["code"]["files"].keys() - {OLDER_CODE, SENT, SESSION}:
         with contextlib.suppress(OSError):

@@ -4,6 +4,7 @@ import inspect
 import pickle
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from absl import flags
@@ -37,7 +38,7 @@ def _numbers(function: Any) -> dict[str, Any]:
     return {name: repr(value) for name, value in named.items() if type(value) in (bool, int, float)}
 
 
-def describe_caller(job: Callable[..., Any] | str) -> Caller:
+def with_settings(caller: Caller, job: Callable[..., Any] | str) -> Caller:
     settings = sys.modules["jax"].config.values if "jax" in sys.modules else {}
     own_flags = (
         flag
@@ -45,7 +46,8 @@ def describe_caller(job: Callable[..., Any] | str) -> Caller:
         if not module.startswith(("absl.", "jax."))
         for flag in defined
     )
-    return Caller(
+    return replace(
+        caller,
         jax={
             name: settings[name]
             for name, usual in _JAX_DEFAULTS.items()

@@ -18,6 +18,7 @@ class LaunchCopy:
     """The text of each file by its real path. As a finder on `sys.meta_path`, it also finds those that are gone."""
 
     def __init__(self) -> None:
+        self._given: Mapping[str, bytes] | None = None
         self._texts: dict[str, bytes] = {}
         self._folders: set[str] = set()
         self._names: set[str] = set()
@@ -27,7 +28,9 @@ class LaunchCopy:
 
     def fill(self, texts: Mapping[str, bytes], taken: float, warn: Callable[[str], None]) -> None:
         """`taken` is the time at which the files were read."""
-        self._texts, self._taken, self._warn = dict(texts), taken, warn
+        if texts is self._given:
+            return
+        self._given, self._texts, self._taken, self._warn = texts, dict(texts), taken, warn
         for file in texts:
             linecache.cache.pop(file, None)
             folder = os.path.dirname(file)

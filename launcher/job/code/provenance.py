@@ -10,7 +10,6 @@ from typing import Any
 
 from launcher.jax_compat import internals
 from launcher.job.code.user_files import module_file, site_folder
-from launcher.job.process.state import environment
 
 NUMERIC_SETTINGS = (
     "jax_default_matmul_precision",
@@ -69,6 +68,11 @@ def _packages(module_count: int) -> dict[str, str]:
         if isinstance(version, str):
             versions[distribution] = version
     return {name.replace("_", "-"): versions[name] for name in sorted(versions)}
+
+
+def environment() -> dict[bytes, bytes]:
+    """A copy, made in a hundredth of the time that `os.environ.copy` takes."""
+    return os.environ._data.copy()  # type: ignore[attr-defined]
 
 
 def is_device_variable(name: str) -> bool:

@@ -1,19 +1,15 @@
-"""The user's own modules: which they are, the text that they are imported from, and what importing libraries did.
-
-A worker imports the user's modules again for each trial and keeps the libraries. So the state to which it returns
-between trials is the one that it started with, plus whatever the libraries changed as they were imported.
-"""
+"""The user's own modules: which they are, and the text that they are imported from."""
 
 import contextlib
 import itertools
 import os
 import sys
 import threading
+import time
 import traceback
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator
 from importlib.machinery import NamespaceLoader, SourceFileLoader
-from types import CodeType, FrameType, FunctionType, ModuleType
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 import numpy.random  # noqa: F401 (saving its state around an import must not start another)
@@ -21,58 +17,26 @@ import numpy.random  # noqa: F401 (saving its state around an import must not st
 from launcher.jax_compat import distributed, sharing
 from launcher.job.code.launch_copy import LaunchCopy
 from launcher.job.code.user_files import is_user_file, module_file, place
-from launcher.job.process import compile_clock, cpu_fallback, state
+from launcher.job.process import compile_clock, cpu_fallback
 from launcher.job.process.patching import replaced
-from launcher.job.process.state import Changes
 from launcher.runs.code import SENT, SESSION, Code
 from launcher.runs.spec import Job
 from launcher.seeds import generators_kept
-
-_NEVER_RENEWED = ("jax", "jaxlib", "jax_plugins")
-"""These register with C++, so even a checkout of them can be imported only once."""
 
 _texts: dict[str, tuple[Any, bytes]] = {}
 """By file: the module's spec, which a reload replaces, and the text that the module was imported from."""
 
 
-Around = Callable[..., contextlib.AbstractContextManager[Any]]
-
-
-def _nothing(*arguments: Any) -> contextlib.AbstractContextManager[None]:
-    return contextlib.nullcontext()
-
-
-@dataclass(frozen=True)
-class Unloaded:
-    """What `UserCode.unload` took out of the process."""
-
-    modules: dict[str, ModuleType]
-    changes: Changes
-    stuck: list[str]
-    """The settings that could not be changed back."""
-
-
 class UserCode:
     """Sees every import of a source file, while it is `installed`."""
 
-    def __init__(self, around_own: Around = _nothing, around_library: Around = _nothing) -> None:
-        """The contexts go around the import of a module, and get its name.
-
-        `around_library` also gets the library's `Changes`, which are filled in before it exits.
-        """
-        self._around_own, self._around_library = around_own, around_library
-        self.renews = True
-        """Whether `unload` drops the user's modules. If not, they are treated as libraries."""
-        self.baseline: state.State = {}
-        """The state to which `unload` returns."""
+    def __init__(self) -> None:
         self.launch_copy = LaunchCopy()
         self._job: Job | None = None
-        self._earlier: set[str] = set()
-        """The modules from before `installed`, which stay whoever's they are."""
         self._executed: set[str] = set()
         """The user's modules by their import, since one may put any object in its place in `sys.modules`."""
         self._libraries: set[str] = set()
-        self._extensions: set[str] = set()
+        self._library_seconds = 0.0
         self._searched = 0, ""
         self._found: dict[str, Any] = {}
         self._importing = threading.local()
@@ -104,9 +68,6 @@ class UserCode:
         frame = sys._current_frames().get(thread.ident or 0)
         return frame is not None and any(self.owns(each) for each, _ in traceback.walk_stack(frame))
 
-    def _renews(self, name: str) -> bool:
-        return self.renews and name.partition(".")[0] not in _NEVER_RENEWED
-
     @property
     def library_in_import(self) -> str | None:
         """The library that this thread is importing, if any."""
@@ -114,7 +75,6 @@ class UserCode:
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        self.baseline, self._earlier = state.read(), set(sys.modules)
         get_code, exec_module = SourceFileLoader.get_code, SourceFileLoader.exec_module
 
         def own_code(loader: SourceFileLoader, name: str) -> CodeType | None:
@@ -147,38 +107,38 @@ class UserCode:
 
     def _import(self, module: ModuleType, file: str) -> contextlib.AbstractContextManager[Any]:
         name = getattr(module, "__name__", "")
-        if self._renews(name) and self.is_own(name, file):
-            self._executed.add(name)
-            if "__path__" in vars(module):
-                self._attach_extensions(module)
-            return self._around_own(name)
+        if not self.is_own(name, file):
+            return self._other_import(name)
+        self._executed.add(name)
+        return self._own_import(module)
+
+    def _own_import(self, module: ModuleType) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def _other_import(self, name: str) -> contextlib.AbstractContextManager[None]:
         is_standard = name.partition(".")[0] in sys.stdlib_module_names
         # JAX is noted apart from a library that imports it, so that the library's changes to its settings show.
         if is_standard or (self.library_in_import and name != "jax"):
             return contextlib.nullcontext()
         return self._library_import(name)
 
-    def _attach_extensions(self, package: ModuleType) -> None:
-        """A compiled module stays imported, and Python would not attach it to its new package."""
-        for name in self._extensions:
-            parent, _, last = name.rpartition(".")
-            if parent == package.__name__ and name in sys.modules:
-                setattr(package, last, sys.modules[name])
-
     @contextlib.contextmanager
     def _library_import(self, name: str) -> Iterator[None]:
-        outer, before = self.library_in_import, state.read()
-        changes: Changes = {}
+        outer, start = self.library_in_import, time.monotonic()
         self._importing.library = outer or name
-        # The generators, because only the first trial would make the draws of an import.
-        with generators_kept(), self._around_library(name, changes):
-            try:
+        try:
+            with (
+                generators_kept()
+            ):  # A job's draws must not depend on whether the library was imported already.
                 yield
-            finally:
-                self._importing.library = outer
-                before["jax"] = {**self.baseline["jax"], **before["jax"]}  # If this import has brought JAX.
-                changes.update(state.changes(before, state.read()))
-                self.baseline = state.with_changes(self.baseline, changes)
+        finally:
+            self._importing.library = outer
+            self._library_seconds += 0 if outer else time.monotonic() - start
+
+    def seconds_in_libraries(self) -> float:
+        """The time that imports of libraries have taken since the last call."""
+        seconds, self._library_seconds = self._library_seconds, 0.0
+        return seconds
 
     def _imported_since(self, count: int, last: str) -> list[str] | None:
         """The modules added since there were `count`, ending in `last`. None if others have gone or moved."""
@@ -199,8 +159,6 @@ class UserCode:
                 self._found[name] = module
             else:
                 self._libraries.add(name)
-                if file and self.is_own(name, file):
-                    self._extensions.add(name)
         return self._found
 
     def modules(self) -> dict[str, ModuleType]:
@@ -232,40 +190,10 @@ class UserCode:
             self._codes[key] = Code(root, contents)
         return self._codes[key]
 
-    def renewed_modules(self) -> dict[str, ModuleType]:
-        """Those that `unload` drops."""
-        new = {name: module for name, module in self._candidates().items() if name not in self._earlier}
-        return {name: module for name, module in new.items() if self._renews(name)}
-
-    def unload(self) -> Unloaded:
-        """Drops the user's modules, and undoes the changes to the process that no library's import made."""
-        modules = self.renewed_modules()
-        remove_modules(modules)
-        self._found = {name: module for name, module in self._found.items() if name not in modules}
+    def _forget(self, names: Collection[str]) -> None:
+        """Hears that these modules have been taken out of `sys.modules`."""
+        self._found = {name: module for name, module in self._found.items() if name not in names}
         self._searched = _end_of_modules()
-        return Unloaded(modules, *state.restore(self.baseline))
-
-    def loaded(self) -> Unloaded:
-        """What `unload` would take out now."""
-        return Unloaded(self.renewed_modules(), state.changes(self.baseline, state.read()), [])
-
-    def put_back(self, unloaded: Unloaded) -> None:
-        """Reverses `unload`."""
-        sys.modules.update(unloaded.modules)
-        for name, module in unloaded.modules.items():
-            parent, _, last = name.rpartition(".")
-            if parent in sys.modules:
-                vars(sys.modules[parent]).setdefault(last, module)
-        state.restore(state.with_changes(self.baseline, unloaded.changes))
-
-
-def remove_modules(modules: Mapping[str, ModuleType]) -> None:
-    for name in modules:
-        del sys.modules[name]
-    for name, module in modules.items():
-        parent, _, last = name.rpartition(".")
-        if getattr(sys.modules.get(parent), "__dict__", {}).get(last) is module:
-            delattr(sys.modules[parent], last)
 
 
 def _end_of_modules() -> tuple[int, str]:
@@ -280,21 +208,3 @@ def _is_users_namespace(module: Any) -> bool:
     with contextlib.suppress(KeyError):  # Its parent is gone.
         return all(is_user_file(os.path.join(folder, "module.py")) for folder in namespace["__path__"])
     return True
-
-
-def library_patch(own: Mapping[str, ModuleType]) -> str | None:
-    """Names a function of the modules `own` that was put into a library. A new import would wrap it again."""
-    namespaces = {id(getattr(module, "__dict__", None)) for module in own.values()}
-    exempt = {*own, "__main__", "builtins", "sys", "warnings"}
-    for name, module in list(sys.modules.items()):
-        if name in exempt or type(module) is not ModuleType:
-            continue
-        spaces = {name: vars(module)}
-        for attribute, value in list(vars(module).items()):
-            if issubclass(type(value), type) and vars(value).get("__module__") == name:
-                spaces[f"{name}.{attribute}"] = vars(value)
-        for owner, space in spaces.items():
-            for attribute, value in list(space.items()):
-                if type(value) is FunctionType and id(value.__globals__) in namespaces:
-                    return f"the job replaces {owner}.{attribute} with a function of its own"
-    return None

@@ -13,7 +13,7 @@ from launcher.errors import UsageError, say
 from launcher.jax_compat import distributed
 from launcher.job.attempt import AlreadyEnded, Attempt, Busy
 from launcher.job.group.board import Board, SharedStop
-from launcher.job.loaded_job import Plan, Session
+from launcher.job.loaded_job import LoadedJob, Plan
 from launcher.job.process import signals
 from launcher.runs import folder
 from launcher.runs.record import Record
@@ -35,9 +35,9 @@ def _after(seconds: float) -> Any:
     return lambda: time.monotonic() > deadline
 
 
-def _disagreement(board: Board, session: Session, plan: Plan) -> str | None:
+def _disagreement(board: Board, loaded: LoadedJob, plan: Plan) -> str | None:
     """Why the processes cannot share one folder, if they cannot."""
-    hidden, token = session.output_dir / folder.HIDDEN, f"group-{uuid.uuid4().hex}"
+    hidden, token = loaded.output_dir / folder.HIDDEN, f"group-{uuid.uuid4().hex}"
     if board.index == 0:
         write_bytes(hidden / token, b"")
     ids, tokens = zip(*board.exchange("plan", [plan.id, token]), strict=True)
@@ -57,28 +57,28 @@ def _disagreement(board: Board, session: Session, plan: Plan) -> str | None:
     return None
 
 
-def begin_together(session: Session, plan: Plan, trial: Trial | None = None) -> Attempt:
+def begin_together(loaded: LoadedJob, plan: Plan, trial: Trial | None = None) -> Attempt:
     """As `Attempt.begin`, with the same outcome in every process of the group."""
     board = Board()
     if board.size == 1:
-        return Attempt.begin(session, plan, trial)
-    if problem := _disagreement(board, session, plan):
-        if session.setup.distributed:
+        return Attempt.begin(loaded, plan, trial)
+    if problem := _disagreement(board, loaded, plan):
+        if loaded.options.distributed:
             raise UsageError(problem)
         say(f"{problem} As it is, each has a run of its own, and only process 0 saves checkpoints.")
-        return Attempt.begin(session, plan, trial)
-    if session.setup.fuse:
+        return Attempt.begin(loaded, plan, trial)
+    if loaded.options.fuse:
         raise UsageError("--fuse cannot share the programs of several processes. Leave it out.")
     if board.index:
         [(outcome, detail)] = board.wait("begun", 1)
         board.post("heard")
         if outcome != "begun":
             raise {"busy": Busy, "ended": AlreadyEnded, "error": UsageError}[outcome](detail)
-        attempt = SharedAttempt(session, plan, contextlib.nullcontext())  # type: ignore[arg-type]
+        attempt = SharedAttempt(loaded, plan, contextlib.nullcontext())  # type: ignore[arg-type]
         attempt.resumes, attempt.trial = detail, trial or attempt.trial
     else:
         try:
-            attempt = SharedAttempt.begin(session, plan, trial)  # type: ignore[assignment]
+            attempt = SharedAttempt.begin(loaded, plan, trial)  # type: ignore[assignment]
         except (Busy, AlreadyEnded, OSError, UsageError) as error:
             kind = {Busy: "busy", AlreadyEnded: "ended"}.get(type(error), "error")
             detail = (

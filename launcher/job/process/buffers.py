@@ -47,10 +47,12 @@ def delete_device_buffers() -> Iterator[BufferIdSet]:
             params, activations = train()
             keep.add(params)
     """
+    internals.require_arrays()
     keep = _snapshot()
     try:
         yield keep
     finally:
+        internals.require_arrays()  # The block may have imported JAX.
         _finish_effects()
         fetch_logged_arrays()
         if cached := sys.modules.get("launcher.job.cached"):

@@ -13,8 +13,8 @@ class Compiled:
     programs: int = 0
     """How many XLA has compiled, without those that it found in the persistent cache."""
     seconds: float = 0
-    all_seconds: float = 0
-    """With tracing, lowering and reading the cache."""
+    saveable_seconds: float = 0
+    """With lowering and reading the cache, which a shared program also spares a trial."""
 
     def since(self, earlier: "Compiled") -> dict[str, Any]:
         return {
@@ -29,8 +29,8 @@ _was_cached = False
 
 def _note(event: str, duration_secs: float, **details: Any) -> None:
     global _was_cached
-    if event.startswith("/jax/core/compile/"):
-        _total.all_seconds += duration_secs
+    if event.startswith("/jax/core/compile/") and "trace" not in event:
+        _total.saveable_seconds += duration_secs
     if event.endswith("/cache_retrieval_time_sec"):
         _was_cached = True
     elif event.endswith("/backend_compile_duration"):

@@ -45,7 +45,9 @@ def refused(*, was_given_gpu: bool = False) -> Iterator[None]:
             )
 
     def watch() -> None:
-        module, name = platforms.backend_lookup()
+        if (place := platforms.backend_lookup()) is None:
+            return
+        module, name = place
         look_up = getattr(module, name)
 
         def checked(*arguments: Any) -> Any:

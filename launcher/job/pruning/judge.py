@@ -6,14 +6,14 @@ import logging
 import math
 import threading
 from collections.abc import Collection, Iterator
+from pathlib import Path
 from typing import Any
 
 from launcher.errors import UsageError
 from launcher.job.pruning.contest import MARK_RATIOS, Contest
 from launcher.runs import folder
 from launcher.runs.record import Record
-from launcher.runs.spec import Setup, Trial
-from launcher.storage.files.paths import as_path
+from launcher.runs.spec import Trial
 from launcher.storage.files.primary_process import is_first_process
 from launcher.storage.metrics.run_log import RunLog
 
@@ -36,9 +36,9 @@ class Judge:
     the device or touch a file.
     """
 
-    def __init__(self, setup: Setup, trial: Trial, record: Record, log: RunLog) -> None:
+    def __init__(self, output_dir: Path, trial: Trial, record: Record, log: RunLog) -> None:
         self._trial, self._record, self._log = trial, record, log
-        self._pruning = pruning = setup.pruning if is_first_process() else None
+        self._pruning = pruning = trial.pruning if is_first_process() else None
         self._rows: collections.deque[tuple[float, float]] = collections.deque()
         self._lock = threading.RLock()
         self._step: float | None = None
@@ -50,9 +50,10 @@ class Judge:
         self._contest: Contest | None = None
         if pruning is None:
             return
+        record["last_step"] = None
         log.on_row = self._hear
         if pruning.contest:
-            place = folder.contest_folder(as_path(setup.output_dir), pruning.contest)
+            place = folder.contest_folder(output_dir, pruning.contest)
             self._contest = Contest(place, pruning, trial.setting or trial.id)
         self._due = self._step_of(0)
 

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from launcher.analysis.load.scan import scan
@@ -21,6 +21,8 @@ from launcher.sweeps.tuning.search import Search, Setting
 from launcher.sweeps.tuning.study import Study
 
 _MOST_SETTINGS_WITHOUT_THE_METRIC = 3
+_SETTINGS_IN_A_BATCH = 16
+"""With `--vmap`. The settings of one batch cannot learn from each other."""
 
 
 def check_search(search: Search, points: Points, options: SweepOptions) -> Points:
@@ -51,13 +53,11 @@ def _searchable(hparams: Mapping[str, Any]) -> dict[str, Any]:
 class SearchSampler(Sampler):
     """Tries each of the search's settings at all of `points`."""
 
-    def __init__(
-        self, planner: Planner, search: Search, points: Points, deadline: float | None = None
-    ) -> None:
+    def __init__(self, planner: Planner, search: Search, points: Points) -> None:
         self._planner, self._search, self._points = planner, search, points
         self._output_dir = planner.output_dir
         self._study, self._scores = Study(search), Scores(search.aim, self._output_dir)
-        self._deadline = deadline or math.inf
+        self._deadline = planner.deadline or math.inf
         self._owners: dict[str, Setting] = {}
         self._open: dict[Setting, set[str]] = {}
         self._exhausted = False
@@ -69,6 +69,13 @@ class SearchSampler(Sampler):
 
     def _points_of(self, setting: Setting) -> Points:
         return [merged(self._search.point(setting), point) for point in self._points]
+
+    def _identified(self, settings: list[Setting]) -> Iterator[tuple[Setting, Points, list[str]]]:
+        """Each setting with its points and their ids. All are checked at once, since a check imports the job."""
+        points = [self._points_of(setting) for setting in settings]
+        ids = iter(self._planner.identify([point for own in points for point in own]))
+        for setting, own in zip(settings, points, strict=True):
+            yield setting, own, [next(ids) for _ in own]
 
     def _add_setting(self, setting: Setting, ids: list[str]) -> bool:
         """False if another setting has the same trials, as options such as 1 and 1.0 may."""
@@ -90,9 +97,7 @@ class SearchSampler(Sampler):
         settings = (
             each for run in runs for each in self._search.readings(_searchable(run._record["hparams"]))
         )
-        for setting in dict.fromkeys(settings):
-            own = self._points_of(setting)
-            own_ids = self._planner.identify(own)
+        for setting, own, own_ids in self._identified(list(dict.fromkeys(settings))):
             if present.intersection(own_ids) and self._add_setting(setting, own_ids):
                 self._study.add(setting)
                 points += own
@@ -125,27 +130,34 @@ class SearchSampler(Sampler):
         wanted = 0 if time.time() > self._deadline else 1 if self._wanted == math.inf else int(self._wanted)
         return len(self._resumed) + wanted * len(self._points)
 
-    def _propose(self) -> list[Trial]:
-        """The trials to run for one more setting."""
-        if (setting := self._study.ask()) is None:
-            self._exhausted = True
-            return []
-        points = self._points_of(setting)
-        ids = self._planner.identify(points)
-        if not self._add_setting(setting, ids):
-            self._study.tell(setting, Score())
-            return []
-        trials = self._planner.plan(points, ids, [self._search.point(setting)] * len(ids)).trials
-        if trials:
-            self._open[setting] = {trial.id for trial in trials}
-        else:
-            self._study.tell(setting, self._scores.score(setting))
-        return trials
+    def _propose(self, count: int) -> list[Trial]:
+        """The trials to run for `count` more settings."""
+        settings: list[Setting] = []
+        while len(settings) < count and not self._exhausted:
+            if (setting := self._study.ask()) is None:
+                self._exhausted = True
+            else:
+                settings.append(setting)
+        proposed = []
+        for setting, points, ids in self._identified(settings):
+            if not self._add_setting(setting, ids):
+                self._study.tell(setting, Score())
+            elif trials := self._planner.plan(points, ids, [self._search.point(setting)] * len(ids)).trials:
+                self._open[setting] = {trial.id for trial in trials}
+                proposed += trials
+            else:
+                self._study.tell(setting, self._scores.score(setting))
+        return proposed
 
     def ask(self, workers: int) -> list[Task]:
-        trials = self._resumed or self._propose()
+        options, count = self._planner.options, 1
+        if options.vmap:
+            count = (
+                max(options.vmap_size // len(self._points), 1) if options.vmap_size else _SETTINGS_IN_A_BATCH
+            )
+        trials = self._resumed or self._propose(int(min(count, self._wanted)))
         self._resumed = []
-        return self._planner.tasks(trials, 1)
+        return self._planner.tasks(trials, 1) if trials else []
 
     def tell(self, id: str) -> None:
         self._scores.check_logged(id)

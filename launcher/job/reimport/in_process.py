@@ -5,12 +5,13 @@ its modules and configurables, and steps aside for the later ones.
 """
 
 import contextlib
+import functools
 import gc
 import inspect
 import logging
 import sys
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +20,12 @@ from launcher.config.hparams import Warn
 from launcher.errors import UsageError
 from launcher.job import cached
 from launcher.job.code import importing
-from launcher.job.code.locate import locate
-from launcher.job.code.user_code import Unloaded, UserCode, library_patch, remove_modules
 from launcher.job.code.user_files import CACHE_TYPE, is_user_file
-from launcher.job.loaded_job import Session, load_session
-from launcher.job.process import state
-from launcher.runs.spec import Job, Setup
+from launcher.job.loaded_job import LoadedJob, load_job, resolve
+from launcher.job.reimport import settings
+from launcher.job.reimport.library_functions import library_patch
+from launcher.job.reimport.modules import RenewableCode, Unloaded, remove_modules
+from launcher.runs.spec import Request
 from launcher.seeds import generators_kept
 
 
@@ -48,6 +49,8 @@ class _Imported:
 
 
 _imported: list[_Imported] = []
+Load = Callable[..., LoadedJob]
+"""`load_job`, which lacks only the user's code."""
 
 
 def clear_caches() -> None:
@@ -60,10 +63,10 @@ def clear_caches() -> None:
             item.cache_clear()
 
 
-def _import_again(setup: Setup, warn: Warn, code: UserCode, earlier: _Imported) -> Session:
+def _import_again(load: Load, warn: Warn, code: RenewableCode, earlier: _Imported) -> LoadedJob:
     if not (reason := None if earlier.is_repeatable else library_patch(earlier.last.modules)):
         try:
-            return load_session(setup, warn, code)
+            return load(code)
         except UsageError as error:
             if error.__cause__ is None:  # The mistake is in the configuration.
                 raise
@@ -71,7 +74,7 @@ def _import_again(setup: Setup, warn: Warn, code: UserCode, earlier: _Imported) 
             code.unload()
     warn(f"The job cannot be imported again, so it keeps the globals of its last run: {reason}")
     code.put_back(earlier.last)
-    return load_session(setup, warn, code)
+    return load(code)
 
 
 def _take_out(first: Unloaded) -> Unloaded:
@@ -81,14 +84,14 @@ def _take_out(first: Unloaded) -> Unloaded:
     backwards = {
         name: {key: pair[::-1] for key, pair in pairs.items()} for name, pairs in first.changes.items()
     }
-    return Unloaded(modules, *state.restore(state.with_changes(state.read(), backwards)))
+    return Unloaded(modules, *settings.restore(settings.with_changes(settings.read(), backwards)))
 
 
 @contextlib.contextmanager
-def _new_import(setup: Setup, job: Job, warn: Warn) -> Iterator[Session]:
+def _new_import(load: Load, file: str | None, warn: Warn) -> Iterator[LoadedJob]:
     earlier = _imported.pop() if _imported else None
     first = earlier and _take_out(earlier.first)
-    if earlier and not earlier.is_current(job.file):
+    if earlier and not earlier.is_current(file):
         earlier = first = None
         cached.forget()
         for key in [key for key in registry.bound() if not registry.matching(key.selector)]:
@@ -101,13 +104,13 @@ def _new_import(setup: Setup, job: Job, warn: Warn) -> Iterator[Session]:
     # `logging.config` disables the loggers that exist already, and in a new process these would not.
     for name in earlier.last.modules if earlier else ():
         logging.root.manager.loggerDict.pop(name, None)
-    code = UserCode()
+    code = RenewableCode()
     with code.installed():
         try:
             if earlier:
-                yield _import_again(setup, warn, code, earlier)
+                yield _import_again(load, warn, code, earlier)
             else:
-                yield load_session(setup, warn, code, on_import=note_first)
+                yield load(code, on_import=note_first)
         finally:
             texts, last = code.texts(), code.unload()
             if first:
@@ -116,17 +119,16 @@ def _new_import(setup: Setup, job: Job, warn: Warn) -> Iterator[Session]:
                 last = last if last.modules or not earlier else earlier.last
                 is_repeatable = earlier is not None and last.modules != earlier.last.modules
                 _imported.append(
-                    _Imported(job.file, texts, earlier.first if earlier else first, last, is_repeatable)
+                    _Imported(file, texts, earlier.first if earlier else first, last, is_repeatable)
                 )
 
 
 @contextlib.contextmanager
-def _programs_import(setup: Setup, warn: Warn, function: Callable[..., Any] | None) -> Iterator[Session]:
-    code = UserCode()
-    code.renews = False
+def _programs_import(load: Load) -> Iterator[LoadedJob]:
+    code = RenewableCode(renews=False)
     with code.installed():
         try:
-            yield load_session(setup, warn, code, function)
+            yield load(code)
         finally:
             # The function's globals stay, and may note that it has set up its logger.
             loggers = code.unload().changes.get("loggers", {})
@@ -135,24 +137,30 @@ def _programs_import(setup: Setup, warn: Warn, function: Callable[..., Any] | No
 
 
 @contextlib.contextmanager
-def open_session(
-    setup: Setup, warn: Warn, function: Callable[..., Any] | None = None, *, keep_arguments: bool = False
-) -> Iterator[Session]:
+def loaded_here(
+    request: Request,
+    warn: Warn,
+    function: Callable[..., Any] | None = None,
+    point: Mapping[str, Any] | None = None,
+    *,
+    keep_arguments: bool = False,
+) -> Iterator[LoadedJob]:
     """`function` is the job's, if this process has it already.
 
     `keep_arguments` says that `sys.argv` is the program's own command line, and not the launcher's.
     """
     importing.prepare_absl()
-    job = locate(setup.job) if isinstance(setup.job, str) else setup.job
-    setup, module = replace(setup, job=job), importing.imported_module(job)
+    resolved = resolve(request)
+    module = importing.imported_module(resolved.job)
+    load = functools.partial(load_job, resolved, point or {}, warn=warn, function=function)
     is_ours = module is None or any(module in each.first.modules.values() for each in _imported)
-    loaded = (
-        _new_import(setup, job, warn) if is_ours and not function else _programs_import(setup, warn, function)
+    loading = (
+        _new_import(load, resolved.job.file, warn) if is_ours and not function else _programs_import(load)
     )
     arguments = contextlib.nullcontext() if keep_arguments else importing.arguments_hidden()
     try:
-        with arguments, generators_kept(), cached.shared_by_imports(), loaded as session:
-            yield session
+        with arguments, generators_kept(), cached.shared_by_imports(), loading as loaded:
+            yield loaded
     finally:
         registry.clear_caches()
         cached.end_run()
