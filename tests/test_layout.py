@@ -4,11 +4,9 @@ import ast
 from collections import Counter
 from pathlib import Path
 
-import jax
 import pytest
 
 import launcher
-from launcher.jax_compat import internals
 
 ROOT = Path(launcher.__file__).parent
 TEXTS = {file.relative_to(ROOT): file.read_text() for file in ROOT.rglob("*.py")}
@@ -32,11 +30,3 @@ def test_two_classes_do_not_share_a_public_name():
     )
     names = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef) and node.name[0] != "_")
     assert [name for name, count in names.items() if count > 1] == []
-
-
-def test_a_private_name_that_jax_lacks_is_a_loud_error(monkeypatch):
-    monkeypatch.delattr(jax._src.xla_bridge, "backends_are_initialized")
-    with pytest.raises(
-        internals.UnsupportedJax, match=f"JAX {jax.__version__} has no jax._src.xla_bridge.back"
-    ):
-        internals.live_arrays()

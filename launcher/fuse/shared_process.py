@@ -23,6 +23,7 @@ from launcher.errors import UsageError
 from launcher.job import cached
 from launcher.job.attempt import Attempt
 from launcher.job.code.provenance import device_variables
+from launcher.job.code.user_code import EMPTIED, empty_modules
 from launcher.job.code.user_files import is_user_file
 from launcher.job.execute import NeedsNewProcess
 from launcher.job.loaded_job import LoadedJob, Plan
@@ -40,7 +41,6 @@ _BACKEND_SETTINGS = ("platform", "_devices", "jax_cpu_", "jax_pjrt_", "jax_xla_b
 _DEVICE_ERRORS = ("JaxRuntimeError", "XlaRuntimeError", "MemoryError")
 """After one of these the device may refuse all further work."""
 _GROWTH_ALLOWED = 400 * 2**20
-_DROPPED = "__dropped_by_launcher__"
 
 
 class _SharedCode(RenewableCode):
@@ -81,7 +81,7 @@ def _comes_from_sharing(error: BaseException | None) -> str | None:
     seen = set()
     while error is not None and id(error) not in seen:
         for frame, _ in traceback.walk_tb(error.__traceback__):
-            if _DROPPED in frame.f_globals:
+            if EMPTIED in frame.f_globals:
                 return "an installed package keeps and calls a function of an earlier trial"
             if (
                 frame.f_code
@@ -111,23 +111,19 @@ def _has_exit_handler() -> bool:
     handlers = []
     atexit.unregister(type("Listing", (), {"__eq__": lambda _, handler: handlers.append(handler)})())
     codes = (getattr(getattr(handler, "func", handler), "__code__", None) for handler in handlers)
-    return any(code and is_user_file(code.co_filename) for code in codes)
+    return any(code and os.path.isabs(code.co_filename) and is_user_file(code.co_filename) for code in codes)
 
 
 def _release(unloaded: Unloaded) -> None:
-    """Empties the modules, since registries such as JAX's keep their classes, and through them all their data."""
     for (_, name), (before, after) in unloaded.changes.get("loggers", {}).items():
         for handler in after if name == "handlers" and after is not ABSENT else ():
             if before is ABSENT or handler not in before:
                 with contextlib.suppress(Exception):
                     handler.close()
-    for name, module in reversed(unloaded.modules.items()):
+    for name in unloaded.modules:
         # `logging.config` disables the loggers that exist already, and in a new process this one would not.
         logging.root.manager.loggerDict.pop(name, None)
-        namespace = vars(module) if type(module) is ModuleType else {}
-        while namespace:  # The last first, so that a `__del__` still finds the imports above it.
-            namespace.popitem()
-        namespace[_DROPPED] = True
+    empty_modules(unloaded.modules)
 
 
 class SharedProcess(TrialRunner):

@@ -14,6 +14,7 @@ from launcher.job.code import tracebacks
 from launcher.job.code.importing import imported_module
 from launcher.job.code.user_files import is_user_file
 from launcher.job.current import RunContext, running
+from launcher.job.files.read_back import own_files_checked
 from launcher.job.group.shared_attempt import SharedAttempt
 from launcher.job.process import compile_clock, cpu_fallback, signals
 from launcher.job.process.buffers import job_buffers
@@ -91,6 +92,7 @@ def _call(attempt: Attempt, terminal: TextIO | None, guard: Guard, on_wait: Call
             activated(configuration) as usage,
             configuring_children(configuration, imported_module(attempt.loaded.job)),
             running(context),
+            own_files_checked(attempt.loaded.output_dir, attempt.folder, attempt.record["attempt"]),
             background.watching(),
             guard(),
         ):

@@ -275,7 +275,7 @@ def test_gin_files_are_chosen_and_trials_are_pruned_on_the_cluster(project, clus
     assert runs[0].status == "done" and len(runs.where(status="pruned")) >= 4
 
 
-def test_isolated_trials_get_members_of_enums_that_the_workers_cannot_import(project, cluster, monkeypatch):
+def test_trials_get_members_of_enums_that_the_workers_cannot_import(project, cluster, monkeypatch):
     job = """
         import enum, os
         Mode = enum.Enum("Mode", "FAST SLOW")
@@ -287,7 +287,7 @@ def test_isolated_trials_get_members_of_enums_that_the_workers_cannot_import(pro
     mode = importlib.import_module("modes").Mode
     try:
         keywords = {"grid": {"first": list(mode)}, "hparams": {"second": mode.SLOW}}
-        runs = cluster.sweep("modes.py:f", isolate=True, workers=1, **keywords)
+        runs = cluster.sweep("modes.py:f", workers=1, **keywords)
     finally:
         del sys.modules["modes"]
     assert [run.metrics["digits"] for run in runs] == [12, 22]

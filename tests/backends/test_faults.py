@@ -64,9 +64,7 @@ def test_a_trial_that_empties_its_folder_and_crashes_is_not_run_for_ever(project
 def test_an_import_that_stops_working_fails_later_trials_and_not_the_command(project):
     project.write("job.py", "import os\nopen('data').close()\ndef f(x): os.remove('data')")
     project.write("data", "")
-    done = project.launcher(
-        "sweep", "job.py:f", "--grid", "x: range(2)", "--isolate", "--workers=1", status=1
-    )
+    done = project.launcher("sweep", "job.py:f", "--grid", "x: range(2)", "--workers=1", status=1)
     assert "FileNotFoundError" in done.stderr and "1/2 done, 1 failed" in done.stderr
 
 

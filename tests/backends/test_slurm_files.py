@@ -1,5 +1,6 @@
 """What of the Slurm backend needs no cluster: its options and its files."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -8,10 +9,12 @@ import pytest
 import launcher
 from launcher.backends.slurm.ledger import Report, as_event, read_manifest, write_manifest
 from launcher.backends.slurm.options import parse_options, seconds
+from launcher.backends.slurm.task import run_task
 from launcher.runs.events import Finished, Notice, Started
 from launcher.runs.spec import Trial
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "slurm_v1"
+GOLDEN_2 = GOLDEN.with_name("slurm_v2")
 TRIALS = {id: Trial(id, {}) for id in ("00000000000000aa", "00000000000000bb", "00000000000000cc")}
 A, B, C = TRIALS.values()
 
@@ -55,7 +58,10 @@ def test_time_limits_are_read_as_sbatch_reads_them():
         ({"backend": "slurm", "slurm": "qos: null"}, "needs text"),
         ({"backend": "slurm", "slurm": {"comment": "a\ntouch x"}}, "cannot hold a line break"),
         ({"backend": "slurm", "slurm": {"a\ntouch x": 1}}, "not the long name"),
-        ({"fuse_check": False}, "without --fuse"),
+        ({"vmap_size": 4}, "without --vmap"),
+        ({"vmap": True, "vmap_size": 0}, "give 1 or more"),
+        ({"vmap": True, "fuse": True}, "Leave it or --fuse out"),
+        ({"vmap": True, "prune": True, "minimize": "loss"}, "--prune cannot end one"),
     ],
 )
 def test_flags_that_cannot_work_are_refused_before_anything_runs(project, keywords, message):
@@ -71,7 +77,7 @@ def test_a_machine_without_slurm_says_so(project):
     assert "there is no sbatch on this machine" in done.stderr
 
 
-def test_the_files_of_an_array_are_written_and_read_in_format_1(tmp_path):
+def test_the_files_of_an_array_are_written_in_format_2_and_read_in_both(tmp_path):
     failure = Finished(B, "failed", "attempt", "ValueError: no good", ("A remark.",))
     write_manifest(tmp_path, [[A, B], [C]])
     report = Report(tmp_path, 0)
@@ -79,15 +85,16 @@ def test_the_files_of_an_array_are_written_and_read_in_format_1(tmp_path):
     report.write("started", id=B.id)
     report.write("time_limit", advanced=True)
     report.finished(failure)
-    for name in ("manifest.json", "0.jsonl"):
-        assert (tmp_path / name).read_bytes() == (GOLDEN / name).read_bytes()
-    assert read_manifest(GOLDEN) == [[A.id, B.id], [C.id]]
+    assert (tmp_path / "0.jsonl").read_bytes() == (GOLDEN / "0.jsonl").read_bytes()
+    manifests = [json.loads((folder / "manifest.json").read_text()) for folder in (tmp_path, GOLDEN_2)]
+    assert {**manifests[0], "launcher": "0123456789abcdef"} == manifests[1]
+    assert read_manifest(GOLDEN) == read_manifest(GOLDEN_2) == [[A.id, B.id], [C.id]]
     events = [as_event(line, TRIALS) for line in Report(GOLDEN, 0).read()]
     assert events == [Notice("A notice."), Started(B.id), None, failure]
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [('{"format": 2}', "Upgrade launcher"), ("{", "scancel --name"), ("[]", "scancel")]
+    ("text", "message"), [('{"format": 3}', "Upgrade launcher"), ("{", "scancel --name"), ("[]", "scancel")]
 )
 def test_a_newer_or_damaged_manifest_is_a_clear_error(tmp_path, text, message):
     (tmp_path / "manifest.json").write_text(text)
@@ -105,12 +112,13 @@ def test_a_line_cut_short_by_a_kill_spoils_no_other(tmp_path):
     assert reader.read() == [{"kind": "started", "id": "b"}] and reader.read() == []
 
 
-def test_a_task_that_the_first_release_queued_still_runs_with_its_ids(project):
-    shutil.copytree(GOLDEN / "queued", "queued")
-    as_submitit = (
-        "import pickle\nfunction, batch = pickle.load(open('queued/task.pickle', 'rb'))\nfunction(batch)"
-    )
-    project.python("-P", "-c", as_submitit)
-    runs = launcher.load_runs("runs")
-    assert [[run.id for run in runs]] == read_manifest(Path("queued"))
-    assert [run.metrics for run in runs] == [{"value": 2}, {"value": 4}]
+@pytest.mark.parametrize("golden", [GOLDEN, GOLDEN_2], ids=lambda path: path.name)
+def test_a_task_that_another_version_queued_stops_and_asks_for_the_command_again(
+    tmp_path, monkeypatch, golden
+):
+    shutil.copy(golden / "manifest.json", tmp_path)
+    monkeypatch.setenv("SLURM_ARRAY_TASK_ID", "1")
+    with pytest.raises(SystemExit, match="Give the sweep's command again"):
+        run_task(tmp_path, "the", "arguments", "of that version")
+    [event] = [as_event(line, {C.id: C}) for line in Report(tmp_path, 1).read()]
+    assert (event.trial, event.status) == (C, "not run") and "command again" in event.cause

@@ -5,23 +5,24 @@ import os
 from pathlib import Path
 
 import launcher
-from launcher.backends.local import LocalBackend, local_workers
+from launcher.backends.local import LocalBackend
 from launcher.backends.source_bundle import pack, unpacked
 from launcher.backends.source_files import read_sources
-from launcher.backends.worker.handle import stop, wait
-from launcher.driver.arguments import make_setup
+from launcher.backends.worker.handle import wait
+from launcher.backends.worker.shutdown import stop
+from launcher.driver.request import make_request
 from launcher.runs.events import Finished, Task
 from launcher.runs.spec import Trial
 from launcher.sweeps.options import SweepOptions
 
 
 def planned(job, **keywords):
-    local = LocalBackend(local_workers(make_setup(job, **keywords), SweepOptions(), 1), print)
+    local = LocalBackend.for_sweep(make_request(job, "runs", keywords), SweepOptions(), 1, print)
     try:
-        setup, [(id, _)] = local.resolve(), local.check([{}], False)
+        [(id, _)] = local.check([{}])
     finally:
         local.close()
-    return setup, Trial(id, {})
+    return local.resolved, Trial(id, {})
 
 
 def run_from(packed, trial, scratch):
@@ -68,8 +69,8 @@ def test_packages_links_and_libraries_outside_the_project_are_as_they_were(proje
     monkeypatch.syspath_prepend(tmp_path / "libraries")
     monkeypatch.syspath_prepend(project.path / "src")
     [local] = launcher.sweep("lab:train", hparams="size: 0.5", output_dir="local")
-    setup, trial = planned("lab:train", hparams="size: 0.5")
-    packed = pack(setup, SweepOptions())
+    resolved, trial = planned("lab:train", hparams="size: 0.5")
+    packed = pack(resolved, SweepOptions())
     for file in files:
         file.write_text("raise SystemExit")
     remote = run_from(packed, trial, tmp_path / "scratch")
@@ -81,8 +82,8 @@ def test_a_file_that_the_job_wrote_beside_its_code_is_not_deleted(project, tmp_p
     project.write(
         "job.py", "import pathlib\ndef f():\n    pathlib.Path(__file__).with_name('out').write_text('x')"
     )
-    setup, trial = planned("job.py:f")
-    run_from(pack(setup, SweepOptions()), trial, tmp_path / "scratch")
+    resolved, trial = planned("job.py:f")
+    run_from(pack(resolved, SweepOptions()), trial, tmp_path / "scratch")
     assert [path.name for path in (tmp_path / "scratch").rglob("*") if not path.is_dir()] == ["out"]
 
 

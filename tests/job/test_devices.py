@@ -55,14 +55,13 @@ def test_a_trial_fails_when_its_gpu_does_and_the_next_tries_again(project, gpu, 
     """
     project.write("job.py", job)
     grid = "case: [backend, backend_caught, plugin, plugin_hidden, nothing]"
-    done = project.launcher("sweep", "job.py:f", "--grid", grid, env=gpu, status=1)
+    project.launcher("sweep", "job.py:f", "--grid", grid, env=gpu, status=1)
     found = errors(record, "case")
     assert "the backend is broken" in found["backend"]
     assert "could not start its rocm backend, so the job would run on the CPU" in found["backend_caught"]
     assert "could not start the worker's GPU" in found["plugin"] and not (project.path / "plugin").exists()
     assert found["plugin_hidden"] is None and (project.path / "plugin_hidden").read_text() == "cpu"
     assert found["nothing"] is None and "rocm" in (project.path / "nothing").read_text()
-    assert "A worker is replaced after its trial when JAX could not start" in done.stderr
 
 
 def test_an_import_that_catches_the_error_does_not_hide_it(project, gpu, record):
@@ -85,7 +84,7 @@ def test_an_import_that_catches_the_error_does_not_hide_it(project, gpu, record)
 def test_a_job_that_is_one_program_does_not_fall_back(project, gpu, record):
     project.write("job.py", "import jax\ndef f(x=0.0): return x * 2")
     project.write("fault", "plugin")
-    flags = "--grid", "x: [1.5, 2.5]", "--fuse", "--nofuse_check"
+    flags = "--grid", "x: [1.5, 2.5]", "--vmap"
     project.launcher("sweep", "job.py:f", *flags, env=gpu)
     assert [record(run)["devices"] for run in launcher.load_runs("runs")] == [[], []]
 

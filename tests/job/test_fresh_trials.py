@@ -1,4 +1,4 @@
-"""Each trial in a warm worker gives what a new process would.
+"""Each trial of a sweep gives what `launcher run` would, by default and in the shared process of `--fuse`.
 
 Every case is a module with a function `f(x)`. The job calls the one that its `case` names.
 """
@@ -236,50 +236,92 @@ WITH_JAX = {
     """,
 }
 
+# What only a process of its own keeps from the next trial.
+LIBRARY = """
+import functools, itertools, os, random, numpy as np
+SCALE, REGISTRY, IDS, TABLE = 1, {}, itertools.count(), np.arange(4.0)
+load = functools.cache(lambda: np.full(3, 255.0))
+def relu(x): return max(x, 0)
+def gelu(x): return x / 2
+class Layer:
+    made = 0
+"""
+IN_A_LIBRARY = {
+    "swapped_function": "import library\ndef f(x):\n    if x == 1: library.relu = library.gelu\n    return library.relu(-1)",
+    "cached_array": "import library\ndef f(x):\n    images = library.load()\n    images /= 255\n    return images",
+    "library_constant": "import library\ndef f(x):\n    library.SCALE *= x + 1\n    return library.SCALE",
+    "library_array": "import library, numpy\ndef f(x):\n    numpy.random.shuffle(library.TABLE)\n    return library.TABLE",
+    "library_registry": "import library\ndef f(x): return library.REGISTRY.setdefault('model', x)",
+    "library_counter": "import library\ndef f(x): return next(library.IDS)",
+    "library_class": "import library\ndef f(x):\n    library.Layer.made += 1\n    return library.Layer.made",
+    "subclasses": "import library\nclass Own(library.Layer): pass\ndef f(x): return len(library.Layer.__subclasses__())",
+    "variable_of_a_late_import": """
+        import os
+        def f(x):
+            os.environ["MODE"] = str(x)
+            import reads_mode
+            return reads_mode.MODE
+    """,
+    "c_generator": "import ctypes\ndef f(x): return ctypes.CDLL(None).rand()",
+    "standard_library": "import math\ndef f(x):\n    math.tau += x\n    return math.tau",
+}
+
 
 def outcome(run):
     record = json.loads((run.dir / "run.json").read_text())
     found = {name: record[name] for name in ("status", "error", "unused", "jax", "code", "hparams")}
     for name in ("operative_config.gin", "config.gin", "log.txt", "own.log"):
-        found[name] = (run.dir / name).exists() and (run.dir / name).read_text()
+        # `launcher run` copies stdout and stderr to the log apart.
+        found[name] = (run.dir / name).exists() and sorted((run.dir / name).read_text().splitlines())
     with np.printoptions(precision=17):
         return {**found, "results": repr(run.results)}
 
 
-@pytest.mark.parametrize("cases", [PLAIN, WITH_JAX], ids=["plain", "with JAX"])
-def test_stateful_jobs_give_the_same_warm_and_isolated(project, site_packages, subtests, cases):
+@pytest.mark.parametrize("cases", [PLAIN, WITH_JAX, IN_A_LIBRARY], ids=["plain", "with JAX", "in a library"])
+def test_stateful_jobs_give_the_same_in_a_sweep_and_one_by_one(
+    project, site_packages, subtests, record, cases
+):
     for name, text in cases.items():
         project.write(f"{name}.py", text)
     project.write("shared.py", CONFIGURABLE.format(name="setting"))
     project.write("tools/deep/late.py", "SEEN = []")
     (site_packages / "draws.py").write_text("import random\nrandom.random()")
+    (site_packages / "library.py").write_text(LIBRARY)
+    (site_packages / "reads_mode.py").write_text("import os\nMODE = os.environ['MODE']")
     job = f"""
-        import sys, shared, {", ".join(cases)}
+        import sys, {"jax, flax.linen, flax.nnx, equinox" if cases is WITH_JAX else "library"}
+        import shared, {", ".join(cases)}
         def job(case, x): return sys.modules[case].f(x)
     """
     project.write("job.py", textwrap.dedent(job))
-
-    def sweep(values, **options):
-        points = [{"case": case, "x": x, "VALUE": x, "seed": x} for case in cases for x in values]
-        return launcher.sweep("job.py:job", points, gin_bindings="setting.value = %VALUE", **options)
-
-    warm = sweep([1, 2], workers=1)
-    assert len({run._record["pid"] for run in warm}) == 1
-    assert not any((run.dir / "previous").exists() for run in warm)
-    by_id = {run.id: run for run in warm}
-    isolated = sweep([2], isolate=True, output_dir="isolated")
-    assert len(isolated) == len(cases)
-    for run in isolated:
+    binding = "setting.value = %VALUE"
+    points = [{"case": case, "x": x, "VALUE": x, "seed": x} for case in cases for x in (1, 2)]
+    sweeps = [launcher.sweep("job.py:job", points, gin_bindings=binding, workers=1)]
+    assert len({record(run)["pid"] for run in sweeps[0]}) == len(points)
+    if cases is not IN_A_LIBRARY:
+        sweeps.append(
+            launcher.sweep("job.py:job", points, "fused", gin_bindings=binding, workers=1, fuse=True)
+        )
+        assert len({record(run)["pid"] for run in sweeps[1]}) == 1
+    for point in points[1::2]:
+        project.launcher(
+            "job.py:job", "--hparams", json.dumps(point), "--gin_param", binding, "--output_dir=alone"
+        )
+    alone = launcher.load_runs("alone")
+    assert len(alone) == len(cases)
+    for run in alone:
         with subtests.test(run.hparams["case"]):
-            assert run.status == "done", (run.dir / "log.txt").read_text()
-            assert outcome(by_id[run.id]) == outcome(run)
+            for sweep in sweeps:
+                [trial] = [each for each in sweep if each.id == run.id]
+                assert outcome(trial) == outcome(run) and not (trial.dir / "previous").exists()
 
 
 COUNTS = "SEEN = []\ndef f(x=0):\n    SEEN.append(x)\n    return len(SEEN)\n"
 
 
+@pytest.mark.parametrize("flag", ["--nofuse", "--fuse"])
 @pytest.mark.parametrize("way", ["module", "editable", "installed", "main"])
-def test_a_job_starts_afresh_however_it_is_named(project, site_packages, tmp_path, way):
+def test_a_job_starts_afresh_however_it_is_named(project, site_packages, tmp_path, way, flag):
     package = {"module": project.path, "installed": site_packages}.get(way, tmp_path / "checkout") / "lab"
     project.write(package / "__init__.py", "import numpy as np\nDRAWN = np.random.rand()")
     project.write(package / "counts.py", COUNTS)
@@ -296,14 +338,13 @@ def test_a_job_starts_afresh_however_it_is_named(project, site_packages, tmp_pat
     """
     if way in ("editable", "main"):
         project.write(site_packages / "sitecustomize.py", finder)
-    arguments = "sweep", "--grid=x: range(3)", "--workers=1"
+    arguments = "sweep", "--grid=x: range(3)", "--workers=1", flag
     if way == "main":
         project.python(project.write("script.py", f"import launcher\n{job}launcher.main(f)"), *arguments)
     else:
         project.launcher(*arguments, "lab.jobs:f")
     runs = launcher.load_runs("runs")
     assert [run.metrics for run in runs] == [{"count": 1, "drawn": np.random.RandomState(0).rand()}] * 3
-    assert len({run._record["pid"] for run in runs}) == 1
 
 
 def test_a_notebooks_function_starts_afresh_and_may_be_large(project):
@@ -317,9 +358,11 @@ def test_a_notebooks_function_starts_afresh_and_may_be_large(project):
             DATA[0] += 1
             Model.made = getattr(Model, "made", 0) + 1
             return {"counts": len(SEEN) + DATA[0] + Model.made}
-        print({run.metrics["counts"] for run in launcher.sweep(f, grid={"x": range(6)}, workers=2)})
+        for fuse in (False, True):
+            runs = launcher.sweep(f, output_dir=str(fuse), grid={"x": range(6)}, workers=2, fuse=fuse)
+            print({run.metrics["counts"] for run in runs})
     """
-    assert project.python("-c", textwrap.dedent(notebook), timeout=120).stdout == "{4.0}\n"
+    assert project.python("-c", textwrap.dedent(notebook), timeout=120).stdout == "{4.0}\n" * 2
 
 
 def test_an_enum_member_from_the_caller_is_the_present_imports(project, monkeypatch):
@@ -352,8 +395,8 @@ def test_a_default_that_the_job_changes_is_recorded_as_it_was(project):
     assert "f.layers = [4, 4]\n" in operative and "Config(lr=0.1)" in operative
 
 
-@pytest.mark.parametrize("isolate", [False, True])
-def test_editing_and_deleting_files_changes_no_trial(project, capsys, isolate):
+@pytest.mark.parametrize("fuse", [False, True])
+def test_editing_and_deleting_files_changes_no_trial(project, capsys, fuse):
     job = """
         import pathlib, shutil, helper
         def f(x):
@@ -372,12 +415,12 @@ def test_editing_and_deleting_files_changes_no_trial(project, capsys, isolate):
     for name, value in {"late.py": 10, "package/__init__.py": 100, "package/inner/part.py": 1000}.items():
         project.write(name, f"A = {value}")
     _, second, third = launcher.sweep(
-        "job.py:f", grid={"x": range(3)}, gin_files="c.gin", workers=1, isolate=isolate
+        "job.py:f", grid={"x": range(3)}, gin_files="c.gin", workers=1, fuse=fuse
     )
     assert second.results["value"] == 1111
     assert capsys.readouterr().err.count("late.py has changed since the sweep began") == 1
     assert 'assert x == 1, "as launched"' in (third.dir / "log.txt").read_text()
-    sources = second.dir.parent / ".launcher/sources" / second._record["code"]["fingerprint"]
+    sources = second.dir.parent / ".launcher/sources" / outcome(second)["code"]["fingerprint"]
     assert (sources / "late.py").read_text() == "A = 10"
 
 
@@ -395,33 +438,3 @@ def test_a_module_that_the_job_writes_is_imported_as_it_is_and_named(project, ca
         2,
     ]
     assert "made.py was written after the sweep began" in capsys.readouterr().err
-
-
-def test_the_data_of_earlier_imports_is_freed(project):
-    job = """
-        import equinox, gin, jax, numpy as np, psutil
-        DATA, ON_DEVICE = np.ones(2**21), jax.numpy.ones(2**22)
-
-        @jax.tree_util.register_pytree_node_class
-        class Node:
-            def tree_flatten(self): return [], None
-            @classmethod
-            def tree_unflatten(cls, *_): return cls()
-
-        @gin.configurable
-        class Holder:
-            data = np.ones(2**21)
-            def __init__(self, data=np.ones(2**21)): pass
-
-        @jax.jit
-        def step(node): return ON_DEVICE[0] + jax.numpy.asarray(DATA)[0]
-
-        def f(x, default=np.ones(2**21)):
-            Holder(), step(Node()), equinox.filter_jit(lambda i: ON_DEVICE[i])(np.array(0))
-            return {"mib": psutil.Process().memory_info().rss / 2**20}
-    """
-    project.write("job.py", job)
-    runs = launcher.sweep("job.py:f", grid={"x": range(12)}, workers=1)
-    assert len({run._record["pid"] for run in runs}) == 1
-    sizes = [run.metrics["mib"] for run in runs]
-    assert min(sizes[-3:]) - max(sizes[1:4]) < 48  # To keep any one of the arrays would add 96 MiB or more.

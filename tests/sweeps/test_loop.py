@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import pytest
 
-from launcher.backends.local import LocalBackend, local_workers
-from launcher.driver.arguments import make_setup
+from launcher.backends.local import LocalBackend
+from launcher.driver.request import make_request
 from launcher.errors import UsageError
 from launcher.runs.code import Code
 from launcher.runs.events import Finished, Notice, Returned, Started
 from launcher.runs.record import write_record
-from launcher.runs.spec import Job, Setup, Trial
+from launcher.runs.spec import Job, Request, ResolvedJob
 from launcher.sweeps.backend import Backend
 from launcher.sweeps.loop import SweepLoop
 from launcher.sweeps.options import SweepOptions
@@ -94,12 +94,13 @@ class InMemory(Backend):
 @pytest.fixture
 def planner(project):
     project.write("job.py", "")
-    setup = Setup(Job("job.py:f", "job", "f", str(project.path)), str(project.path / "runs"))
+    job = Job("job.py:f", "job", "f", str(project.path))
+    resolved = ResolvedJob(Request(job, str(project.path / "runs")), job)
 
-    def check(points, groups):
+    def check(points):
         return [(id_of(point), "") for point in points]
 
-    return lambda backend, **options: Planner(setup, SweepOptions(**options), check, backend)
+    return lambda backend, **options: Planner(resolved, SweepOptions(**options), check, backend)
 
 
 def plan(planner, xs):

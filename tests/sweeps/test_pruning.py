@@ -15,7 +15,7 @@ import pytest
 import launcher
 from launcher.job.pruning.contest import MOST_ENTRIES, Contest
 from launcher.job.pruning.judge import Judge, Pruned
-from launcher.runs.spec import Pruning, Setup, Trial
+from launcher.runs.spec import Pruning, Trial
 from launcher.storage.run_outputs import Journal
 from launcher.sweeps.tuning.importance import importances
 
@@ -45,7 +45,7 @@ PRUNE = "--prune", "--minimize=val/loss", "--prune_after=4"
 def ending(folder, pruning, name, rows, setting=""):
     """The step at which a trial that logs `rows` is pruned, or None."""
     record, log = {}, Journal(folder / name)
-    judge = Judge(Setup("job", str(folder), pruning=pruning), Trial(name, {}, setting=setting), record, log)
+    judge = Judge(folder, Trial(name, {}, pruning=pruning, setting=setting), record, log)
     try:
         for step, value in rows:
             judge.after_log(step, log.log(step, loss=value))

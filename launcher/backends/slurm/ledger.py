@@ -22,7 +22,8 @@ from launcher.runs.spec import Trial
 from launcher.storage.files.atomic import write_bytes
 from launcher.storage.files.paths import is_remote
 
-FORMAT = 1
+FORMAT = 2
+"""It adds `launcher` to the manifest."""
 MANIFEST = "manifest.json"
 
 _TIMES = ("seconds", "compile_seconds")

@@ -20,6 +20,8 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
+import psutil
+
 from launcher.backends.machine import MachineShare
 from launcher.backends.worker.messages import Fork
 
@@ -91,7 +93,11 @@ class _Forked:
         try:
             if self._status is None and self._template.poll(timeout):
                 self._status = self._template.recv()
-        except (EOFError, OSError):  # The template was killed, so `Process.end` must kill this one too.
+        except (EOFError, OSError):  # The template was killed, and nothing else could report on its child.
+            with contextlib.suppress(psutil.Error):
+                (orphan := psutil.Process(self.pid)).kill()
+                while orphan.status() != psutil.STATUS_ZOMBIE:
+                    time.sleep(0.01)
             self._status = -signal.SIGKILL  # type: ignore[assignment]
         return self._status
 

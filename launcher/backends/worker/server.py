@@ -14,6 +14,7 @@ from dataclasses import replace
 from multiprocessing.connection import Connection
 
 from launcher.backends.worker import template
+from launcher.backends.worker.exiting import exit_process
 from launcher.backends.worker.messages import Check, Checked, Idle, Preload, Refused, Work
 from launcher.config.values import untyped
 from launcher.errors import UsageError
@@ -148,3 +149,4 @@ def main(descriptor: int, lifeline: int, shares_process: bool, born: float) -> N
             if options.fuse:
                 sharing.start(runner.say)
             server.serve(work, request)
+        exit_process(runner.code)

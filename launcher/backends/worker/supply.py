@@ -51,8 +51,9 @@ class ProcessSupply:
             try:
                 self._template.update(work)
                 return Process(self._template)
-            except (EOFError, OSError):  # It was killed. The next process gets another.
+            except (EOFError, OSError):  # It was killed.
                 self.close()
+                return self.take(work)
         return Process(self._surroundings)
 
     def close(self) -> None:

@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from importlib.machinery import NamespaceLoader, SourceFileLoader
 from types import CodeType, FrameType, ModuleType
 from typing import Any
@@ -23,6 +23,7 @@ from launcher.runs.code import SENT, SESSION, Code
 from launcher.runs.spec import Job
 from launcher.seeds import generators_kept
 
+EMPTIED = "__emptied_by_launcher__"
 _texts: dict[str, tuple[Any, bytes]] = {}
 """By file: the module's spec, which a reload replaces, and the text that the module was imported from."""
 
@@ -194,6 +195,15 @@ class UserCode:
         """Hears that these modules have been taken out of `sys.modules`."""
         self._found = {name: module for name, module in self._found.items() if name not in names}
         self._searched = _end_of_modules()
+
+
+def empty_modules(modules: Mapping[str, ModuleType]) -> None:
+    """Frees their globals. Registries such as JAX's keep their classes, and through those all their data."""
+    for module in reversed(modules.values()):
+        namespace = vars(module) if type(module) is ModuleType else {}
+        while namespace:  # The last first, so that a `__del__` still finds the imports above it.
+            namespace.popitem()
+        namespace[EMPTIED] = True
 
 
 def _end_of_modules() -> tuple[int, str]:

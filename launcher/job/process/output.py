@@ -39,7 +39,7 @@ class _Loss:
         return isinstance(error, OSError)
 
 
-def _flush() -> None:
+def flush() -> None:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError):
             stream.flush()
@@ -48,7 +48,7 @@ def _flush() -> None:
 
 @contextlib.contextmanager
 def _descriptors(stdout: int, stderr: int) -> Iterator[None]:
-    _flush()
+    flush()
     saved = os.dup(1), os.dup(2)
     streams = sys.stdout, sys.stderr
     os.dup2(stdout, 1)
@@ -56,7 +56,7 @@ def _descriptors(stdout: int, stderr: int) -> Iterator[None]:
     try:
         yield
     finally:
-        _flush()
+        flush()
         sys.stdout, sys.stderr = streams
         for number, copy in enumerate(saved, 1):
             os.dup2(copy, number)
@@ -89,7 +89,7 @@ def _ignoring_failed_output(loss: _Loss) -> Iterator[None]:
         try:
             yield
         finally:
-            _flush()
+            flush()
             if any(map(_LIBC.ferror, _C_STREAMS)):
                 loss.note(OSError("Output from C code could not be written. Is the disk full?"))
 
@@ -97,7 +97,7 @@ def _ignoring_failed_output(loss: _Loss) -> Iterator[None]:
 @contextlib.contextmanager
 def _through_tee(log: Path, tee: str, loss: _Loss) -> Iterator[None]:
     """Copies the output with `tee` processes, which still deliver it when the job crashes or blocks."""
-    _flush()
+    flush()
     # If tee ended, the job's next write would fail. So it has one output that always works, and like Python it
     # ignores the signals for a closed pipe and for a file that is too large.
     command = [tee, "-a", str(log), os.devnull]
@@ -135,7 +135,7 @@ class _Copying:
 @contextlib.contextmanager
 def _uploaded_from_stdout(log: Path, loss: _Loss) -> Iterator[None]:
     """For a log on an object store. A worker's stdout is a file that its owner can upload if the worker is killed."""
-    _flush()
+    flush()
     os.ftruncate(1, 0)
     os.lseek(1, 0, os.SEEK_SET)
     try:
