@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
@@ -18,6 +18,7 @@ from launcher.config.literals import Unstorable, stored
 from launcher.config.objects.shapes import Shape, shape_of
 from launcher.config.registry import Key
 from launcher.config.values import DEFAULT, Macro, Reference, leaves, map_leaves
+from launcher.errors import UsageError
 
 Call = tuple[str, str]
 """A scope and a selector."""
@@ -40,7 +41,7 @@ def to_gin(value: Any) -> Any:
 
 
 @dataclass(frozen=True, eq=False)
-class _Unbuilt:
+class Unbuilt:
     """Gin copies a bound value for each call, and so evaluates its references. This one becomes its object then."""
 
     shape: Shape
@@ -56,18 +57,28 @@ class _Unbuilt:
         return bool(self.value == other)  # `gin.config_str` writes only what reads back equal.
 
 
+@dataclass(frozen=True)
+class Unavailable:
+    """Stands for a value that a child process could not get. Gin copies it for each call, which then fails."""
+
+    message: str
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        raise UsageError(self.message)
+
+
 def installed_value(key: Key, value: Any) -> Any:
     """What Gin's table holds for a binding."""
     shape = shape_of(key)
     has_fields = shape.holds_objects and type(value) in (dict, list, tuple, Macro)
     if has_fields or any(leaf is DEFAULT for leaf in leaves(value)):
-        return _Unbuilt(shape, to_gin(value))
+        return Unbuilt(shape, to_gin(value))
     return to_gin(value)
 
 
 def from_gin(value: Any) -> Any:
     def leaf(item: Any) -> Any:
-        if isinstance(item, _Unbuilt):
+        if isinstance(item, Unbuilt):
             return from_gin(item.value)
         if not isinstance(item, internals.ConfigurableReference):
             return item
@@ -164,7 +175,7 @@ class WatchedArguments(dict[str, Any]):
     def __getitem__(self, name: str) -> Any:
         if sys._getframe(1).f_code.co_name == "query_parameter":  # `gin.finalize` and `config_str` look too.
             self.usage.queried.add(Key(*self.call, name))
-            if isinstance(value := super().__getitem__(name), _Unbuilt):
+            if isinstance(value := super().__getitem__(name), Unbuilt | Unavailable):
                 return copy.deepcopy(value)
         return super().__getitem__(name)
 
@@ -172,9 +183,23 @@ class WatchedArguments(dict[str, Any]):
 class WatchedTable(dict[Call, Any]):
     """Stands in for Gin's table of bindings, and tells of each look at it."""
 
-    usage: Usage | None = None
-    installed: dict[Key, Any]
-    """The values that the run began with."""
+    def __init__(self, bindings: Any = ()) -> None:
+        super().__init__(bindings)
+        self.usage = Usage()
+        self.installed: dict[Key, Any] = {}
+        """The values that the run began with."""
+
+    def put(self, key: Key, value: Any, *, is_configured: bool = True) -> None:
+        """`is_configured` says that it is a binding of the run, and not one that the job made."""
+        arguments = super().get(key[:2])
+        if not isinstance(arguments, WatchedArguments):
+            arguments = self[key[:2]] = WatchedArguments(arguments or {})
+        arguments.call, arguments.usage, arguments[key.parameter] = key[:2], self.usage, value
+        if is_configured:
+            self.installed[key] = value
+
+    def is_installed(self, key: Key, value: Any) -> bool:
+        return key in self.installed and self.installed[key] is value
 
     def get(self, call: Call, default: Any = None) -> Any:
         arguments = super().get(call, default)
@@ -183,9 +208,9 @@ class WatchedTable(dict[Call, Any]):
         is_query = caller.f_code.co_name == "get_bindings"
         if call[0] or call[1] != registry.MACRO:
             _tell(call, caller if is_query else None)
-        if self.usage and arguments and is_query:
+        if arguments and is_query:
             self.usage.queried.update(Key(*call, name) for name in arguments)
-        if self.usage and call[1] not in self.usage.defaults:
+        if call[1] not in self.usage.defaults:
             self.usage.defaults[call[1]] = _defaults(call[1])
         return arguments
 
@@ -227,28 +252,9 @@ def watching_reads(listener: Listener) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def activated(configuration: Configuration) -> Iterator[Usage]:
-    """Gin holds `configuration` alone inside the block, and what it held before afterwards.
-
-    The usage is complete after the block.
-    """
-    table = WatchedTable()
-    usage = table.usage = Usage()
-    usage.defaults[configuration.job] = {
-        name: as_it_is_now(parameter.default)
-        for name, parameter in registry.parameters(configuration.job).items()
-    }
-    # The job gets a copy of a default config object, so that it cannot change the next run's.
-    own = (Key("", configuration.job, name) for name in registry.parameters(configuration.job))
-    values = {key: DEFAULT for key in own if shape_of(key).has_object}
-    values.update({key: binding.value for key, binding in configuration.bindings.items()})
-    installed = {key: installed_value(key, value) for key, value in values.items()}
-    for key, value in installed.items():
-        arguments = table.setdefault(key[:2], WatchedArguments())
-        arguments.call, arguments.usage, arguments[key.parameter] = key[:2], usage, value
-    imports = [statement for context in configuration.names.dynamic for statement in context.imports]
+def holding(table: WatchedTable, imports: Iterable[Any] = ()) -> Iterator[dict[Call, dict[str, Any]]]:
+    """Gin has the bindings of `table` alone inside the block. Gives the table in which Gin notes the calls."""
     operative: dict[Call, dict[str, Any]] = {}
-    table.installed = installed
     state = {
         "_CONFIG": table,
         "_OPERATIVE_CONFIG": operative,
@@ -260,18 +266,44 @@ def activated(configuration: Configuration) -> Iterator[Usage]:
     try:
         # A job may define a configurable inside itself, or import a module that does, on every run.
         with registry.redefinable(), gin.config_scope(None):
+            yield operative
+    finally:
+        vars(internals).update(before)
+
+
+@contextlib.contextmanager
+def activated(configuration: Configuration) -> Iterator[Usage]:
+    """Gin holds `configuration` alone inside the block, and what it held before afterwards.
+
+    The usage is complete after the block.
+    """
+    table = WatchedTable()
+    usage = table.usage
+    usage.defaults[configuration.job] = {
+        name: as_it_is_now(parameter.default)
+        for name, parameter in registry.parameters(configuration.job).items()
+    }
+    # The job gets a copy of a default config object, so that it cannot change the next run's.
+    own = (Key("", configuration.job, name) for name in registry.parameters(configuration.job))
+    values = {key: DEFAULT for key in own if shape_of(key).has_object}
+    values.update({key: binding.value for key, binding in configuration.bindings.items()})
+    for key, value in values.items():
+        table.put(key, installed_value(key, value))
+    imports = [statement for context in configuration.names.dynamic for statement in context.imports]
+    operative: dict[Call, dict[str, Any]] = {}
+    try:
+        with holding(table, imports) as operative:
             for hook in internals._FINALIZE_HOOKS:
                 if hook.__module__ != internals.__name__:  # `check_complete` does the work of Gin's own.
                     for name, value in (hook(table) or {}).items():
                         gin.bind_parameter(name, value)
             yield usage
     finally:
-        vars(internals).update(before)
         for (scope, selector), supplied in operative.items():
             noted = usage.calls[scope, selector] = {}
             for name, value in supplied.items():
                 source = configuration.applying(scope, selector, name)
-                if source and installed[source] is value:
+                if source and table.is_installed(source, value):
                     noted[name] = source
                 elif name in usage.defaults.get(selector, ()) and _is_default(selector, name, value):
                     noted[name] = usage.defaults[selector][name]
@@ -281,5 +313,5 @@ def activated(configuration: Configuration) -> Iterator[Usage]:
 
 def _is_default(selector: str, name: str, value: Any) -> bool:
     parameter = registry.parameters(selector).get(name) if registry.matching(selector) else None
-    is_copy = isinstance(value, _Unbuilt) and value.value is DEFAULT
+    is_copy = isinstance(value, Unbuilt) and value.value is DEFAULT
     return parameter is not None and (is_copy or parameter.default is value)

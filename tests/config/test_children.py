@@ -42,9 +42,6 @@ DATA = """
 
     def below(method):
         return [deep(), call(deep, method)]
-
-    def modules():
-        return augment.__name__, table(), sorted({"job", "noises", "jax"} & set(sys.modules))
 """
 JOB = """
     import concurrent.futures, json, multiprocessing, gin, data
@@ -53,8 +50,6 @@ JOB = """
 
     def train():
         seen = {method: data.call(data.work, method, method) for method in ("spawn", "forkserver", "fork")}
-        seen["modules"] = data.call(data.modules, "forkserver")
-        seen["no gin"] = data.call(eval, "spawn", "{'gin', 'jax', 'job'} & set(__import__('sys').modules) or 0")
         gin.bind_parameter("deep.late", 4)
         gin.bind_parameter("augment.noise", lambda: 0)
         try:
@@ -116,11 +111,6 @@ def test_a_child_gets_macros_constants_references_and_scopes_but_its_imports_do_
 @pytest.mark.parametrize("method", METHODS)
 def test_children_and_grandchildren_get_the_scope_and_what_the_job_has_bound(seen, method):
     assert seen[f"below {method}"] == [[len(method), 4]] * 2
-
-
-def test_a_child_imports_only_what_its_own_calls_need(seen):
-    assert seen["no gin"] == 0
-    assert seen["modules"] == ["augment", 9, []]
 
 
 def test_a_value_that_cannot_be_pickled_fails_only_the_call_that_needs_it(seen):
@@ -242,6 +232,100 @@ def test_a_later_run_never_gets_the_bindings_of_an_earlier_one(project):
     assert lines[:4] == ["1", "2 2", "3 3", "1 1"]
     assert all("job.augment is used in a child process of a run that has ended" in lines[i] for i in (4, 5))
     assert "must not read the bindings of augment" in lines[6]
+
+
+PARTS = """
+    import multiprocessing, gin
+
+    @gin.configurable
+    def augment(scale=1, then=None): return scale
+
+    def in_child(function, *arguments):
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            try:
+                return pool.apply(function, arguments)
+            except ValueError as error:
+                return str(error)
+
+    def read(module): return __import__(module).AT_IMPORT
+"""
+
+
+def test_a_child_that_cannot_import_the_job_works_until_it_needs_a_binding(project):
+    project.write("parts.py", PARTS)
+    project.write(
+        "job.py",
+        """
+        import os, parts
+        os.mkdir("only_once")
+        def train(): return {"plain": parts.in_child(abs, -2), "bound": parts.in_child(parts.augment)}
+        """,
+    )
+    project.launcher("run", "job.py:train", "--hparams", "scale: 3")
+    [run] = launcher.load_runs("runs")
+    assert run.results["plain"] == 2
+    assert "failed to import the job: FileExistsError" in run.results["bound"]
+
+
+def test_a_module_that_the_job_does_not_import_at_its_top_never_differs_silently_in_a_child(project):
+    project.write("parts.py", PARTS)
+    project.write("reads.py", "import parts\nAT_IMPORT = parts.augment()")
+    project.write("binds.py", "import gin\nAT_IMPORT = gin.bind_parameter('augment.scale', 2)")
+    project.write(
+        "late.py",
+        """
+        import gin, parts
+        AT_IMPORT = parts.augment()
+        @gin.configurable
+        def crop(size=0): return size
+        gin.bind_parameter("crop.size", 1)
+        """,
+    )
+    project.write(
+        "job.py",
+        """
+        import multiprocessing, gin, parts
+        multiprocessing.set_start_method("spawn")
+        def train():
+            import late
+            gin.bind_parameter("crop.size", 5)
+            print(late.AT_IMPORT, parts.in_child(parts.read, "late"), parts.in_child(late.crop))
+            print(parts.in_child(parts.read, "reads"), parts.in_child(parts.read, "binds"), sep="\\n")
+            gin.constant("MADE_IN_JOB", 1)
+            gin.parse_config("augment.then = %MADE_IN_JOB")
+            print(parts.in_child(parts.augment))
+        """,
+    )
+    program = "import launcher, job, reads, binds; launcher.run(job.train, {'scale': 3})"
+    late, reads, binds, constant = project.python("-c", program).stdout.splitlines()[:4]
+    assert late == "3 3 5"
+    assert "Import reads at the top of the job's module" in reads
+    assert "Import binds at the top of the job's module" in binds
+    assert "cannot find %MADE_IN_JOB" in constant
+
+
+def test_the_workers_of_joblib_get_the_bindings_of_a_script_without_a_main_guard(project):
+    project.write("parts.py", "import gin\n@gin.configurable\ndef apply(to=None): return to()")
+    project.write(
+        "script.py",
+        """
+        import dataclasses, gin, joblib, launcher, parts
+
+        @dataclasses.dataclass
+        class Size:
+            width: int = 1
+            height: int = 2
+
+        @gin.configurable
+        def area(size: Size = Size()): return size.width * size.height
+
+        def train(): return {"area": joblib.Parallel(2)([joblib.delayed(parts.apply)()])[0]}
+
+        gin.parse_config("apply.to = @area")
+        print("area", launcher.run(train, {"area.size.width": 4}, strict=True).results["area"])
+        """,
+    )
+    assert "area 8" in project.python("script.py").stdout
 
 
 def test_a_job_that_calls_argparse_gets_its_defaults_under_every_command(project):

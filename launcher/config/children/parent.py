@@ -2,37 +2,42 @@
 
 import contextlib
 import os
-import pickle
 import sys
 import threading
-import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import ModuleType
+from typing import Any
 
 from gin import config as internals
 
 from launcher.config import registry
 from launcher.config.active import Listener, WatchedTable
 from launcher.config.children import handover
+from launcher.config.children.inheritance import SCRIPT, Imports, pack
 from launcher.config.children.loky_workers import own_loky_workers
-from launcher.config.children.packing import Packed, inherited_scope, pack, pack_table
-from launcher.config.children.places import SCRIPT, describe_registry
 from launcher.config.children.report_file import ReportFile
 from launcher.config.children.reporting import Use, report_uses
+from launcher.config.children.spawned import set_up
 from launcher.config.configuration import Configuration
 from launcher.config.names import links
 from launcher.config.registry import Key
-from launcher.config.values import DEFAULT, Reference
+from launcher.config.values import Reference
 
 
 class _Children:
     """The child processes of one run."""
 
     def __init__(self, configuration: Configuration, module: ModuleType | None) -> None:
-        self._configuration, self._module = configuration, module
+        is_script = module is not None and module.__name__ == SCRIPT
+        self._imports = Imports(
+            job_module=module.__name__ if module and not is_script else configuration.names.job_module,
+            job_file=getattr(module, "__file__", None),
+            job_is_script=is_script,
+            of_gin_files=configuration.imports,
+            all_modules=frozenset(sys.modules),
+        )
         self._table: WatchedTable = internals._CONFIG
         self._operative = internals._OPERATIVE_CONFIG
-        self._early_modules = list(sys.modules)
         self._lock = threading.Lock()
         self._reports: ReportFile | None = None
         self._is_child = False
@@ -47,26 +52,8 @@ class _Children:
         assert self._reports is not None
         return self._reports
 
-    def inheritance(self) -> handover.Inheritance:
-        configuration, module = self._configuration, self._module
-
-        def as_configured(key: Key) -> Packed:
-            binding = configuration.bindings.get(key)
-            return pack(binding.value if binding else DEFAULT, is_configured=True)
-
-        is_script = module is not None and module.__name__ == SCRIPT
-        name = module.__name__ if module and not is_script else configuration.names.job_module
-        return handover.Inheritance(
-            reports=self.add(),
-            child=self.count,
-            job_module=name,
-            job_file=getattr(module, "__file__", None),
-            job_is_script=is_script,
-            early_modules=zlib.compress("\n".join([*self._early_modules, name]).encode(), 1),
-            scope=inherited_scope(),
-            places=describe_registry([*configuration.imports, *([name] if module else [])]),
-            bindings=pickle.dumps(pack_table(self._table, self._table.installed, as_configured)),
-        )
+    def spawn(self) -> tuple[Callable[..., handover.Carrier], tuple[Any, ...]]:
+        return set_up, (pack(self._imports, self._table), self.add(), self.count)
 
     def become_child(self) -> None:
         if self._reports and not self._is_child:
@@ -82,7 +69,6 @@ class _Children:
             return
         uses = self.uses()
         self._reports.close()
-        assert self._table.usage is not None
         for use in uses:
             if use.is_query:
                 self._table.usage.queried.update(use.arguments.values())
@@ -124,12 +110,12 @@ def configuring_children(configuration: Configuration, module: ModuleType | None
     children = _Children(configuration, module)
     handover.attach()
     _runs.append(children)
-    handover.sources.append(children.inheritance)
+    handover.sources.append(children.spawn)
     try:
         with own_loky_workers():
             yield
     finally:
-        handover.sources.remove(children.inheritance)
+        handover.sources.remove(children.spawn)
         _runs.remove(children)
         children.end()
 

@@ -9,20 +9,17 @@ from typing import Any
 from gin import config as internals
 
 from launcher.config.active import Call, WatchedTable, as_it_is_now, from_gin, watching_reads
-from launcher.config.children import handover
-from launcher.config.children.packing import Rename, renamed
 from launcher.config.children.report_file import ReportFile
 from launcher.config.registry import Key
 from launcher.errors import UsageError
 
 _ABSENT: Any = object()
-_until_exit = contextlib.ExitStack()
+until_exit = contextlib.ExitStack()
+"""Holds the contexts that last as long as this child process."""
 
 
 @dataclass(frozen=True)
 class Use:
-    """One report, in the run's names."""
-
     child: int
     call: Call
     arguments: dict[str, Any]
@@ -36,7 +33,7 @@ class _Queried(set[Key]):
     tell: Callable[[Key], None]
 
     def add(self, key: Key) -> None:
-        if key not in self and not handover.is_importing():
+        if key not in self:
             self.tell(key)
             super().add(key)
 
@@ -66,17 +63,13 @@ class _Operative(dict[Call, Any]):
     tell: Callable[[Call, dict[str, Any]], None]
 
     def setdefault(self, call: Call, default: Any = None) -> Any:
-        if handover.is_importing():
-            return default
         if call not in self:
             self[call] = _Supplied()
             self[call].tell = lambda arguments: self.tell(call, arguments)
         return self[call]
 
 
-def report_uses(
-    table: WatchedTable, reports: ReportFile, child: int, in_run: Rename = str, earlier: Any = ()
-) -> None:
+def report_uses(table: WatchedTable, reports: ReportFile, child: int, earlier: Any = ()) -> None:
     """From now on. `table` is Gin's table of bindings, and `earlier` the calls that a forked process has inherited."""
     told: set[tuple[Call, str, bool]] = set()
 
@@ -84,7 +77,7 @@ def report_uses(
         scopes = call[0].split("/")
         keys = (Key("/".join(scopes[:count]), call[1], name) for count in range(len(scopes), -1, -1))
         key = next((key for key in keys if name in dict.get(table, key[:2], ())), None)
-        return key if key and table.installed.get(key, _ABSENT) is value else None
+        return key if key and table.is_installed(key, value) else None
 
     def tell_call(call: Call, supplied: dict[str, Any]) -> None:
         arguments = {}
@@ -92,20 +85,15 @@ def report_uses(
             key = source(call, name, value)
             if (call, name, key is None) not in told:  # A child may bind a parameter anew for each item.
                 told.add((call, name, key is None))
-                arguments[name] = (
-                    key._replace(selector=in_run(key.selector))
-                    if key
-                    else renamed(as_it_is_now(from_gin(value)), in_run)
-                )
+                arguments[name] = key or as_it_is_now(from_gin(value))
         if arguments or not supplied:
-            reports.write(Use(child, (call[0], in_run(call[1])), arguments))
+            reports.write(Use(child, call, arguments))
 
     def tell_query(key: Key) -> None:
-        key = key._replace(selector=in_run(key.selector))
         reports.write(Use(child, key[:2], {key.parameter: key}, is_query=True))
 
     def refuse_after_end(scope: str, selector: str, asker: FrameType | None) -> None:
-        if internals._CONFIG is table and not handover.is_importing() and not reports.is_open():
+        if internals._CONFIG is table and not reports.is_open():
             raise UsageError(
                 f"{selector} is used in a child process of a run that has ended, so its bindings are out of date. "
                 "Start the process or pool inside the job, and close it before the job returns."
@@ -115,6 +103,5 @@ def report_uses(
     operative.tell, queried.tell = tell_call, tell_query
     for call, arguments in dict(earlier).items():
         dict.update(operative.setdefault(call, {}), arguments)
-    assert table.usage is not None
     internals._OPERATIVE_CONFIG, table.usage.queried = operative, queried
-    _until_exit.enter_context(watching_reads(refuse_after_end))
+    until_exit.enter_context(watching_reads(refuse_after_end))
