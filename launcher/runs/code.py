@@ -13,9 +13,9 @@ from launcher.runs.folder import HIDDEN
 from launcher.storage.files.atomic import write_bytes
 
 SESSION = "<session>"
-"""Stands for the code of a notebook or a prompt, which has no file."""
+"""The text of a job from a notebook or a prompt, which has no file. It is only for people to read."""
 SENT = "<what the job takes along>"
-"""For such a job, a digest of each object that it uses. Records without it are compared by `SESSION`."""
+"""For such a job, a digest of each object that it uses. This says whether the job has changed."""
 OLDER_CODE = "<the code that wrote its checkpoints>"
 """A pseudo-file of a run that resumed after its code was edited. It always counts as changed."""
 

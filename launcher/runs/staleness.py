@@ -14,6 +14,8 @@ from launcher.runs.record import DamagedRecord, Record, read_record
 from launcher.runs.spec import Job, Parent
 
 PARENT = "its parent"
+NO_DIGESTS = "the launcher's way of comparing notebooks"
+"""A notebook's run from the first release has no digests, so nothing shows that its code is the present one."""
 Summary = Mapping[str, Any]
 """A record's `code`."""
 
@@ -104,7 +106,9 @@ class Staleness:
             if SENT in code["files"]:
                 for name, text in _sent(folder, code).items():
                     versions[job, name].add(text)
-            for name in code["files"].keys() - ({SENT, SESSION} if SENT in code["files"] else set()):
+            # Without digests, runs are known to have the same code only if all of it was stored alike.
+            versions[job, SESSION].add(code["fingerprint"] if _lacks_digests(code) else "")
+            for name in code["files"].keys() - {SENT, SESSION}:
                 versions[job, name].add(self._meaning(folder, code, name))
         return sorted({name for (_, name), found in versions.items() if len(found) > 1 or name == OLDER_CODE})
 
@@ -114,13 +118,15 @@ def _sent(folder: Path, code: Summary) -> dict[str, str]:
     return {SENT: code["files"][SENT]} if stored is None else json.loads(stored)
 
 
+def _lacks_digests(code: Summary) -> bool:
+    return SESSION in code["files"] and SENT not in code["files"]
+
+
 def _changed_globals(folder: Path, code: Summary, job: Job) -> list[str]:
-    files = code["files"]
-    if SENT in files and job.sent is not None:
-        if digest(job.sent.encode()) == files[SENT]:
-            return []
-        # What the job has stopped using has changed the job itself too.
-        then, now = _sent(folder, code), {SENT: "", **json.loads(job.sent)}
-        return sorted(name for name in then.keys() & now.keys() if then[name] != now[name])
-    is_comparable = SESSION in files and job.session is not None
-    return [SESSION] if is_comparable and digest((job.session or "").encode()) != files[SESSION] else []
+    if _lacks_digests(code):
+        return [NO_DIGESTS]
+    if job.sent is None or code["files"].get(SENT) in (None, digest(job.sent.encode())):
+        return []
+    # What the job has stopped using has changed the job itself too.
+    then, now = _sent(folder, code), {SENT: "", **json.loads(job.sent)}
+    return sorted(name for name in then.keys() & now.keys() if then[name] != now[name])

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import random
 import textwrap
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import gin
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import launcher
@@ -42,7 +44,7 @@ JOB = """
 """
 
 
-@pytest.mark.parametrize("way", ["file", "notebook", "fused", "in process"])
+@pytest.mark.parametrize("way", ["file", "notebook", "fused", "isolated", "in process"])
 def test_a_value_is_made_once_for_its_arguments_and_no_trial_can_change_it(project, way):
     project.write("job.py", JOB)
     job = "f" if way == "notebook" else "'job.py:f'"
@@ -51,7 +53,10 @@ def test_a_value_is_made_once_for_its_arguments_and_no_trial_can_change_it(proje
     if way == "in process":
         program += f"runs = [launcher.run({job}, point, strict=True) for point in space]\n"
     else:
-        program += f"runs = launcher.sweep({job}, space, workers=1, strict=True, fuse={way == 'fused'})\n"
+        options = {"fused": "workers=1, fuse=True", "isolated": "workers=2, isolate=True"}.get(
+            way, "workers=2"
+        )
+        program += f"runs = launcher.sweep({job}, space, strict=True, {options})\n"
     done = project.python("-c", program + "print([run.metrics['value'] for run in runs])")
     assert done.stdout == "[5.0, 15.0, 25.0, 7.0, 17.0, 27.0]\n", done.stderr
     assert sorted(Path("loads").read_text().split()) == ["a2", "a3"]
@@ -70,6 +75,12 @@ def scaled(by):
     return lambda x: by * x
 
 
+def cycle_to(level):
+    outer = [inner := []]
+    inner.append((outer, inner)[level])
+    return outer
+
+
 def distinct_arguments():
     return [
         *(1, 1.0, True, "1", b"1", None, [1], (1,), {"a": 1}, {"a": 2}, Path("1"), Options(1), Options(2)),
@@ -83,7 +94,16 @@ def distinct_arguments():
         ),
         *(jnp.ones(2), jnp.ones(2, "bfloat16"), jax.random.key(0), jax.random.key(1), jax.random.PRNGKey(0)),
         *(scaled(1), scaled(2), functools.partial(scaled, 1), np.sin, jnp.sin, jnp.cos, jax.nn.relu, Options),
-        *(jax.jit(scaled(1)), jax.jit(scaled(2))),
+        *(jax.jit(scaled(1)), jax.jit(scaled(2)), jax.jit(scaled(2), static_argnums=0)),
+        *(
+            jnp.asarray(1.0),
+            jnp.float32(1),
+            jax.random.key(0, impl="rbg"),
+            jax.random.key(0, impl="unsafe_rbg"),
+        ),
+        *(functools.cache(scaled(1)), functools.cache(scaled(2)), lambda a, b: a, lambda b, a: b),
+        *(optax.constant_schedule(1), optax.constant_schedule(1.0), Options(1).__eq__, Options(2).__eq__),
+        *(cycle_to(0), cycle_to(1), {"a", "b"}, {"a", "c"}, np.ones(0), np.ones(2, "M8[s]")),
     ]
 
 
@@ -183,6 +203,68 @@ def test_the_wrong_order_of_decorators_and_a_traced_argument_are_refused():
         jax.jit(launcher.cached(lambda x: x))(1.0)
 
 
+def deleted():
+    (array := jnp.ones(2)).delete()
+    return array
+
+
+@pytest.mark.parametrize(
+    "make", [threading.Lock, deleted, lambda: functools.reduce(lambda inner, _: [inner], range(5000), [])]
+)
+def test_an_argument_that_cannot_be_compared_is_refused(make):
+    with pytest.raises(UsageError, match="cannot compare the arguments.*Pass plain values"):
+        launcher.cached(lambda x: 0)(make())
+
+
+def test_a_notebooks_objects_are_the_same_arguments_in_every_process(project):
+    program = """if True:
+        import dataclasses, enum, typing, flax.linen as nn, launcher
+
+        class Split(enum.Enum):
+            TRAIN = 1
+        class Size(typing.NamedTuple):
+            rows: int
+        @dataclasses.dataclass(frozen=True)
+        class Options:
+            names: frozenset = frozenset("abcdef")
+        class Model(nn.Module):
+            width: int = 1
+
+        @launcher.cached
+        def load(*arguments):
+            with open("loads", "a") as file:
+                file.write("x")
+            return Size(3), Split.TRAIN
+
+        def f(x):
+            size, split = load(Split.TRAIN, Size(1), Options(), Model)
+            return type(size) is Size and split is Split.TRAIN
+
+        print([run.metrics["value"] for run in launcher.sweep(f, grid={"x": [0, 1]}, isolate=True)])
+    """
+    assert project.python("-c", program).stdout == "[True, True]\n"
+    assert Path("loads").read_text() == "x"
+
+
+def test_a_sweep_computes_a_value_at_import_once_and_leaves_no_files(project, tmp_path):
+    job = """
+        import launcher, numpy as np
+        @launcher.cached
+        def load():
+            with open("loads", "a") as file:
+                file.write("x")
+            return np.ones(10**6)
+        DATA = load()
+        def f(x): return DATA.sum() + x
+    """
+    project.write("job.py", job)
+    (temporary := tmp_path / "temporary").mkdir()
+    flags = "--grid=x: [0, 1, 2]", "--workers=2", "--isolate"
+    project.launcher("sweep", "job.py:f", *flags, env={"TMPDIR": str(temporary)})
+    assert sorted(run.metrics["value"] - 10**6 for run in launcher.load_runs("runs")) == [0, 1, 2]
+    assert Path("loads").read_text() == "x" and not list(temporary.glob("launcher-cached-*"))
+
+
 def test_memory_is_bounded_and_the_value_in_use_stays(project):
     job = """
         import launcher, numpy as np
@@ -200,7 +282,8 @@ def test_memory_is_bounded_and_the_value_in_use_stays(project):
                 load(name)
     """
     project.write("job.py", job)
-    launcher.sweep("job.py:f", grid={"names": ["ab", "ac", "ad", "ae", "adb", "12345612"]}, workers=1)
+    runs = "for names in 'ab ac ad ae adb 12345612'.split(): launcher.run('job.py:f', {'names': names})"
+    project.python("-c", f"import launcher\n{runs}")
     assert Path("loads").read_text() == "abcde" + "b" + "12345612"
 
 

@@ -1,7 +1,4 @@
-"""Pickles JAX's devices, and so meshes, shardings and sharded arrays, for a worker with devices of its own.
-
-Queued Slurm jobs name the private functions here.
-"""
+"""Pickles JAX's devices, and so meshes, shardings and sharded arrays, for a worker with devices of its own."""
 
 import functools
 import sys

@@ -16,17 +16,7 @@ from typing import Any
 
 from launcher.errors import UsageError, did_you_mean
 from launcher.job.code.sent import sent_with
-from launcher.job.code.user_files import (
-    PACKAGE,
-    describe_code,
-    describe_data,
-    lookup,
-    module_file,
-    place,
-    session_text,
-    site_folder,
-)
-from launcher.job.process.patching import replaced
+from launcher.job.code.user_files import PACKAGE, describe_code, lookup, module_file, place, site_folder
 from launcher.runs.spec import Job
 
 BUILT_IN = {"mlp": "train", "mcmc": "sample", "vae": "train", "particles": "train"}
@@ -92,18 +82,29 @@ def _functions_in(file: str) -> list[str]:
     return [node.name for node in tree.body if isinstance(node, ast.FunctionDef) and node.name[0] != "_"]
 
 
+def _find_in(folders: list[str], name: str) -> ModuleSpec | None:
+    spec = PathFinder.find_spec(name, folders)
+    if spec and not spec.has_location:  # A namespace's folders would be looked up again in `sys.path`.
+        inner = (os.path.join(folder, name) for folder in folders)
+        spec.submodule_search_locations = list(filter(os.path.isdir, inner))
+    return spec
+
+
 def _find_module(name: str) -> ModuleSpec | None:
-    """Without importing the packages above it, unless they alone know the way."""
+    """Among the installed modules, and then in the working directory.
+
+    The packages above it are imported only if they are installed and they alone know the way.
+    """
     top, *rest = name.split(".")
-    with replaced(sys, "path", [*sys.path, os.getcwd()]):
-        spec = importlib.util.find_spec(top)
+    installed = importlib.util.find_spec(top)
+    for spec in (installed, _find_in([os.getcwd()], top)):
         for part in rest:
-            folders = spec and spec.submodule_search_locations
-            spec = PathFinder.find_spec(part, list(folders)) if folders else None
-            if spec and not spec.has_location:  # A namespace's folders would be looked up again by its name.
-                inner = (os.path.join(each, part) for each in folders or ())
-                spec.submodule_search_locations = list(filter(os.path.isdir, inner))
-        return spec or importlib.util.find_spec(name)
+            spec = spec and _find_in(list(spec.submodule_search_locations or ()), part)
+        if spec and spec.has_location:
+            return spec
+        if installed and installed.has_location:  # Only a namespace package goes on in another folder.
+            break
+    return installed and importlib.util.find_spec(name)
 
 
 def locate(text: str) -> Job:
@@ -145,7 +146,7 @@ def _is_frozen(value: Any) -> bool:
     return value is None or type(value) in (bool, int, float, str, bytes)
 
 
-def captured_values(function: Any) -> list[Any]:
+def _captured_values(function: Any) -> list[Any]:
     """What tells apart the functions that one definition makes: their defaults and their closures."""
     values = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
     for cell in function.__closure__ or ():
@@ -155,20 +156,17 @@ def captured_values(function: Any) -> list[Any]:
 
 
 def _variant(function: Any) -> str:
-    """A suffix for a local function's name: a hash of the constants that it captures and, for a lambda, its code."""
+    """A suffix for a local function's name: a hash of the constants that it captures and, for a lambda, its code.
+
+    Run ids hash the name, so this may never change. All else that the function holds counts as its code.
+    """
     parts = [describe_code(function.__code__)] if function.__name__ == "<lambda>" else []
     parts += [
         repr(value) if _is_frozen(value) else value.__qualname__
-        for value in captured_values(function)
+        for value in _captured_values(function)
         if _is_frozen(value) or inspect.isroutine(value)
     ]
     return f"#{hashlib.sha256(repr(parts).encode()).hexdigest()[:8]}" if parts else ""
-
-
-def _changeable(function: Any) -> str:
-    """Text for the mutable objects that a function captures. It counts as code, so a change makes runs stale."""
-    texts = (describe_data(value) for value in captured_values(function) if not _is_frozen(value))
-    return "".join(f"# {text}\n" for text in texts if text)
 
 
 def job_of(function: Callable[..., Any]) -> tuple[Job, bool]:
@@ -188,17 +186,15 @@ def job_of(function: Callable[..., Any]) -> tuple[Job, bool]:
     importable = bool(attribute)
     is_local = not importable and inspect.isfunction(inner)
     attribute = attribute or inner.__qualname__ + (_variant(inner) if is_local else "")
-    captured = _changeable(inner) if is_local else ""
     file = module_file(module) or getattr(inner, "__globals__", {}).get("__file__")
     if file and os.path.isfile(file):
         spec = getattr(module, "__spec__", None)
         job = job_in_file(file, attribute, spec.name if spec else None)
         is_sent = not importable or not imports_safely(job, function)
-        return replace(
-            job, session=captured or None, sent=sent_with(function) if is_sent else None
-        ), importable
+        return replace(job, sent=sent_with(function).digests if is_sent else None), importable
     job = Job(f"__main__:{attribute}", "__main__", attribute, os.path.realpath(os.getcwd()))
-    return replace(job, session=session_text(function) + captured, sent=sent_with(function)), False
+    sent = sent_with(function)
+    return replace(job, session=sent.text, sent=sent.digests), False
 
 
 def imports_safely(job: Job, function: Callable[..., Any]) -> bool:

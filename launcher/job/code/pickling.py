@@ -9,6 +9,7 @@ import pickle
 import sys
 from collections.abc import Callable
 from dataclasses import replace
+from types import ModuleType
 from typing import Any
 
 import cloudpickle
@@ -16,9 +17,9 @@ import gin
 
 from launcher.config import registry
 from launcher.errors import UsageError
-from launcher.job.code import device_pickling, old_pickles
+from launcher.job.code import device_pickling
 from launcher.job.code.locate import imports_safely, job_of
-from launcher.job.code.user_files import CACHE_TYPE, is_user_file, lookup, module_file
+from launcher.job.code.user_files import CACHE_TYPE, is_importable, is_user_file, module_file
 from launcher.runs.spec import Job
 from launcher.seeds import seed_generators
 
@@ -43,22 +44,27 @@ def _decorated(target: Any, name: str, options: dict[str, Any]) -> Any:
     return gin.configurable(name, **options)(target)
 
 
-def _is_importable(value: Any) -> bool:
-    module, name = getattr(value, "__module__", "__main__"), getattr(value, "__qualname__", "")
-    return module != "__main__" and lookup(sys.modules.get(module), name) is value
-
-
 class _Pickler(cloudpickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.modules: list[str] = []
+        """Those that the pickle names, in order."""
+
     def reducer_override(self, value: Any) -> Any:
         if value is gin.REQUIRED:
             return _required, ()
-        if type(value) is CACHE_TYPE and not _is_importable(value):
+        if type(value) is CACHE_TYPE and not is_importable(value):
             return _cached, (value.__wrapped__, value.cache_parameters())
         # Gin's wrappers close over Gin's own state, so they are made anew on the other side.
-        if inspect.isfunction(value) and (inner := registry.undecorated(value)) and not _is_importable(value):
+        if inspect.isfunction(value) and (inner := registry.undecorated(value)) and not is_importable(value):
             entry = registry.registration(inner)
             return (_decorated, (inner, entry.name, _options(entry))) if entry else (_same, (inner,))
-        return device_pickling.reduced(value) or super().reducer_override(value)
+        reduced = device_pickling.reduced(value) or super().reducer_override(value)
+        if issubclass(type(value), ModuleType) and value.__name__ in sys.modules:
+            self.modules.append(value.__name__)
+        elif reduced is NotImplemented and callable(value) and is_importable(value):
+            self.modules.append(value.__module__)
+        return reduced
 
 
 def dumps(value: Any) -> bytes:
@@ -85,19 +91,28 @@ def portable(function: Callable[..., Any]) -> Job:
     cells = {name: entry for name, entry in linecache.cache.items() if len(entry) == 4 and entry[1] is None}
     imported = (name for name in modules if name != "__main__")
     own = [name for name in imported if is_user_file(module_file(sys.modules.get(name)) or "<frozen")]
+    pickler = _Pickler(payload := io.BytesIO())
     try:
-        payload = dumps((function, registrations, registry.constants()))
+        pickler.dump((function, registrations, registry.constants()))
     except Exception as error:
         raise UsageError(
             f"{job.attribute} cannot be sent to the workers: {error}.\n"
             "Define it at the top level of a file, with the launching under `if __name__ == '__main__':`."
         ) from None
-    return replace(job, shipped=pickle.dumps((own, cells, payload)))
+    needed = [name for name in dict.fromkeys([*own, *pickler.modules]) if name != "__main__"]
+    # Two pickles, so that `modules_in` need not read the large one.
+    return replace(job, shipped=pickle.dumps(needed) + pickle.dumps((own, cells, payload.getvalue())))
+
+
+def modules_in(pickled: bytes) -> list[str]:
+    """The modules that `unpack` imports by name, the user's own too, in order. This imports none of them."""
+    return pickle.load(io.BytesIO(pickled))
 
 
 def unpack(shipped: bytes) -> Callable[..., Any]:
     """The function that `portable` packed. The pickle comes from this sweep's launcher, never from stored results."""
-    modules, cells, payload = pickle.loads(shipped)
+    pickle.load(file := io.BytesIO(shipped))  # The list for `modules_in`.
+    modules, cells, payload = pickle.load(file)
     linecache.cache.update(cells)
     seed_generators(0)  # As for any import of a job.
     # cloudpickle would hand out the classes that it made for the last trial, with what they hold by now.
@@ -106,7 +121,7 @@ def unpack(shipped: bytes) -> Callable[..., Any]:
     with registry.redefinable():
         for module in modules:
             importlib.import_module(module)
-        function, registrations, constants = old_pickles.loads(payload)
+        function, registrations, constants = pickle.loads(payload)
         for target, name, options, in_place in registrations:
             if registry.matching(f"{options['module']}.{name}"):
                 continue
