@@ -2,6 +2,7 @@
 
 import os
 import sys
+import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -33,7 +34,7 @@ def make_request(job: Job | str, output_dir: Location, keywords: Mapping[str, An
         job=job,
         output_dir=str(absolute(output_dir)),
         options=options,
-        caller=Caller(tuple(sys.argv), os.getcwd(), given_logging()),
+        caller=Caller(tuple(sys.argv), os.getcwd(), uuid.uuid4().hex, given_logging()),
         hparams=(*map(read_hparams, _texts("hparams_files", given.hparams_files)), *typed),
         gin_files=_texts("gin_files", given.gin_files),
         gin_bindings=_texts("gin_bindings", given.gin_bindings),

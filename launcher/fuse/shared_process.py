@@ -29,9 +29,9 @@ from launcher.job.execute import NeedsNewProcess
 from launcher.job.loaded_job import LoadedJob, Plan
 from launcher.job.process import cpu_fallback
 from launcher.job.process.buffers import live_bytes
+from launcher.job.reimport import settings
 from launcher.job.reimport.library_functions import LibraryFunctions
 from launcher.job.reimport.modules import RenewableCode, Unloaded
-from launcher.job.reimport.settings import ABSENT
 from launcher.job.runner import TrialRunner
 from launcher.runs.spec import ResolvedJob, Trial
 from launcher.storage.files.primary_process import is_in_group
@@ -66,9 +66,9 @@ def _jax_settings() -> dict[str, Any]:
     return getattr(getattr(sys.modules.get("jax"), "config", None), "values", {})
 
 
-def _read_once(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The variables, and those of JAX's `settings`, that a process reads only once."""
-    once = {name: settings[name] for name in settings if any(part in name for part in _BACKEND_SETTINGS)}
+def _read_once(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The variables, and those of JAX's `options`, that a process reads only once."""
+    once = {name: options[name] for name in options if any(part in name for part in _BACKEND_SETTINGS)}
     return {**device_variables(), **once}
 
 
@@ -116,8 +116,8 @@ def _has_exit_handler() -> bool:
 
 def _release(unloaded: Unloaded) -> None:
     for (_, name), (before, after) in unloaded.changes.get("loggers", {}).items():
-        for handler in after if name == "handlers" and after is not ABSENT else ():
-            if before is ABSENT or handler not in before:
+        for handler in after if name == "handlers" and after is not settings.ABSENT else ():
+            if before is settings.ABSENT or handler not in before:
                 with contextlib.suppress(Exception):
                     handler.close()
     for name in unloaded.modules:
@@ -143,6 +143,10 @@ class SharedProcess(TrialRunner):
         super().before_forking()
         self.code.libraries.add_new_modules()
 
+    def start(self, born: float) -> None:
+        super().start(born)
+        self.code.baseline = settings.read()
+
     def _refuse(self, reason: str) -> None:
         """For what only a process's first trial can do."""
         self._unfit = self._unfit or reason
@@ -151,8 +155,8 @@ class SharedProcess(TrialRunner):
 
     def _settings(self) -> dict[str, Any]:
         """Those that differ from what JAX begins with, so that it does not matter when JAX is imported."""
-        usual, settings = self.code.jax_defaults, _jax_settings()
-        return {name: settings[name] for name in usual if settings[name] != usual[name]}
+        usual, now = self.code.jax_defaults, _jax_settings()
+        return {name: now[name] for name in usual if now[name] != usual[name]}
 
     def load(self, resolved: ResolvedJob, point: Mapping[str, Any]) -> LoadedJob:
         self.code.libraries.add_new_modules()

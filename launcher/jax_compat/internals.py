@@ -29,7 +29,7 @@ def is_imported() -> bool:
 
 def optional(path: str) -> Any:
     """The object at `jax._src.<path>`, or None if there is none or JAX is not imported."""
-    found = sys.modules["jax"] if is_imported() else None
+    found = sys.modules.get("jax")
     for name in ("_src", *path.split(".")):
         found = sys.modules.get(f"{getattr(found, '__name__', '')}.{name}") or getattr(found, name, None)
     return found
@@ -47,7 +47,7 @@ def private(path: str) -> Any:
 
 def has_started() -> bool:
     """False also if JAX does not tell."""
-    return bool((ask := optional("xla_bridge.backends_are_initialized")) and ask())
+    return bool(is_imported() and (ask := optional("xla_bridge.backends_are_initialized")) and ask())
 
 
 def require_arrays() -> None:

@@ -30,8 +30,7 @@ class TrialRunner:
         self.code = code or UserCode()
         self.send: Callable[[Event | Listening], None] = print
         """May be called from several threads."""
-        self.born = time.monotonic()
-        """When the process was started."""
+        self._born = 0.0
         self.was_given_gpu = bool(visible_gpus().names)
         self.say = functools.cache(lambda text: self.send(Notice(text)))
 
@@ -40,6 +39,10 @@ class TrialRunner:
         self.code.modules()
         self.code.seconds_in_libraries()
         process_facts()
+
+    def start(self, born: float) -> None:
+        """Before the first request of a process, which was started at the time `born`."""
+        self._born = born
 
     def load(self, resolved: ResolvedJob, point: Mapping[str, Any]) -> LoadedJob:
         return load_job(resolved, point, self.code, self.say)
@@ -89,7 +92,7 @@ class TrialRunner:
         plan = self.plan(loaded, trial)
         with signals.held():
             if attempt := self.begin(loaded, task, trial, plan):
-                self._execute(trial, attempt, time.monotonic() - self.born - importing)
+                self._execute(trial, attempt, time.monotonic() - self._born - importing)
         least = _LEAST_SHARE_OF_A_SLOW_IMPORT * (time.monotonic() - start)
         if importing > max(least, _LEAST_SECONDS_OF_A_SLOW_IMPORT):
             self.say(
@@ -117,5 +120,5 @@ class TrialRunner:
         event = Finished.of(trial, record, tuple(attempt.remarks()))
         if not attempt.loaded.options.fuse:
             saveable = starting + compile_clock.read().saveable_seconds - before
-            event = replace(event, seconds=time.monotonic() - self.born, compile_seconds=saveable)
+            event = replace(event, seconds=time.monotonic() - self._born, compile_seconds=saveable)
         self.send(event)

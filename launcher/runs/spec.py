@@ -57,6 +57,8 @@ class Caller:
 
     command: tuple[str, ...] = ()
     cwd: str = ""
+    token: str = ""
+    """Tells this launch from every other."""
     absl_logging: Mapping[str, Any] = field(default_factory=dict)
     """The logging flags of absl that were given."""
     ambient: str = ""

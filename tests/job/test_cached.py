@@ -44,8 +44,8 @@ JOB = """
 """
 
 
-@pytest.mark.parametrize("way", ["file", "notebook", "fused", "isolated", "in process"])
-def test_a_value_is_made_once_for_its_arguments_and_no_trial_can_change_it(project, way):
+@pytest.mark.parametrize("way", ["file", "notebook", "fused", "in process"])
+def test_a_value_is_made_once_for_its_arguments_and_no_trial_can_change_it(project, record, way):
     project.write("job.py", JOB)
     job = "f" if way == "notebook" else "'job.py:f'"
     program = textwrap.dedent(JOB) if way == "notebook" else "import launcher\n"
@@ -53,15 +53,13 @@ def test_a_value_is_made_once_for_its_arguments_and_no_trial_can_change_it(proje
     if way == "in process":
         program += f"runs = [launcher.run({job}, point, strict=True) for point in space]\n"
     else:
-        options = {"fused": "workers=1, fuse=True", "isolated": "workers=2, isolate=True"}.get(
-            way, "workers=2"
-        )
+        options = "workers=1, fuse=True" if way == "fused" else "workers=2"
         program += f"runs = launcher.sweep({job}, space, strict=True, {options})\n"
     done = project.python("-c", program + "print([run.metrics['value'] for run in runs])")
     assert done.stdout == "[5.0, 15.0, 25.0, 7.0, 17.0, 27.0]\n", done.stderr
     assert sorted(Path("loads").read_text().split()) == ["a2", "a3"]
     runs = launcher.load_runs("runs")
-    assert any(run._record["fused"] for run in runs) == (way == "fused")
+    assert any(record(run)["fused"] for run in runs) == (way == "fused")
     for run in runs:
         assert f"load.size = {run.hparams['size']}" in (run.dir / "operative_config.gin").read_text()
 
@@ -240,7 +238,7 @@ def test_a_notebooks_objects_are_the_same_arguments_in_every_process(project):
             size, split = load(Split.TRAIN, Size(1), Options(), Model)
             return type(size) is Size and split is Split.TRAIN
 
-        print([run.metrics["value"] for run in launcher.sweep(f, grid={"x": [0, 1]}, isolate=True)])
+        print([run.metrics["value"] for run in launcher.sweep(f, grid={"x": [0, 1]})])
     """
     assert project.python("-c", program).stdout == "[True, True]\n"
     assert Path("loads").read_text() == "x"
@@ -259,7 +257,7 @@ def test_a_sweep_computes_a_value_at_import_once_and_leaves_no_files(project, tm
     """
     project.write("job.py", job)
     (temporary := tmp_path / "temporary").mkdir()
-    flags = "--grid=x: [0, 1, 2]", "--workers=2", "--isolate"
+    flags = "--grid=x: [0, 1, 2]", "--workers=2"
     project.launcher("sweep", "job.py:f", *flags, env={"TMPDIR": str(temporary)})
     assert sorted(run.metrics["value"] - 10**6 for run in launcher.load_runs("runs")) == [0, 1, 2]
     assert Path("loads").read_text() == "x" and not list(temporary.glob("launcher-cached-*"))

@@ -274,7 +274,7 @@ def outcome(run):
         # `launcher run` copies stdout and stderr to the log apart.
         found[name] = (run.dir / name).exists() and sorted((run.dir / name).read_text().splitlines())
     with np.printoptions(precision=17):
-        return {**found, "results": repr(run.results)}
+        return repr({**found, "results": run.results}).replace("the sweep", "--hparams")
 
 
 @pytest.mark.parametrize("cases", [PLAIN, WITH_JAX, IN_A_LIBRARY], ids=["plain", "with JAX", "in a library"])
@@ -396,7 +396,7 @@ def test_a_default_that_the_job_changes_is_recorded_as_it_was(project):
 
 
 @pytest.mark.parametrize("fuse", [False, True])
-def test_editing_and_deleting_files_changes_no_trial(project, capsys, fuse):
+def test_editing_and_deleting_files_changes_no_trial(project, capsys, record, fuse):
     job = """
         import pathlib, shutil, helper
         def f(x):
@@ -420,7 +420,7 @@ def test_editing_and_deleting_files_changes_no_trial(project, capsys, fuse):
     assert second.results["value"] == 1111
     assert capsys.readouterr().err.count("late.py has changed since the sweep began") == 1
     assert 'assert x == 1, "as launched"' in (third.dir / "log.txt").read_text()
-    sources = second.dir.parent / ".launcher/sources" / outcome(second)["code"]["fingerprint"]
+    sources = second.dir.parent / ".launcher/sources" / record(second)["code"]["fingerprint"]
     assert (sources / "late.py").read_text() == "A = 10"
 
 

@@ -14,6 +14,7 @@ from launcher.backends.worker.messages import Check, Checked, Idle, Refused, Wor
 from launcher.backends.worker.process import Process, Surroundings, describe_exit
 from launcher.backends.worker.supply import ProcessSupply
 from launcher.errors import UsageError
+from launcher.job.cache.folder import sweep_folder
 from launcher.runs.events import Event, Finished, Listening, Notice, Returned, Started, Task
 from launcher.runs.spec import Request, ResolvedJob, Trial
 
@@ -41,11 +42,11 @@ class Worker:
         self.work, self._timeout = work, timeout
         self.shares: Sequence[MachineShare] = [share]
         options, path = self.request.options, [os.path.abspath(each) for each in path or sys.path]
-        self.supply = ProcessSupply(
-            Surroundings(share, path, cwd, shares_process=options.fuse and not isolate),
-            # The processes of a group each need variables of their own.
-            may_fork=options.processes == 1 and not options.distributed,
-        )
+        # The processes of a group each need variables of their own, and must not wait for each other's cached values.
+        is_alone, self._held = options.processes == 1 and not options.distributed, contextlib.ExitStack()
+        cache = str(self._held.enter_context(sweep_folder(self.request.caller.token))) if is_alone else None
+        surroundings = Surroundings(share, path, cwd, options.fuse and not isolate, cache)
+        self.supply = ProcessSupply(surroundings, may_fork=is_alone)
         self.process: Process | None = None
         self._unsent: Check | Task | None = None
         self._checked: Checked | None = None
@@ -164,6 +165,11 @@ class Worker:
         self.process, self._unsent, self._leaving, self._open, self._started = None, None, None, {}, {}
         self.busy = self._is_listening = False
         return status, output, left
+
+    def close(self) -> None:
+        """After `release`."""
+        self.supply.close()
+        self._held.close()
 
     def _lost(self, cause: str | None = None) -> list[Event]:
         was_leaving, started = self._leaving is not None, set(self._started)

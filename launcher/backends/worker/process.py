@@ -46,6 +46,7 @@ class Surroundings:
     cwd: str | None
     shares_process: bool
     """Whether the process may take one request after another."""
+    cache_folder: str | None
 
 
 def describe_exit(status: int) -> str:
@@ -137,7 +138,7 @@ class Process:
     ) -> "subprocess.Popen[bytes] | _Forked":
         if isinstance(origin, Process):
             return _Forked(origin.connection, [*descriptors, self._output.fileno()])
-        boot = [origin.path, origin.share.cores, [*descriptors, origin.shares_process, time.monotonic()]]
+        boot = [origin.path, origin.share.cores, [*descriptors, origin.shares_process, origin.cache_folder, time.monotonic()]]
         return subprocess.Popen(
             [sys.executable, "-P", "-u", "-c", _BOOT, json.dumps(boot)],
             stdin=subprocess.DEVNULL,

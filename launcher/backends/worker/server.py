@@ -12,6 +12,7 @@ import time
 import warnings
 from dataclasses import replace
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 from launcher.backends.worker import template
 from launcher.backends.worker.exiting import exit_process
@@ -21,7 +22,7 @@ from launcher.errors import UsageError
 from launcher.fuse.shared_process import SharedProcess
 from launcher.fuse.vmap.inputs import batch_label
 from launcher.jax_compat import sharing
-from launcher.job import cached
+from launcher.job.cache.folder import keep_in
 from launcher.job.code import tracebacks
 from launcher.job.execute import NeedsNewProcess
 from launcher.job.group import joining
@@ -121,15 +122,17 @@ def _receive(connection: Connection) -> object:
     return None
 
 
-def main(descriptor: int, lifeline: int, shares_process: bool, born: float) -> None:
+def main(descriptor: int, lifeline: int, shares_process: bool, cache_folder: str | None, born: float) -> None:
     connection = _connect(descriptor, lifeline)
     faulthandler.enable()
     # Workers share the cache without a lock. One that meets a half-written entry compiles for itself.
     warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache entry")
     work, request = connection.recv(), _receive(connection)
     runner = SharedProcess() if shares_process else TrialRunner()
+    if cache_folder:
+        keep_in(Path(cache_folder))
     sys.meta_path.insert(0, runner.code.launch_copy)
-    with runner.code.installed(), cached.shared_by_imports():
+    with runner.code.installed():
         if isinstance(request, Preload):
             connection.send(difference := template.preload(runner, work))
             if difference is not None:
@@ -143,9 +146,10 @@ def main(descriptor: int, lifeline: int, shares_process: bool, born: float) -> N
                 os.close(inherited)
             connection = _connect(forks_descriptor, lifeline)
             request = _receive(connection)
-        runner.born, options = born, (work.request if isinstance(work, ResolvedJob) else work).options
+        options = (work.request if isinstance(work, ResolvedJob) else work).options
         server = _Server(connection, runner)
         with signals.interruptible(), joining.managed(options):
+            runner.start(born)
             if options.fuse:
                 sharing.start(runner.say)
             server.serve(work, request)

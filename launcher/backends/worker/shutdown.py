@@ -48,7 +48,7 @@ def stop(
     recorders = []
     for worker in everyone:
         _, output, left = worker.release()
-        worker.supply.close()
+        worker.close()
         started = {
             trial.id for trial in left.trials if worker in live
         }  # Their `Started` may still be unread.

@@ -4,7 +4,7 @@ import contextlib
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from types import FunctionType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from launcher.job.code.user_code import UserCode
@@ -40,7 +40,8 @@ def _is_callable(value: Any) -> bool:
 
 
 def _file_of(value: Any) -> str:
-    return value.__code__.co_filename if type(value) is FunctionType else "<frozen"
+    function = value.__func__ if type(value) is MethodType else value
+    return function.__code__.co_filename if type(function) is FunctionType else "<frozen"
 
 
 def _matters(space: _Namespace, old: Any, new: Any) -> bool:
