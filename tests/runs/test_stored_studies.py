@@ -1,0 +1,93 @@
+"""Studies that earlier releases wrote. `release_1` is from commit 6b01b48, and `release_2` from effc0dd."""
+
+import json
+import math
+import shutil
+from pathlib import Path
+
+import pytest
+
+import launcher
+
+GOLDEN = Path(__file__).parents[1] / "golden"
+RELEASES = ["release_1", "release_2"]
+
+
+@pytest.fixture(params=RELEASES)
+def release(request, project):
+    shutil.copytree(GOLDEN / request.param, project.path, dirs_exist_ok=True)
+    return request.param
+
+
+def listed(project, *args):
+    done = project.launcher("ls", "--format=json", *args)
+    assert not done.stderr
+    return json.loads(done.stdout)
+
+
+def stored_files(study):
+    return {file: file.read_bytes() for file in Path(study).glob("[!.]*/**/*") if file.is_file()}
+
+
+def test_a_study_opens_whole(project, release):
+    rows = listed(project, "runs", "--sort=lr")
+    assert [(row["status"], row["lr"], row["steps"], row["rate"], row["loss"]) for row in rows] == [
+        ("done", 0.25, 3, 0.75, 0.140625),
+        ("done", 0.5, 2, 0.5, 0.25),
+        ("done", 1.0, 2, 0.5, 0.5),
+    ]
+    assert not any(row["stale"] for row in rows)
+    if release != "release_1":  # It could not bind a field.
+        assert [row["model.width"] for row in rows] == [16, 8, 8]
+
+    [run] = launcher.load_runs("runs").where(lr=1.0, steps=2)
+    assert (run.id, run.hparams["lr"], run.results["size"]) == ("2bcdbccea3e8b4e6", 1.0, 16)
+    assert list(run.history["loss"]["value"]) == [1.0, 0.5]
+    shown = {" ".join(line.split()) for line in project.launcher("show", run.dir).stdout.splitlines()}
+    assert {"status done", "train.lr = 1.0", "decay.floor = 0.125 # default", "host host"} <= shown
+
+
+def test_runs_of_a_whole_job_and_of_a_notebook_open(project, release, record):
+    runs = launcher.load_runs("fused")
+    assert {run.hparams["x"]: run.results["y"] for run in runs} == pytest.approx(
+        {x: 2 * math.sin(x) for x in (0.5, 1.0, 1.5, 2.0)}
+    )
+    [whole] = runs.where(x=1.0)
+    shown = " ".join(project.launcher("show", whole.dir).stdout.split())
+    assert record(whole)["fused"] and f"fused {'yes' if release == 'release_1' else 'whole job'}" in shown
+    assert [(row["x"], row["value"]) for row in listed(project, "notebook")] == [(3, 10)]
+    assert launcher.load_runs("notebook")[0].results["value"] == 10
+
+
+@pytest.mark.parametrize(
+    ("study", "command", "count"),
+    [
+        ("runs", ["launcher", "sweep", "job.py:train", "--grid=lr: [0.5, 1.0]"], 2),
+        (
+            "fused",
+            ["launcher", "sweep", "job.py:wave", "--grid=x: [0.5, 1.0, 1.5, 2.0]", "--output_dir=fused"],
+            4,
+        ),
+        ("notebook", ["python", "-c", (GOLDEN / "release_1/notebook.py").read_text()], 1),
+    ],
+    ids=["runs", "fused", "notebook"],
+)
+def test_a_sweep_finds_the_finished_runs_by_their_ids_and_skips_them(project, release, study, command, count):
+    before = stored_files(study)
+    assert f"{count} already done" in project.call(*command).stderr
+    assert stored_files(study) == before
+
+
+def test_a_run_that_bound_a_field_keeps_its_id(project):
+    shutil.copytree(GOLDEN / "release_2", project.path, dirs_exist_ok=True)
+    run = launcher.run("job.py:train", "model.width: 16, decay.rate: 0.75, steps: 3")
+    assert run.id == "27e4907d856e410c" and (run.dir / "previous/1/results.h5").exists()
+
+
+def test_checkpoints_that_a_hidden_cache_has_tainted_are_not_resumed(project):
+    shutil.copytree(GOLDEN / "release_1", project.path, dirs_exist_ok=True)
+    [tainted] = launcher.load_runs("tainted").where("error: HiddenCache")
+    assert (tainted.hparams["by"], tainted.checkpoints.restore().state) == (3.0, {"by": 2.0})
+    runs = launcher.sweep("job.py:remembers", grid="scale.by: [2.0, 3.0]", output_dir="tainted", workers=1)
+    assert [(run.status, run.metrics["by"]) for run in runs] == [("done", 2.0), ("done", 3.0)]
+    assert list((tainted.dir / "previous/1/checkpoints").iterdir())
