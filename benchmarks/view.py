@@ -15,6 +15,7 @@ import subprocess
 import sys
 import time
 import urllib.request
+from dataclasses import replace
 
 import numpy as np
 import psutil
@@ -58,8 +59,8 @@ def add_runs(folder, numbers, steps):
         curves = {"loss": loss, "accuracy": 1 - loss}
         metrics = {name: float(values[-1]) for name, values in curves.items()}
         run = folder / "runs" / id
-        write_record(run, {**template, "id": id, "hparams": hparams, "metrics": metrics})
-        os.link(folder / "one" / template["id"] / "results.h5", run / "results.h5")
+        write_record(run, replace(template, id=id, hparams=hparams, metrics=metrics))
+        os.link(folder / "one" / template.id / "results.h5", run / "results.h5")
         if steps > 1:
             columns = {
                 f"{name}/{part}": data

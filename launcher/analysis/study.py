@@ -205,7 +205,7 @@ class Runs(Sequence[Run]):
         return runs
 
     def _none_finite(self, metric: str, rows: list[int]) -> str:
-        leaves = self._runs[rows[0]]._record.get("non_finite") or ["a metric"]
+        leaves = self._runs[rows[0]]._record.non_finite or ["a metric"]
         return (
             f"best: each of the {counted(len(rows), 'run')} with '{metric}' is non-finite: "
             f"{listing(map(str, leaves))} held NaN or inf. Fix the job, "

@@ -1,18 +1,19 @@
-"""Reports what a job used: its operative configuration, and the bindings and the seed that never arrived."""
+"""Reports what a job used: its operative configuration, its defaults, and the bindings and seed that never arrived."""
 
+import contextlib
 import math
 from collections.abc import Iterable
 from typing import Any
 
 from launcher.config import registry
-from launcher.config.active import Usage, outline
+from launcher.config.active import Usage, as_it_is_now, outline
 from launcher.config.configuration import Configuration
 from launcher.config.hparams import SEED, macros_in
-from launcher.config.literals import Unstorable, gin_text
+from launcher.config.literals import Unstorable, gin_text, recorded_value
 from launcher.config.objects.shapes import EMPTY, shape_of
 from launcher.config.registry import Key
 from launcher.config.render import gin_file
-from launcher.config.values import DEFAULT, is_plain
+from launcher.config.values import DEFAULT, is_plain, marked, without_addresses
 from launcher.errors import did_you_mean
 
 
@@ -32,12 +33,17 @@ def _unbound_fields(configuration: Configuration, usage: Usage) -> dict[str, Any
     }
 
 
+def _description(default: Any) -> str:
+    """For a value that Gin cannot write."""
+    text = getattr(default, "__name__", None) or repr(outline(default))
+    return f"{' '.join(str(text).split()):.200}"
+
+
 def _note(name: str, default: Any, configuration: Configuration) -> str:
     try:
         return f"{name} = {gin_text(outline(default), configuration.names.short)}"
     except Unstorable:
-        text = getattr(default, "__name__", None) or repr(outline(default))
-        return f"{name} = {' '.join(str(text).split()):.200}"
+        return f"{name} = {_description(default)}"
 
 
 def _displaced_macros(configuration: Configuration) -> set[Key]:
@@ -117,12 +123,12 @@ def unseeded(configuration: Configuration, usage: Usage) -> list[str]:
     return keys + [name for name in _unbound_fields(configuration, usage) if name.endswith(".seed")]
 
 
-def operative_text(configuration: Configuration, usage: Usage) -> str:
-    """What the job really used, defaults included, as a Gin file."""
+def _used_values(configuration: Configuration, usage: Usage) -> tuple[dict[Key, Any], dict[Key, float]]:
+    """What the job took from Gin, defaults included, and the defaults that a caller may have overridden."""
     values = {
         key: configuration.bindings[key].value for key in usage.queried if key in configuration.bindings
     }
-    notes = [_note(*field, configuration) for field in _unbound_fields(configuration, usage).items()]
+    uncertain = {}
     for (scope, selector), arguments in usage.calls.items():
         if selector == registry.CONSTANT or not registry.matching(selector):
             continue
@@ -138,5 +144,40 @@ def operative_text(configuration: Configuration, usage: Usage) -> str:
             if (scope, selector) == ("", configuration.job):
                 values[key] = usage.defaults[selector][name]
             elif type(default) is float and not math.isfinite(default):
-                notes.append(f"{configuration.names.spell(key)} = {default}, unless its caller passed it")
+                uncertain[key] = default
+    return values, uncertain
+
+
+def operative_text(configuration: Configuration, usage: Usage) -> str:
+    """What the job really used, defaults included, as a Gin file."""
+    values, uncertain = _used_values(configuration, usage)
+    notes = [_note(*field, configuration) for field in _unbound_fields(configuration, usage).items()]
+    for key, default in uncertain.items():
+        notes.append(f"{configuration.names.spell(key)} = {default}, unless its caller passed it")
     return gin_file(configuration, values, notes)
+
+
+def used_defaults(configuration: Configuration, usage: Usage) -> dict[str, Any]:
+    """The record's `defaults`: what the job used for the parameters and fields that were not bound.
+
+    A parameter is left out if Gin cannot write its value, and such a field is described in words.
+    """
+    names, defaults = configuration.names, {}
+    for key, value in _used_values(configuration, usage)[0].items():
+        if not key.is_macro and not configuration.applying(*key):
+            with contextlib.suppress(Unstorable):
+                defaults[names.spell(key)] = recorded_value(value, names.short)
+    for name, default in _unbound_fields(configuration, usage).items():
+        try:
+            defaults[name] = recorded_value(outline(default), names.short)
+        except Unstorable:
+            defaults[name] = marked(without_addresses(_description(default)))
+    return dict(sorted(defaults.items()))
+
+
+def job_defaults(configuration: Configuration) -> dict[str, Any]:
+    """The part of `used_defaults` that is known before the job is called: that of its own parameters."""
+    job, parameters = configuration.job, registry.parameters(configuration.job)
+    bound = {name: key for name in parameters if (key := configuration.applying("", job, name))}
+    declared = {name: as_it_is_now(parameter.default) for name, parameter in parameters.items()}
+    return used_defaults(configuration, Usage(calls={("", job): bound}, defaults={job: declared}))

@@ -3,6 +3,7 @@
 Queued jobs hold pickles of these classes, so the module, the classes and their fields must keep their names.
 """
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -108,6 +109,11 @@ def marked(value: Any) -> Any:
 def unmarked(value: Any) -> Any:
     """Undoes `marked`, for values that are shown to users."""
     return map_leaves(lambda leaf: leaf.text if type(leaf) is Text else leaf, value)
+
+
+def without_addresses(text: str) -> str:
+    """An object's `repr` without the memory addresses, which differ from one run to the next."""
+    return re.sub(r" at 0x[0-9a-f]+", "", text)
 
 
 def blurred(value: Any) -> Any:

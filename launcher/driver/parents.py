@@ -26,15 +26,17 @@ def as_parent(run: Run) -> Parent:
         raise UsageError(f"--parent: run {run.id} is still running. Wait for it.")
     if (config := read_text(run.dir / CONFIG)) is None:
         raise UsageError(f"--parent: {run.dir} has no {CONFIG}, so its bindings are lost.")
-    about = (
-        record["job"]["name"],
-        record["code"].get("fingerprint", ""),
-        config,
-        record["hparams"],
-        tuple(record.get("by_field") or ()),
-        _older_configs(run),
+    return Parent(
+        id=run.id,
+        attempt=record.attempt or "",
+        dir=str(run.dir),
+        job=record.job.name,
+        code=record.code.fingerprint,
+        config=config,
+        hparams=record.hparams,
+        by_field=tuple(record.by_field),
+        older_configs=_older_configs(run),
     )
-    return Parent(run.id, record.get("attempt") or "", str(run.dir), *about)
 
 
 def read_parents(
@@ -65,7 +67,7 @@ def read_parents(
         frame = frame.subset(
             row
             for row, run in enumerate(frame.runs)
-            if run.status == "done" and not (is_shared and run._record.get("parent") and _are_together(run))
+            if run.status == "done" and not (is_shared and _is_beside_its_parent(run))
         )
     if not frame.runs:
         raise UsageError(
@@ -89,8 +91,9 @@ def read_parents(
     return list(map(as_parent, runs))
 
 
-def _are_together(child: Run) -> bool:
-    return (study_of(child.dir) / child._record["parent"]["id"]).exists()
+def _is_beside_its_parent(run: Run) -> bool:
+    parent = run._record.parent
+    return parent is not None and (study_of(run.dir) / parent.id).exists()
 
 
 def one_parent(parents: Sequence[Parent]) -> Parent | None:

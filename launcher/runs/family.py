@@ -6,11 +6,10 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from launcher.runs.code import digest
 from launcher.runs.folder import CHECKPOINTS, HIDDEN, METRICS, jobs_files, study_of
-from launcher.runs.record import RECORD, Record
+from launcher.runs.record import RECORD, ParentLink, Record
 from launcher.runs.spec import Parent
 from launcher.storage.files.atomic import write_bytes
 from launcher.storage.files.paths import absolute, as_path, is_remote, list_names
@@ -21,31 +20,28 @@ _CONSTANT = re.compile(rf"{CHECKPOINTS}/\d+_step[^/]+\.h5")
 """The launcher's checkpoints are replaced and never changed, so two runs can share their files."""
 
 
-def _link(source: Path, target: Path) -> dict[str, Any]:
-    """Both ways to `target`, of which the relative one survives a move of the two together."""
+def _relative(source: Path, target: Path) -> str | None:
+    """The way to `target` that survives a move of the two folders together."""
     is_local = not is_remote(source) and not is_remote(target)
-    relative = os.path.relpath(os.path.realpath(target), os.path.realpath(source)) if is_local else None
-    return {"dir": str(target), "relative": relative}
+    return os.path.relpath(os.path.realpath(target), os.path.realpath(source)) if is_local else None
 
 
-def _follow(source: Path, link: dict[str, Any], sign: str) -> Path:
-    if link["relative"] and not is_remote(source) and (source / link["relative"] / sign).exists():
-        return absolute(source / link["relative"])
-    return as_path(link["dir"])
+def _follow(source: Path, relative: str | None, recorded: str, sign: str) -> Path:
+    if relative and not is_remote(source) and (source / relative / sign).exists():
+        return absolute(source / relative)
+    return as_path(recorded)
 
 
-def parent_field(output_dir: Path, parent: Parent) -> dict[str, Any]:
+def parent_field(output_dir: Path, parent: Parent) -> ParentLink:
     """The `parent` of a child's record."""
-    return {
-        "id": parent.id,
-        "attempt": parent.attempt,
-        "code": parent.code,
-        **_link(output_dir, as_path(parent.dir)),
-    }
+    folder = as_path(parent.dir)
+    return ParentLink(parent.id, parent.attempt, str(folder), _relative(output_dir, folder), parent.code)
 
 
 def parent_folder(folder: Path, record: Record) -> Path:
-    return _follow(study_of(folder), record["parent"], RECORD)
+    """Where the parent of the run in `folder` is now."""
+    assert record.parent
+    return _follow(study_of(folder), record.parent.relative, record.parent.dir, RECORD)
 
 
 def note_children(study: Path, output_dir: Path) -> None:
@@ -53,13 +49,15 @@ def note_children(study: Path, output_dir: Path) -> None:
     path = study / HIDDEN / "children" / f"{digest(os.fsencode(output_dir))}.json"
     with contextlib.suppress(OSError):
         if not path.exists():
-            write_bytes(path, json.dumps({"format": FORMAT, **_link(study, output_dir)}).encode())
+            link = {"format": FORMAT, "dir": str(output_dir), "relative": _relative(study, output_dir)}
+            write_bytes(path, json.dumps(link).encode())
 
 
 def studies_of_children(study: Path) -> Iterator[Path]:
     for name in list_names(notes := study / HIDDEN / "children"):
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-            yield _follow(study, json.loads((notes / name).read_bytes()), HIDDEN)
+            link = json.loads((notes / name).read_bytes())
+            yield _follow(study, link["relative"], link["dir"], HIDDEN)
 
 
 def take_over_progress(parent: Path, folder: Path) -> bool:

@@ -3,10 +3,20 @@
 import os
 import re
 import uuid
+from dataclasses import replace
 from pathlib import Path
 
 from launcher.errors import UsageError
-from launcher.runs.record import RECORD, DamagedRecord, NewerRecord, Record, now, read_record, write_record
+from launcher.runs.record import (
+    RECORD,
+    DamagedRecord,
+    NewerRecord,
+    Record,
+    RecordedError,
+    now,
+    read_record,
+    write_record,
+)
 from launcher.storage.files.atomic import move, remove, write_bytes
 from launcher.storage.files.locks import is_locked, try_lock
 from launcher.storage.files.paths import Location, absolute, as_path, list_names
@@ -65,12 +75,12 @@ def writable_output_dir(output_dir: Location) -> Path:
 
 def true_record(folder: Path, record: Record) -> Record:
     """`record`, with its status corrected to `killed` if it says `running` but nobody holds the run's lock."""
-    if record["status"] != "running" or is_locked(folder / LOCK):
+    if record.status != "running" or is_locked(folder / LOCK):
         return record
     # Read again, since the run may have ended between reading the record and checking the lock.
     latest = read_record(folder) or record
-    if latest["status"] == "running" and latest.get("attempt") == record.get("attempt"):
-        return {**latest, "status": "killed"}
+    if latest.status == "running" and latest.attempt == record.attempt:
+        return replace(latest, status="killed")
     return latest
 
 
@@ -86,7 +96,8 @@ def earlier_record(folder: Path) -> Record | None:
 
 def repeat_remark(folder: Path) -> str | None:
     """What to say before a single run replaces a finished one."""
-    if (earlier_record(folder) or {}).get("status") != "done":
+    earlier = earlier_record(folder)
+    if earlier is None or earlier.status != "done":
         return None
     target = folder / PREVIOUS / str(last_attempt_number(folder) + 1)
     return f"This configuration has finished before, and is run again. The earlier result goes to {target}"
@@ -97,11 +108,11 @@ def is_void(record: Record) -> bool:
 
     The first release recorded this error when a trial may have reused a value cached by an earlier trial.
     """
-    return (record.get("error") or {}).get("type") == "HiddenCache"
+    return record.error is not None and record.error.type == "HiddenCache"
 
 
 def is_resumable(record: Record | None) -> bool:
-    return record is not None and not record.get("returned") and not is_void(record)
+    return record is not None and not record.returned and not is_void(record)
 
 
 def _is_temporary(name: str) -> bool:
@@ -125,8 +136,8 @@ def set_aside(folder: Path, *, resume: bool) -> Record | None:
         names.remove(RECORD)
         move(folder / RECORD, target / RECORD)
     record = earlier_record(target)
-    if record and record["status"] == "running":
-        write_record(target, {**record, "status": "killed"})
+    if record and record.status == "running":
+        write_record(target, replace(record, status="killed"))
     # If a killed move has taken part of the progress, the job must not resume from the rest.
     stay = resume and is_resumable(record) and not has_progress(target)
     for name in names:
@@ -180,8 +191,8 @@ def record_lost(folder: Path, status: str, cause: str | None) -> Record | None:
         return None
     with lock:
         record = earlier_record(folder)
-        if record and record["status"] == "running":
-            error = {"type": status, "message": cause} if cause else None
-            record.update(status=status, error=error, ended=now())
+        if record and record.status == "running":
+            error = RecordedError(status, cause) if cause else None
+            record = replace(record, status=status, error=error, ended=now())
             write_record(folder, record)
         return record

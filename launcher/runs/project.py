@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from launcher.runs.record import Record
+from launcher.runs.record import Record, as_record
 from launcher.storage.files.paths import is_remote
 
 
@@ -29,15 +29,16 @@ def _renamed(name: str, old: str, new: str) -> str:
 
 def project_at(root: Path, file: Path, record: Record) -> Project:
     """The project, given where its root and the job's file are now."""
-    then = Path(record["job"].get("file") or file).parent
-    is_renamed = then.parent == Path(record["code"]["root"]) and file.parent.parent == root
+    then = Path(record.job.file or file).parent
+    is_renamed = then.parent == Path(record.code.root) and file.parent.parent == root
     return Project(root, f"{then.name}/", f"{file.parent.name}/") if is_renamed else Project(root)
 
 
 def project_of(folder: Path, record: Record) -> Project:
     """One that was moved or copied along with the run comes first."""
-    recorded, given = Path(record["code"]["root"]), record["job"].get("file")
-    if not isinstance(given, str) or not (file := Path(given)).is_relative_to(recorded):
+    record = as_record(record)  # TEMPORARY BRIDGE
+    recorded, given = Path(record.code.root), record.job.file
+    if given is None or not (file := Path(given)).is_relative_to(recorded):
         return Project(recorded)
     place, real = file.relative_to(recorded), Path(os.path.realpath(str(folder)))
     for each in () if is_remote(folder) else real.parents:

@@ -2,39 +2,26 @@
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from launcher.config.values import Text
 from launcher.errors import UsageError
+from launcher.runs.choice import GIN_FILE
 from launcher.storage.files.atomic import write_bytes
 from launcher.storage.files.stale_handles import retrying_stale
 
-FORMAT = 2
-"""It adds the status `pruned`. Other records are written as format 1, which earlier releases can read."""
+FORMAT = 3
+"""Format 2 added the status `pruned`. Format 3 added `point`, `defaults` and `prunable`."""
 RECORD = "run.json"
 STATUSES = ("running", "done", "pruned", "failed", "interrupted", "killed")
 SETTLED = ("done", "pruned")
 """The statuses that are no failure, and that a sweep does not run again."""
 
-Record = dict[str, Any]
-
-_VERDICT = {"rule", "step", "metric", "value", "reason"}
 _JSON_SCALARS = {str, int, bool, type(None)}
-_NEVER_TAGGED = {
-    "by_field",
-    "command",
-    "devices",
-    "environment",
-    "gin_files",
-    "job",
-    "packages",
-    "storage",
-    "swept",
-}
-"""Fields of plain text and numbers. To look through them would slow every short trial."""
 _TAGS: dict[str, tuple[type, Callable[[Any], Any]]] = {
     "$float": (str, float),
     "$text": (str, Text),
@@ -54,18 +41,329 @@ class NewerRecord(DamagedRecord):
     """A `run.json` from a later release."""
 
 
+# TEMPORARY BRIDGE, for the code that still treats a record as a dict. Delete this block, the `_Bridge` base
+# classes, and the calls of `as_record`.
+class _Bridge(Mapping[str, Any]):
+    def __getitem__(self, name: str) -> Any:
+        if name in _OMITTED and isinstance(self, Record) and vars(self)[name] == _OMITTED[name]:
+            raise KeyError(name)
+        return vars(self)[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name in vars(self) if name in self and name != "unknown")
+
+    def __len__(self) -> int:
+        return len(vars(self))
+
+
+def as_record(given: Any) -> "Record":
+    if isinstance(given, Record):
+        return given
+    plain = {name: _plain(value) for name, value in {"format": FORMAT, "code": {}, **given}.items()}
+    return Record.from_json(_encoded(plain))
+
+
+def verdict_text(record: Any) -> str:
+    return f"Pruned{Verdict(**record['pruned']).details}"
+
+
+# END OF THE TEMPORARY BRIDGE
+
+
+@dataclass(frozen=True)
+class RecordedJob(_Bridge):
+    """The job's name, and where its function was found. The fields are those of `Job`."""
+
+    name: str
+    module: str | None = None
+    attribute: str | None = None
+    root: str | None = None
+    file: str | None = None
+    import_root: str | None = None
+
+    @property
+    def function(self) -> str:
+        """The name of the job's function, as in the hparam key `train.lr`."""
+        return (self.attribute or self.name).rpartition(":")[2].rpartition(".")[2]
+
+
+@dataclass(frozen=True)
+class CodeSummary(_Bridge):
+    fingerprint: str = ""
+    root: str = ""
+    files: Mapping[str, str] = field(default_factory=dict)
+    """The digest of each source file, by its name."""
+
+
+@dataclass(frozen=True)
+class RecordedError(_Bridge):
+    type: str
+    message: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.type}: {self.message}" if self.message else self.type
+
+
+@dataclass(frozen=True)
+class Verdict(_Bridge):
+    """Where and why a run was pruned."""
+
+    rule: str
+    step: float | None
+    metric: str | None
+    value: float | None
+    reason: str
+
+    @property
+    def details(self) -> str:
+        """The rest of a sentence that begins with "Pruned"."""
+        where = "" if self.step is None else f" at step {self.step:,}"
+        has_value = self.metric and self.value is not None and math.isfinite(self.value)
+        shown = f", with {self.metric} = {self.value:.6g}" if has_value else ""
+        return f"{where}{shown}: {self.reason}."
+
+
+@dataclass(frozen=True)
+class ParentLink(_Bridge):
+    """The attempt that a run builds on, and two ways to its folder."""
+
+    id: str
+    attempt: str
+    dir: str
+    relative: str | None
+    """From the child's study. It survives a move of both studies together."""
+    code: str = ""
+    """The parent's fingerprint."""
+
+
+@dataclass(frozen=True)
+class Acceptance(_Bridge):
+    """A later version of the code, for which the user has said that the run still stands."""
+
+    code: CodeSummary
+    when: str
+    checked: Sequence[str] = ()
+    """The ids of the runs that were repeated first."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record(_Bridge):
+    """One attempt at a run. The defaults describe an attempt that has just begun."""
+
+    id: str
+    status: str = "running"
+    attempt: str | None = None
+    job: RecordedJob
+    seed: int | None = None
+    hparams: Mapping[str, Any] = field(default_factory=dict)
+    defaults: Mapping[str, Any] | None = None
+    """The values of the unbound parameters and fields. None for a run from before format 3: use `defaults_of`."""
+    point: Mapping[str, Any] = field(default_factory=dict)
+    by_field: Sequence[str] = ()
+    gin_files: Sequence[str] = ()
+    parent: ParentLink | None = None
+
+    metrics: Mapping[str, Any] = field(default_factory=dict)
+    non_finite: Sequence[str] = ()
+    unsaved: Mapping[str, str] = field(default_factory=dict)
+    unused: Sequence[Mapping[str, str]] = ()
+    returned: bool = False
+    error: RecordedError | None = None
+    pruned: Verdict | None = None
+    prunable: bool = False
+    """Whether it ran under `--prune`."""
+    last_step: float | None = None
+    """Under `--prune`, the last step at which a finished run logged the metric."""
+    started: str | None = None
+    ended: str | None = None
+    seconds: float | None = None
+
+    fused: bool = False
+    fusion: Mapping[str, Any] | None = None
+    compiled: Mapping[str, Any] | None = None
+    processes: int = 1
+    held_bytes: int = 0
+    storage: Mapping[str, Any] | None = None
+
+    code: CodeSummary = CodeSummary()
+    accepted: Acceptance | None = None
+    git: Mapping[str, Any] | None = None
+    command: Sequence[str] = ()
+    cwd: str | None = None
+    host: str | None = None
+    pid: int | None = None
+    python: str | None = None
+    packages: Mapping[str, str] | None = None
+    devices: Sequence[str] | None = None
+    jax: Mapping[str, Any] | None = None
+    environment: Mapping[str, str] | None = None
+
+    unknown: Mapping[str, Any] = field(default_factory=dict)
+    """Fields that the launcher did not write. They are kept when the record is written again."""
+
+    @classmethod
+    def from_json(cls, text: bytes, path: Path | str = RECORD, skip: Collection[str] = ()) -> "Record":
+        """Reads any format, without the fields in `skip`. Raises `DamagedRecord`, which names `path`."""
+        stored = _decoded(text, path)
+        if stored.pop("format") < 3:
+            _upgrade(stored, path)
+        fields: dict[str, Any] = {}
+        for name, value in stored.items():
+            if name in skip:
+                continue
+            if name not in _READERS:
+                fields.setdefault("unknown", {})[name] = value
+            elif value is not None:
+                kinds, read = _READERS[name]
+                try:
+                    if type(value) not in kinds:
+                        raise TypeError
+                    fields[name] = read(value) if read else value
+                except (TypeError, KeyError):
+                    raise _wrong_type(name, path) from None
+        if fields.get("status") not in STATUSES:
+            raise DamagedRecord(f"{path} is damaged: {fields.get('status')!r} is not a status.")
+        if fields["status"] == "pruned" and "pruned" not in fields:
+            raise DamagedRecord(f"{path} is damaged: it does not say where it was pruned.")
+        return cls(**fields)
+
+    def to_json(self) -> bytes:
+        """The content of `run.json`, in the present format."""
+        fields = {
+            name: _plain(value)
+            for name, value in vars(self).items()
+            if name != "unknown" and not (name in _OMITTED and value == _OMITTED[name])
+        }
+        return _encoded({"format": FORMAT, **fields, **self.unknown})
+
+
 def now() -> str:
     return datetime.now(UTC).isoformat(timespec="milliseconds")
 
 
-def verdict_text(record: Record) -> str:
-    """Where and why the run was pruned, or nothing."""
-    if record["status"] != "pruned":
-        return ""
-    step, metric, value, reason = (record["pruned"][name] for name in ("step", "metric", "value", "reason"))
-    where = "" if step is None else f" at step {step:,}"
-    shown = f", with {metric} = {value:.6g}" if metric and math.isfinite(value) else ""
-    return f"Pruned{where}{shown}: {reason}."
+def point_of(swept: Iterable[str], hparams: Mapping[str, Any], gin_files: Sequence[str]) -> dict[str, Any]:
+    """A record's `point`. `swept` has the keys that the sweep set, and `gin_files` the files that it chose."""
+    values = {**hparams, GIN_FILE: list(gin_files)}
+    # The seed's macro and the job's own `seed` parameter are in `hparams` as `seed`.
+    keys = (key if key in values else "seed" for key in swept)
+    return {key: values[key] for key in keys}
+
+
+def write_record(folder: Path, record: Record) -> None:
+    write_bytes(folder / RECORD, as_record(record).to_json())
+
+
+def read_record(folder: Path) -> Record | None:
+    """The record in `folder`, or None if there is none."""
+    path = folder / RECORD
+    try:
+        text = retrying_stale(path.read_bytes)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return Record.from_json(text, path)
+
+
+def _upgrade(stored: dict[str, Any], path: Path | str) -> None:
+    """Brings the fields of formats 1 and 2 up to date, except for `defaults`, which are in another file.
+
+    These formats do not tell the Gin files that a sweep chose from the others, so the point has all of them.
+    """
+    stored["prunable"] = "last_step" in stored
+    try:
+        stored["point"] = point_of(
+            stored.pop("swept", None) or (), stored["hparams"], stored.get("gin_files") or ()
+        )
+    except (TypeError, KeyError):
+        raise _wrong_type("swept", path) from None
+
+
+def _wrong_type(name: str, path: Path | str) -> DamagedRecord:
+    return DamagedRecord(f"{path} is damaged: its '{name}' is missing or of the wrong type.")
+
+
+def _job(stored: dict[str, Any]) -> RecordedJob:
+    if type(stored["name"]) is not str or not set(map(type, stored.values())) <= {str, type(None)}:
+        raise TypeError
+    return RecordedJob(**stored)
+
+
+def _code(stored: dict[str, Any]) -> CodeSummary:
+    code = CodeSummary(**stored)
+    if (type(code.fingerprint), type(code.root), type(code.files)) != (str, str, dict):
+        raise TypeError
+    return code
+
+
+def _acceptance(stored: dict[str, Any]) -> Acceptance:
+    return Acceptance(**{**stored, "code": _code(stored["code"]), "checked": tuple(stored["checked"])})
+
+
+_READERS: dict[str, tuple[tuple[type, ...], Callable[[Any], Any] | None]] = {
+    **dict.fromkeys(["id", "status", "attempt", "started", "ended", "cwd", "host", "python"], ((str,), None)),
+    **dict.fromkeys(["seed", "processes", "held_bytes", "pid"], ((int,), None)),
+    **dict.fromkeys(["seconds", "last_step"], ((float, int), None)),
+    **dict.fromkeys(["returned", "prunable", "fused"], ((bool,), None)),
+    **dict.fromkeys(
+        ["by_field", "gin_files", "non_finite", "unused", "command", "devices"], ((list,), tuple)
+    ),
+    **dict.fromkeys(["hparams", "defaults", "point", "metrics", "unsaved", "fusion"], ((dict,), None)),
+    **dict.fromkeys(["compiled", "storage", "git", "packages", "jax", "environment"], ((dict,), None)),
+    "job": ((dict,), _job),
+    "code": ((dict,), _code),
+    "accepted": ((dict,), _acceptance),
+    "error": ((dict,), lambda stored: RecordedError(**stored)),
+    "pruned": ((dict,), lambda stored: Verdict(**stored)),
+    "parent": ((dict,), lambda stored: ParentLink(**stored)),
+}
+"""For each field of `Record`, its types in JSON and the function that converts it."""
+_REQUIRED = ("id", "job", "hparams", "metrics", "code")
+_OMITTED = {
+    "parent": None,
+    "pruned": None,
+    "prunable": False,
+    "last_step": None,
+    "processes": 1,
+    "accepted": None,
+}
+"""The fields that few runs need, with the values at which they are not written."""
+_BINDINGS = {"hparams", "defaults", "point"}
+"""The fields in which a tuple differs from a list."""
+_NEVER_TAGGED = {"by_field", "command", "devices", "environment", "gin_files", "job", "packages", "storage"}
+"""Fields of plain text and numbers. To look through them would slow every short trial."""
+
+
+def _plain(value: Any) -> Any:
+    """A field of a record, with dicts in place of its dataclasses."""
+    is_part = hasattr(value, "__dataclass_fields__")
+    return {name: _plain(item) for name, item in vars(value).items()} if is_part else value
+
+
+def _encoded(fields: Mapping[str, Any]) -> bytes:
+    tagged = {
+        name: value if name in _NEVER_TAGGED else to_json(value, tuples=name in _BINDINGS)
+        for name, value in fields.items()
+    }
+    return f"{json.dumps(tagged, allow_nan=False)}\n".encode()
+
+
+def _decoded(text: bytes, path: Path | str) -> dict[str, Any]:
+    """The fields of a record in a format that this release knows."""
+    try:
+        stored = (
+            _DECODER.decode(text.decode(json.detect_encoding(text))) if b"$" in text else json.loads(text)
+        )
+    except (ValueError, TypeError, RecursionError) as error:
+        raise DamagedRecord(f"{path} is not valid JSON ({error}).") from None
+    if not isinstance(stored, dict) or not isinstance(stored.get("format"), int):
+        raise DamagedRecord(f"{path} is not a run's record: it has no format version.")
+    if stored["format"] > FORMAT:
+        raise NewerRecord(
+            f"{path} has format {stored['format']}, and this launcher reads up to {FORMAT}. Upgrade launcher."
+        )
+    for name in _REQUIRED:
+        if type(stored.get(name)) not in _READERS[name][0]:
+            raise _wrong_type(name, path)
+    return stored
 
 
 def to_json(value: Any, *, tuples: bool = True) -> Any:
@@ -98,7 +396,7 @@ def to_json(value: Any, *, tuples: bool = True) -> Any:
     return write(value)
 
 
-def _from_json(mapping: dict[str, Any]) -> Any:
+def _untagged(mapping: dict[str, Any]) -> Any:
     if len(mapping) != 1:
         return mapping
     [(tag, content)] = mapping.items()
@@ -110,47 +408,5 @@ def _from_json(mapping: dict[str, Any]) -> Any:
     return read(content)
 
 
-_DECODER = json.JSONDecoder(object_hook=_from_json)
+_DECODER = json.JSONDecoder(object_hook=_untagged)
 """Shared, since `json.loads` with a hook would build a new decoder for every record."""
-
-
-def write_record(folder: Path, record: Record) -> None:
-    fields = {
-        field: value if field in _NEVER_TAGGED else to_json(value, tuples=field == "hparams")
-        for field, value in record.items()
-    }
-    write_bytes(folder / RECORD, f"{json.dumps(fields, allow_nan=False)}\n".encode())
-
-
-def read_record(folder: Path) -> Record | None:
-    """The record in `folder` as it was written, or None if there is none."""
-    path = folder / RECORD
-    try:
-        data = retrying_stale(path.read_bytes)
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    return parse_record(data, path)
-
-
-def parse_record(data: bytes, path: Path | str) -> Record:
-    try:
-        record = (
-            _DECODER.decode(data.decode(json.detect_encoding(data))) if b"$" in data else json.loads(data)
-        )
-    except (ValueError, TypeError, RecursionError) as error:
-        raise DamagedRecord(f"{path} is not valid JSON ({error}).") from None
-    if not isinstance(record, dict) or not isinstance(record.get("format"), int):
-        raise DamagedRecord(f"{path} is not a run's record: it has no format version.")
-    if record["format"] > FORMAT:
-        raise NewerRecord(
-            f"{path} has format {record['format']}, and this launcher reads up to {FORMAT}. Upgrade launcher."
-        )
-    for field, kind in (("id", str), ("job", dict), ("hparams", dict), ("metrics", dict), ("code", dict)):
-        if not isinstance(record.get(field), kind):
-            raise DamagedRecord(f"{path} is damaged: its '{field}' is missing or of the wrong type.")
-    if record.get("status") not in STATUSES:
-        raise DamagedRecord(f"{path} is damaged: {record.get('status')!r} is not a status.")
-    verdict = record.get("pruned")
-    if record["status"] == "pruned" and not (isinstance(verdict, dict) and verdict.keys() >= _VERDICT):
-        raise DamagedRecord(f"{path} is damaged: it does not say where it was pruned.")
-    return record

@@ -1,7 +1,7 @@
 """`Run`, which reads one run's folder."""
 
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,15 +10,10 @@ from launcher.config.values import unmarked
 from launcher.runs import folder
 from launcher.runs.family import parent_folder
 from launcher.runs.labels import read_labels
-from launcher.runs.record import Record, read_record
+from launcher.runs.record import Record, as_record, read_record
 
 if TYPE_CHECKING:
     from launcher.storage.checkpoints import Checkpoints
-
-
-def function_name(job: Mapping[str, Any]) -> str:
-    """The name of the job's function, as in the hparam key `train.lr`."""
-    return str(job.get("attribute") or job["name"]).rpartition(":")[2].rpartition(".")[2]
 
 
 def is_own(key: str, functions: Collection[str]) -> bool:
@@ -104,28 +99,33 @@ class Run:
 
     dir: Path
     _record: Record
+    _step: float | None = None
+    """How far it has got, if it is running."""
+
+    def __post_init__(self) -> None:  # TEMPORARY BRIDGE
+        object.__setattr__(self, "_record", as_record(self._record))
 
     @property
     def id(self) -> str:
-        return self._record["id"]
+        return self._record.id
 
     @property
     def status(self) -> str:
         """`running`, `done`, `pruned`, `failed`, `interrupted` or `killed`."""
-        return self._record["status"]
+        return self._record.status
 
     @cached_property
     def hparams(self) -> Hparams:
         """Everything that was bound, and the seed. A value that came through a macro is that value."""
-        bound = self._record["hparams"]
+        bound = self._record.hparams
         hparams = Hparams({key: unmarked(_expanded(value, bound)) for key, value in bound.items()})
-        hparams._function = function_name(self._record["job"])
+        hparams._function = self._record.job.function
         return hparams
 
-    @property
+    @cached_property
     def metrics(self) -> dict[str, Any]:
         """The scalars among the results, and the last value of each logged metric."""
-        return self._record["metrics"]
+        return dict(self._record.metrics)
 
     @cached_property
     def results(self) -> dict[str, Any]:
@@ -156,7 +156,7 @@ class Run:
     @cached_property
     def parent(self) -> "Run | None":
         """The run that `--parent` named, as it is now."""
-        if not self._record.get("parent"):
+        if not self._record.parent:
             return None
         place = parent_folder(self.dir, self._record)
         if (record := read_record(place)) is None:
@@ -177,7 +177,7 @@ class Run:
     def _repr_html_(self) -> str:
         from html import escape
 
-        error = self._record.get("error") or {}
+        error = asdict(self._record.error) if self._record.error else {}
         sections = {"hparams": self.hparams, "metrics": self.metrics, "error": error}
         rows = [
             f"<tr><th>{'' if index else title}</th><td>{escape(key)}</td><td>{escape(str(value))}</td></tr>"

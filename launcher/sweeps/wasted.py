@@ -9,8 +9,8 @@ from launcher.runs.record import Record
 def remark_on_repeats(records: Iterable[Record]) -> str | None:
     by_used: dict[str, list[dict[str, str]]] = defaultdict(list)
     for record in records:
-        unused = {item["key"] for item in record.get("unused") or ()}
-        texts = {key: repr(value) for key, value in record["hparams"].items()}
+        unused = {item["key"] for item in record.unused}
+        texts = {key: repr(value) for key, value in record.hparams.items()}
         by_used[repr({key: texts[key] for key in texts if key not in unused})].append(texts)
     keys = {
         key

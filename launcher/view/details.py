@@ -79,8 +79,8 @@ def details(run: Run, study: Path) -> dict[str, Any]:
 
 def source_diff(first: Run, second: Run, study: Path) -> list[str]:
     sources = []
-    for code in (first._record["code"], second._record["code"]):
-        names, kept = code.get("files", ()), folder.study_of(first.dir)
-        check_inside((sources_folder(kept, code["fingerprint"]) / stored_name(name) for name in names), study)
+    for code in (first._record.code, second._record.code):
+        names, kept = code.files, folder.study_of(first.dir)
+        check_inside((sources_folder(kept, code.fingerprint) / stored_name(name) for name in names), study)
         sources.append({name: stored_source(kept, code, name) for name in names})
     return source_changes(*sources)

@@ -33,8 +33,8 @@ def report(frame: Frame, study: Path, problems: list[str]) -> str:
         curves[run.id] = {
             name: thinned(each, min(max(buckets, _LEAST_BUCKETS), BUCKETS)) for name, each in found.items()
         }
-    latest = sorted(frame.runs, key=lambda run: run._record.get("started") or "", reverse=True)
-    versions = {run._record["code"].get("fingerprint", ""): run for run in latest}
+    latest = sorted(frame.runs, key=lambda run: run._record.started or "", reverse=True)
+    versions = {run._record.code.fingerprint: run for run in latest}
     for one, other in itertools.permutations(list(versions)[:_MOST_VERSIONS_COMPARED], 2):
         try:
             diffs[f"{one} {other}"] = source_diff(versions[one], versions[other], study)

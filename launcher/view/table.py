@@ -60,20 +60,23 @@ def rows_of(frame: Frame, columns: Iterable[Column]) -> list[Row]:
             "status": run.status,
             "stale": quality.stale,
             "non_finite": quality.non_finite,
-            "started": run._record.get("started") or "",
-            "code": run._record["code"].get("fingerprint", ""),
-            "parent": (run._record.get("parent") or {}).get("id"),
+            "started": run._record.started or "",
+            "code": run._record.code.fingerprint,
+            "parent": run._record.parent and run._record.parent.id,
             "cells": {name: _cell(each[row]) for name, each in values.items() if each[row] is not ABSENT},
         }
         for row, (run, quality) in enumerate(zip(frame.runs, frame.qualities, strict=True))
     ]
 
 
-def _names(runs: Iterable[Run]) -> set[Any]:
+def _names(runs: Iterable[Run]) -> set[tuple[str, str]]:
     """What decides the columns."""
     records = [run._record for run in runs]
-    keys = {(field, name) for record in records for field in ("hparams", "metrics") for name in record[field]}
-    return keys | {record["code"].get("fingerprint") for record in records}
+    return (
+        {("hparams", name) for record in records for name in record.hparams}
+        | {("metrics", name) for record in records for name in record.metrics}
+        | {("code", record.code.fingerprint) for record in records}
+    )
 
 
 class LiveTable:

@@ -8,7 +8,7 @@ import pytest
 
 from launcher.cli import app
 from launcher.runs.code import Code
-from launcher.runs.record import write_record
+from launcher.runs.record import FORMAT, to_json
 from launcher.runs.spec import run_id
 from launcher.storage.files.atomic import write_bytes
 from launcher.storage.results.save_load import save_results
@@ -35,7 +35,7 @@ class Output:
 
 
 class Study:
-    """Run folders written by the product's own writers, without the cost of running a job for each."""
+    """Run folders like those that the product writes, without the cost of running a job for each."""
 
     def __init__(self, project, capsys):
         self.dir = project.path / "runs"
@@ -43,7 +43,10 @@ class Study:
         self._capsys = capsys
 
     def add(self, hparams, results=None, *, status="done", log=(), job="train.py:train", used="", **fields):
-        """A bare key is the job's own. `log` holds the keywords of each call of `current_run().log`."""
+        """A bare key is the job's own. `log` holds the keywords of each call of `current_run().log`.
+
+        `used` is the text of `operative_config.gin`, and `fields` are those of the record, as JSON has them.
+        """
         own = job.rpartition(":")[2]
         hparams = {
             key if key == "seed" or "." in key or "%" in key else f"{own}.{key}": value
@@ -65,9 +68,10 @@ class Study:
             metrics, non_finite = metrics | saved.metrics, saved.non_finite
         if used:
             write_bytes(folder / "operative_config.gin", used.encode())
-        record = {"format": 1, "id": identifier, "status": status, "job": {"name": job}, "hparams": hparams}
+        record = {"format": FORMAT, "id": identifier, "status": status, "job": {"name": job}, "defaults": {}}
         record |= {"metrics": metrics, "non_finite": non_finite, "code": code.summary, **fields}
-        write_record(folder, record)
+        record = to_json(record, tuples=False) | {"hparams": to_json(hparams)}
+        write_bytes(folder / "run.json", json.dumps(record).encode())
         return folder
 
     def edit_code(self):

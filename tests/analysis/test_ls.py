@@ -187,7 +187,7 @@ def test_over_averages_stale_with_fresh_results_and_warns(study):
 
 
 def test_an_unbound_key_has_its_recorded_default_and_counts_as_one_seed(study):
-    study.add({}, {"loss": 1.0}, used="train.lr = 0.01\n", started="2030-01-02")
+    study.add({}, {"loss": 1.0}, defaults={"train.lr": 0.01}, started="2030-01-02")
     study.add({"lr": 0.01}, {"loss": 3.0}, started="2030-01-01")
     study.add({"lr": 0.1}, {"loss": 2.0})
     assert sorted(study.listed("loss", "--where=lr < 0.05")) == [1.0, 3.0]
@@ -298,11 +298,15 @@ def test_a_sweeps_summary_is_cut_and_says_so(study, tmp_path):
         b'{"format": 1, "id"',
         b"[]",
         b"\xff\xfe\x00",
-        {"format": 3},
+        {"format": 4},
         {"status": "pruned"},
         {"job": {}},
         {"code": {"files": 1}},
         {"error": "x"},
+        {"parent": {"id": "0"}},
+        {"accepted": {"code": 1}},
+        {"defaults": []},
+        {"format": 1, "swept": 1},
         None,
     ],
 )
@@ -442,8 +446,8 @@ def test_no_seed_is_missing_because_another_job_has_more(study):
 
 def test_a_run_does_not_get_the_default_of_a_function_that_it_never_called(study):
     for seed in range(5):
-        study.add({"opt": "sgd", "seed": seed}, used="train.opt = 'sgd'\n")
-    study.add({"opt": "adam"}, used="adam.b1 = 0.9\n")
+        study.add({"opt": "sgd", "seed": seed}, defaults={"train.steps": 5})
+    study.add({"opt": "adam"}, defaults={"adam.b1": 0.9})
     study.add({"opt": "adam", "adam.b1": 0.5})
     assert study.listed("b1", "--sort=opt") == [0.5, 0.9, *[None] * 5]
 

@@ -82,7 +82,7 @@ def test_diff_lists_only_what_differs(study):
     first = study.add(
         {"steps": 5},
         {"loss": 1.0, "same": 1, "old": 1},
-        used="train.lr = 0.1\n",
+        defaults={"train.lr": 0.1},
         packages={"jax": "1", "numpy": "2", "rich": "3"},
         jax={"jax_enable_x64": False},
         devices=["cpu:0 cpu"],

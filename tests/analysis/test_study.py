@@ -39,7 +39,7 @@ def test_where_takes_keywords_a_dict_or_text(study):
 
 
 def test_a_subset_still_knows_a_key_that_it_left_at_the_default(study):
-    study.add({"seed": 1}, used="train.lr = 0.01\n")
+    study.add({"seed": 1}, defaults={"train.lr": 0.01})
     study.add({"lr": 0.1})
     assert len(load_runs().where(seed=1).where(lr=0.01)) == 1
 

@@ -3,11 +3,12 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from launcher.analysis.load.columns import Frame
 from launcher.analysis.load.scan import Report, scan
 from launcher.analysis.load.values import counted
-from launcher.runs.run import Run, function_name
+from launcher.runs.run import Run
 from launcher.storage.files.paths import Location
 
 
@@ -21,7 +22,7 @@ def _prefixes(frame: Frame) -> list[str]:
     ]
     return [
         "".join(
-            f"{function_name(run._record['job'])}/"
+            f"{run._record.job.function}/"
             if column is jobs
             else re.sub(r"[^\w.+-]+", "_", f"{column.label}_{column.texts[column.codes[row]]}") + "/"
             for column in own
@@ -32,26 +33,28 @@ def _prefixes(frame: Frame) -> list[str]:
 
 def with_children(runs: Sequence[Run], studies: Iterable[Location], report: Report) -> list[Run]:
     """A name that a run has itself gets the child's function in front, as in `evaluate/loss`."""
-    attempts = {run.id: run._record.get("attempt") for run in runs}
+    attempts = {run.id: run._record.attempt for run in runs}
     found = [
-        child
+        (child, link)
         for study in studies
         for child in scan(study, report, brief=True)
-        if child.status == "done" and (child._record.get("parent") or {}).get("id") in attempts
+        if child.status == "done" and (link := child._record.parent) and link.id in attempts
     ]
-    current = [each for each in found if (link := each._record["parent"])["attempt"] == attempts[link["id"]]]
+    current = {child: link.id for child, link in found if link.attempt == attempts[link.id]}
     if outdated := len(found) - len(current):
         report(
             f"Left out: {counted(outdated, 'child run')} whose parent has been run again. Use --rerun stale."
         )
     elif not found:
         report("--children: none of these runs has a finished child there.")
-    frame, taken = Frame(current), {name for run in runs for name in run.metrics}
+    frame, taken = Frame(list(current)), {name for run in runs for name in run.metrics}
     if stale := sum(quality.stale for quality in frame.qualities):
         report(f"Included: {counted(stale, 'child run')} whose code has changed since.")
     added: dict[str, dict[str, object]] = defaultdict(dict)
     for child, prefix in zip(current, _prefixes(frame), strict=True):
         for name, value in child.metrics.items():
-            owner = f"{function_name(child._record['job'])}/" if prefix + name in taken else ""
-            added[child._record["parent"]["id"]][f"{owner}{prefix}{name}"] = value
-    return [Run(run.dir, {**run._record, "metrics": {**added[run.id], **run.metrics}}) for run in runs]
+            owner = f"{child._record.job.function}/" if prefix + name in taken else ""
+            added[current[child]][f"{owner}{prefix}{name}"] = value
+    return [
+        replace(run, _record=replace(run._record, metrics={**added[run.id], **run.metrics})) for run in runs
+    ]

@@ -1,7 +1,7 @@
 """Presents runs as a table of hparams, metrics and facts such as status, and resolves column names."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -12,7 +12,7 @@ from launcher.analysis.load.trust import Quality, quality_of
 from launcher.analysis.load.values import ABSENT, distinct_texts, factorize, listing
 from launcher.errors import UsageError, did_you_mean
 from launcher.runs.choice import GIN_FILE
-from launcher.runs.run import Run, function_name, readings
+from launcher.runs.run import Run, readings
 from launcher.runs.spec import Job
 from launcher.runs.staleness import Staleness
 
@@ -110,18 +110,18 @@ class Frame:
     def qualities(self) -> list[Quality]:
         qualities = []
         for row, record in enumerate(self._records):
-            non_finite = bool(record.get("non_finite"))
-            for value in record["metrics"].values():
+            non_finite = bool(record.non_finite)
+            for value in record.metrics.values():
                 if type(value) is float and not math.isfinite(value):
                     non_finite = True
-            stale = record["status"] == "done" and bool(self.changes(row))
-            qualities.append(quality_of(record["status"], non_finite, stale))
+            stale = record.status == "done" and bool(self.changes(row))
+            qualities.append(quality_of(record.status, non_finite, stale))
         return qualities
 
     @cached_property
     def _functions(self) -> set[str]:
-        jobs = {record["job"]["name"]: record["job"] for record in self._records}
-        return set(map(function_name, jobs.values()))
+        jobs = {record.job.name: record.job for record in self._records}
+        return {job.function for job in jobs.values()}
 
     def _readings(self, name: str, keys: Collection[str]) -> list[str]:
         """A field is meant only where no parameter is."""
@@ -139,8 +139,8 @@ class Frame:
         bound: dict[str, Any] = {}
         metrics: dict[str, Any] = {}
         for record in self._records:
-            bound.update(record["hparams"])
-            metrics.update(record["metrics"])
+            bound.update(record.hparams)
+            metrics.update(record.metrics)
         bound.update({name: None for name, key in self._bound.fields.items() if key in bound})
         bound.update(dict.fromkeys(self._bound.changed_defaults(bound)))
         # The seed comes last, so that the runs of one setting stand together.
@@ -215,7 +215,7 @@ class Frame:
 
     @cached_property
     def _swept(self) -> set[str]:
-        return {key for record in self._records for key in record.get("swept") or ()}
+        return {key for record in self._records for key in record.point}
 
     def _decide(self, columns: Sequence[Column], other: Column) -> bool:
         """Whether runs that agree in `columns` agree in `other` too."""
@@ -278,7 +278,7 @@ class Frame:
         tied = (
             other
             for other in self.varied
-            if any(_is_tied(record["hparams"], column.key, other.key) for record in self._records)
+            if any(_is_tied(record.hparams, column.key, other.key) for record in self._records)
         )
         return next((other for other in tied if _covers(other, column)), column)
 
@@ -323,7 +323,7 @@ class Frame:
     def _values(self, kind: Kind, key: str) -> list[Any]:
         records = self._records
         if kind == "metrics":
-            return [record["metrics"].get(key, ABSENT) for record in records]
+            return [record.metrics.get(key, ABSENT) for record in records]
         if kind == "hparams":
             return self._bound.used(key)
         if key in ("stale", "non_finite"):
@@ -331,7 +331,7 @@ class Frame:
         return fact_values(key, self.runs, self.whole.runs)
 
 
-def _is_tied(bound: dict[str, Any], one: str, other: str) -> bool:
+def _is_tied(bound: Mapping[str, Any], one: str, other: str) -> bool:
     def source(key: str) -> str:
         for _ in bound:
             if not (isinstance(value := bound.get(key), str) and value.startswith("%")):

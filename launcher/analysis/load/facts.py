@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from launcher.analysis.load.trust import error_text
 from launcher.analysis.load.values import ABSENT
 from launcher.runs.choice import GIN_FILE
 from launcher.runs.folder import study_of
@@ -15,11 +14,10 @@ from launcher.storage.files.trees import file_sizes
 
 def _gin_files(runs: Sequence[Run], study: Sequence[Run]) -> list[Any]:
     """Each run's Gin files, without those that all runs of the study have."""
-    everywhere = {tuple(run._record.get("gin_files") or ()) for run in study}
+    everywhere = {tuple(run._record.gin_files) for run in study}
     common = set.intersection(*map(set, everywhere)) if len(everywhere) > 1 else ()
     return [
-        " + ".join(name for name in run._record.get("gin_files") or () if name not in common) or ABSENT
-        for run in runs
+        " + ".join(name for name in run._record.gin_files if name not in common) or ABSENT for run in runs
     ]
 
 
@@ -47,9 +45,11 @@ def fact_values(key: str, runs: Sequence[Run], study: Sequence[Run]) -> list[Any
     if key == "size":
         return [sum(file_sizes(run.dir).values()) for run in runs]
     if key == "parent":
-        return [parent["id"] if (parent := record.get("parent")) else ABSENT for record in records]
+        return [record.parent.id if record.parent else ABSENT for record in records]
     if key == "job":
-        return [record["job"]["name"] for record in records]
+        return [record.job.name for record in records]
     if key == "error":
-        return [error_text(record.get("error")) or ABSENT for record in records]
-    return [ABSENT if (value := record.get(key)) is None else value for record in records]
+        return [str(record.error) if record.error else ABSENT for record in records]
+    if key == "step":
+        return [ABSENT if run._step is None else run._step for run in runs]
+    return [ABSENT if (value := getattr(record, key)) is None else value for record in records]

@@ -5,15 +5,15 @@ import gc
 import io
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from launcher.analysis.load.values import listing
 from launcher.errors import UsageError
 from launcher.runs.folder import HIDDEN, LOCK, RESULTS, true_record
 from launcher.runs.live import latest
-from launcher.runs.record import RECORD, DamagedRecord, Record, parse_record, read_record
+from launcher.runs.record import RECORD, DamagedRecord, Record, read_record
 from launcher.runs.run import Run
 from launcher.storage.files.locks import is_locked
 from launcher.storage.files.paths import Location, absolute, as_path, is_remote, list_names
@@ -22,35 +22,24 @@ from launcher.storage.files.stale_handles import retrying_stale
 Report = Callable[[str], None]
 """A callback that warns the user, for instance of a run that was skipped."""
 
-_Shared = dict[tuple[Any, ...], tuple[Record, Record]]
-"""One shared copy of the `job` and `code` fields, which are equal in most runs of a study."""
-
 _ID = re.compile(r"[0-9a-f]{16}")
 _PARALLEL_REQUESTS = 32
-_BRIEF = (
-    "id",
-    "status",
-    "job",
-    "hparams",
-    "metrics",
-    "code",
-    "non_finite",
-    "started",
-    "seconds",
-    "error",
-    "by_field",
-    "gin_files",
-    "swept",
-    "attempt",
-    "parent",
-    "accepted",
+_DETAILS = frozenset(
+    [
+        "command",
+        "compiled",
+        "cwd",
+        "devices",
+        "environment",
+        "git",
+        "host",
+        "jax",
+        "packages",
+        "storage",
+        "unused",
+    ]
 )
-_PARENT_FIELDS = {"id", "attempt", "dir", "relative"}
-_OPTIONAL_FIELDS = {
-    **dict.fromkeys(["error", "git", "packages", "jax", "environment", "storage", "unsaved"], dict),
-    **dict.fromkeys(["non_finite", "unused", "command", "devices", "by_field", "gin_files", "swept"], list),
-    **dict.fromkeys(["started", "ended", "cwd"], str),
-}
+"""The bulky fields that no table or plot uses."""
 
 
 def scan(output_dir: Location, report: Report, *, brief: bool = False) -> list[Run]:
@@ -76,9 +65,9 @@ def scan(output_dir: Location, report: Report, *, brief: bool = False) -> list[R
         with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
             found = list(pool.map(_try_reading, [directory / name for name in ids]))
     else:
-        shared: _Shared | None = {} if brief else None
+        skip = _DETAILS if brief else ()
         with without_collections():
-            found = [_try_reading(directory / name, f"{directory}/{name}/{RECORD}", shared) for name in ids]
+            found = [_try_reading(directory / name, f"{directory}/{name}/{RECORD}", skip) for name in ids]
     if not found and not is_remote(directory):
         studies = [name for name in names if os.path.isdir(directory / name / HIDDEN / "sources")]
         if inner := listing(studies):
@@ -124,17 +113,18 @@ def without_collections() -> Iterator[None]:
             gc.enable()
 
 
-def _try_reading(folder: Path, local: str | None = None, shared: _Shared | None = None) -> Run | str | None:
+def _try_reading(folder: Path, local: str | None = None, skip: Collection[str] = ()) -> Run | str | None:
     """The run in `folder`, a message if it is unreadable, or None if it is only just starting."""
     try:
-        record = read_record(folder) if local is None else retrying_stale(lambda: _read_local_record(local))
+        record = (
+            read_record(folder) if local is None else retrying_stale(lambda: _read_local_record(local, skip))
+        )
         if record is None:
             lost = (folder / RESULTS).exists() and not is_locked(folder / LOCK) and not read_record(folder)
             return f"{folder} has results but no {RECORD}." if lost else None
         record = true_record(folder, record)
-        record = _checked(record, folder) if shared is None else _brief(record, folder, shared)
-        if record["status"] == "running" and (now := latest(folder)).step is not None:
-            record = {**record, "step": now.step, "metrics": {**record["metrics"], **now.metrics}}
+        if record.status == "running" and (now := latest(folder)).step is not None:
+            return Run(folder, replace(record, metrics={**record.metrics, **now.metrics}), now.step)
         return Run(folder, record)
     except DamagedRecord as error:
         return str(error)
@@ -142,46 +132,10 @@ def _try_reading(folder: Path, local: str | None = None, shared: _Shared | None 
         return f"cannot read {folder / RECORD} ({error.strerror or error})."
 
 
-def _read_local_record(path: str) -> Record | None:
+def _read_local_record(path: str, skip: Collection[str]) -> Record | None:
     """`read_record` without pathlib and buffering, which cost as much as the parsing."""
     try:
         with io.FileIO(path) as file:
-            return parse_record(file.readall(), path)
+            return Record.from_json(file.readall(), path, skip)
     except (FileNotFoundError, NotADirectoryError):
         return None
-
-
-def _brief(record: Record, folder: Path, shared: _Shared) -> Record:
-    brief = _checked({field: record.get(field) for field in _BRIEF}, folder)
-    code = brief["code"]
-    place = (brief["job"]["name"], code.get("fingerprint"), code.get("root"))
-    brief["job"], brief["code"] = shared.setdefault(place, (brief["job"], code))
-    return brief
-
-
-def _is_code(code: Any) -> bool:
-    has_files = type(code) is dict and type(code.get("files")) is dict
-    return has_files and type(code.get("root")) is type(code.get("fingerprint")) is str
-
-
-def _checked(record: Record, folder: Path) -> Record:
-    """Returns `record`, or raises DamagedRecord if a field that readers rely on has the wrong type."""
-    code = record["code"]
-    wrong = [
-        field
-        for field, value in record.items()
-        if field in _OPTIONAL_FIELDS and type(value) is not _OPTIONAL_FIELDS[field] and value is not None
-    ]
-    if type(record["job"].get("name")) is not str:
-        wrong.append("job")
-    if code and not _is_code(code):
-        wrong.append("code")
-    if (accepted := record.get("accepted")) and not (
-        type(accepted) is dict and _is_code(accepted.get("code"))
-    ):
-        wrong.append("accepted")
-    if (parent := record.get("parent")) and not (type(parent) is dict and parent.keys() >= _PARENT_FIELDS):
-        wrong.append("parent")
-    if wrong:
-        raise DamagedRecord(f"{folder / RECORD} is damaged: its '{wrong[0]}' is of the wrong type.")
-    return record

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 
 class Quality(NamedTuple):
@@ -33,10 +33,6 @@ class Quality(NamedTuple):
 @cache
 def quality_of(status: str, non_finite: bool, stale: bool) -> Quality:
     return Quality(status != "done", non_finite and status == "done", stale, status)
-
-
-def error_text(error: dict[str, Any] | None) -> str:
-    return ": ".join(str(error[part]) for part in ("type", "message") if error.get(part)) if error else ""
 
 
 def tally(qualities: Iterable[Quality]) -> str:

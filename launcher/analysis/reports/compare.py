@@ -12,7 +12,6 @@ import numpy as np
 from launcher.analysis.load.columns import Frame
 from launcher.analysis.load.result_leaves import read_leaf, result_leaves, type_text
 from launcher.analysis.load.series import Series, last_at_each_step
-from launcher.analysis.load.trust import error_text
 from launcher.analysis.load.values import ABSENT, as_text, distinct_texts, identity, printable
 from launcher.analysis.reports.recover_sources import recorded_source
 from launcher.runs.code import SENT
@@ -128,13 +127,13 @@ def compare_inputs(old: Run, new: Run) -> Sections:
     """The differences that could change a result. A field that one record lacks is not compared."""
     a, b = old._record, new._record
 
-    def changes(field: str) -> list[str]:
-        return _changes(a[field], b[field]) if a.get(field) is not None and b.get(field) is not None else []
+    def changes(before: Mapping[str, Any] | None, after: Mapping[str, Any] | None) -> list[str]:
+        return [] if before is None or after is None else _changes(before, after)
 
-    def change(*fields: str) -> list[str]:
-        shared = [field for field in fields if field in a and field in b]
-        return _changes({field: a[field] for field in shared}, {field: b[field] for field in shared})
+    def change(name: str, before: Any, after: Any) -> list[str]:
+        return [] if before is None or after is None else _changes({name: before}, {name: after})
 
+    devices = (None if record.devices is None else list(record.devices) for record in (a, b))
     frame = Frame([old, new])
     bindings = [
         f"{printable(column.key)}: {_change(*column.values)}"
@@ -143,13 +142,18 @@ def compare_inputs(old: Run, new: Run) -> Sections:
     ]
     sections = {
         "Bindings": bindings,
-        "Code": _code_changes(old, new) + [f"git {line}" for line in changes("git")],
-        "Versions": change("python") + _version_changes(a.get("packages") or {}, b.get("packages") or {}),
-        "Devices": change("devices", "host"),
+        "Code": _code_changes(old, new) + [f"git {line}" for line in changes(a.git, b.git)],
+        "Versions": change("python", a.python, b.python)
+        + _version_changes(a.packages or {}, b.packages or {}),
+        "Devices": change("devices", *devices) + change("host", a.host, b.host),
         "JAX settings": [
-            line for line in changes("jax") + changes("environment") if not _CACHE_SETTING.match(line)
+            line
+            for line in changes(a.jax, b.jax) + changes(a.environment, b.environment)
+            if not _CACHE_SETTING.match(line)
         ],
-        "Execution": change("fused") + changes("fusion") + changes("storage"),
+        "Execution": change("fused", a.fused, b.fused)
+        + changes(a.fusion, b.fusion)
+        + changes(a.storage, b.storage),
     }
     return {title: lines for title, lines in sections.items() if lines}
 
@@ -163,7 +167,7 @@ def _version_changes(old: Mapping[str, str], new: Mapping[str, str]) -> list[str
 
 def compare_outcomes(old: Run, new: Run) -> list[str]:
     def outcome(run: Run) -> dict[str, Any]:
-        return {"status": run.status, "error": error_text(run._record.get("error")) or ABSENT}
+        return {"status": run.status, "error": str(run._record.error or "") or ABSENT}
 
     return _changes(outcome(old), outcome(new))
 
@@ -183,7 +187,7 @@ def _change(old: Any, new: Any) -> str:
 
 
 def _code_changes(old: Run, new: Run) -> list[str]:
-    before, after = (run._record["code"].get("files") for run in (old, new))
+    before, after = old._record.code.files, new._record.code.files
     if not before or not after:
         return []
     lines = []

@@ -2,19 +2,19 @@
 
 import os
 import shlex
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from launcher.analysis.load.columns import Frame
 from launcher.analysis.load.defaults import inherited_from
 from launcher.analysis.load.result_leaves import read_leaf, result_leaves, type_text
-from launcher.analysis.load.trust import error_text
 from launcher.analysis.load.values import as_text, listing, printable
 from launcher.analysis.reports.compare import Sections, sections_text
 from launcher.analysis.reports.recover_sources import recovery
 from launcher.runs import folder
 from launcher.runs.family import parent_folder
-from launcher.runs.record import verdict_text
+from launcher.runs.record import Record
 from launcher.runs.run import Run
 from launcher.storage.files.paths import list_names, read_text
 
@@ -32,16 +32,16 @@ def sections_of(run: Run, *, with_log: bool) -> Sections:
     frame = Frame([run])
     heading = {
         "status": frame.qualities[0].text,
-        "pruned": verdict_text(record).removeprefix("Pruned").lstrip(": "),
-        "job": record["job"]["name"],
+        "pruned": record.pruned and record.pruned.details.lstrip(": "),
+        "job": record.job.name,
         "seed": run.hparams.get("seed"),
         "folder": run.dir,
         "changed since": listing(frame.changes(0)),
-        "accepted": (record.get("accepted") or {}).get("when"),
-        "parent": record.get("parent") and parent_folder(run.dir, record),
+        "accepted": record.accepted and record.accepted.when,
+        "parent": record.parent and parent_folder(run.dir, record),
         "tags": ", ".join(run.tags),
         "note": run.note,
-        "not finite": listing(map(str, record.get("non_finite") or ())),
+        "not finite": listing(map(str, record.non_finite)),
         "earlier attempts": listing(
             f"{folder.PREVIOUS}/{name}" for name in list_names(run.dir / folder.PREVIOUS)
         ),
@@ -49,18 +49,18 @@ def sections_of(run: Run, *, with_log: bool) -> Sections:
     return {
         f"Run {printable(run.id)}": _aligned(heading),
         "Config": _config(run),
-        "Unused bindings": [_unused(entry) for entry in record.get("unused") or ()],
+        "Unused bindings": [_unused(entry) for entry in record.unused],
         "Results": _results(run),
-        "Not saved": _aligned(record.get("unsaved") or {}),
+        "Not saved": _aligned(record.unsaved),
         "Logged": _logged(run),
         "Provenance": _aligned(_provenance(record)),
         "Recorded sources": recovery(run),
-        "Error": _lines(error_text(record.get("error")))[:_LOG_LINES],
+        "Error": _lines(str(record.error or ""))[:_LOG_LINES],
         f"End of {folder.LOG}": _log_end(run.dir / folder.LOG) if with_log else [],
     }
 
 
-def _aligned(entries: dict[str, Any]) -> list[str]:
+def _aligned(entries: Mapping[str, Any]) -> list[str]:
     shown = {
         printable(key): printable(str(value)) for key, value in entries.items() if value not in (None, "")
     }
@@ -78,7 +78,7 @@ def _config(run: Run) -> list[str]:
     """The bindings, and after them the defaults that the job used as well."""
     used = _lines(read_text(run.dir / folder.OPERATIVE_CONFIG) or "")
     bound = [line for line in _lines(read_text(run.dir / folder.CONFIG) or "") if line] or [
-        f"{printable(key)} = {as_text(value, 17)}" for key, value in run._record["hparams"].items()
+        f"{printable(key)} = {as_text(value, 17)}" for key, value in run._record.hparams.items()
     ]
     keys = {line.partition(" = ")[0] for line in bound}
     lines = {line.partition(" = ")[0]: line for line in used if " = " in line}
@@ -132,31 +132,31 @@ def _columns(rows: list[tuple[str, str, str]]) -> list[str]:
     return [f"{name:{names}}  {kind:{types}}  {value}" for name, kind, value in texts]
 
 
-def _provenance(record: dict[str, Any]) -> dict[str, Any]:
-    def pairs(field: str, between: str) -> str:
+def _provenance(record: Record) -> dict[str, Any]:
+    def pairs(entries: Mapping[str, Any] | None, between: str) -> str:
         return ", ".join(
-            f"{key}{between}{value}" for key, value in (record.get(field) or {}).items() if value is not None
+            f"{key}{between}{value}" for key, value in (entries or {}).items() if value is not None
         )
 
-    git, seconds = record.get("git") or {}, record.get("seconds")
+    git = record.git or {}
     dirty = ", with uncommitted changes" if git.get("dirty") else ""
     return {
-        "started": record.get("started"),
-        "ended": record.get("ended"),
-        "seconds": None if seconds is None else as_text(seconds),
-        "command": shlex.join(map(str, record.get("command") or ())),
-        "in": record.get("cwd"),
+        "started": record.started,
+        "ended": record.ended,
+        "seconds": None if record.seconds is None else as_text(record.seconds),
+        "command": shlex.join(map(str, record.command)),
+        "in": record.cwd,
         "git": f"{git.get('commit')}{dirty}" if git else None,
-        "code": listing(record["code"].get("files", ())),
-        "host": record.get("host"),
-        "devices": listing(map(str, record.get("devices") or ())),
-        "python": record.get("python"),
-        "packages": pairs("packages", " "),
-        "jax": pairs("jax", "="),
-        "environment": pairs("environment", "="),
-        "storage": pairs("storage", "="),
-        "fused": (record.get("fusion") or {}).get("way", "yes") if record.get("fused") else None,
-        "bytes held": record.get("held_bytes") or None,
+        "code": listing(record.code.files),
+        "host": record.host,
+        "devices": listing(map(str, record.devices or ())),
+        "python": record.python,
+        "packages": pairs(record.packages, " "),
+        "jax": pairs(record.jax, "="),
+        "environment": pairs(record.environment, "="),
+        "storage": pairs(record.storage, "="),
+        "fused": (record.fusion or {}).get("way", "yes") if record.fused else None,
+        "bytes held": record.held_bytes or None,
     }
 
 

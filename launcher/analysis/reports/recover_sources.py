@@ -15,8 +15,8 @@ _DIGEST = re.compile(r"[0-9a-f]+")
 
 def _sources_folder(run: Run) -> Path | None:
     """The folder with the run's sources, unless the run was copied without it."""
-    fingerprint = run._record["code"].get("fingerprint", "")
-    if not _DIGEST.fullmatch(fingerprint) or not run._record["code"]["files"]:
+    fingerprint = run._record.code.fingerprint
+    if not _DIGEST.fullmatch(fingerprint) or not run._record.code.files:
         return None
     folder = sources_folder(study_of(run.dir), fingerprint)
     return folder if folder.exists() else None
@@ -37,7 +37,7 @@ def recovery(run: Run) -> list[str]:
         tool = "aws s3" if str(folder).startswith("s3") else "gcloud storage"
         copy = f"{tool} cp --recursive" if is_remote(folder) else "cp -R"
         lines.append(f"{copy} {printable(shlex.quote(str(folder)))} {target}")
-    git = run._record.get("git") or {}
+    git = run._record.git or {}
     if _DIGEST.fullmatch(commit := str(git.get("commit"))):
         note = "  # The run had uncommitted changes too." if git.get("dirty") else ""
         lines.append(f"git worktree add {target}-git {commit}{note}")

@@ -121,7 +121,7 @@ def list_runs(frame: Frame, query: Query, rows: Sequence[int] | None = None) -> 
 
 def _step(frame: Frame) -> list[Column]:
     """The column of the running runs' steps, if any has logged one."""
-    return [frame.fact("step")] if any("step" in run._record for run in frame.runs) else []
+    return [frame.fact("step")] if any(run._step is not None for run in frame.runs) else []
 
 
 def _with_best(

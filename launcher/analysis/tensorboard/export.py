@@ -57,7 +57,7 @@ def export(frame: Frame, out: Path, report: Report) -> Counter[str]:
 def _update(run: Run, hparams: Settings, folder: Path, report: Report) -> str:
     files = list(filter(_FILE.fullmatch, list_names(folder)))
     digest = _digest(json.dumps(hparams, sort_keys=True).encode())
-    attempt = f"{run._record.get('attempt')} {run._record.get('started')}"
+    attempt = f"{run._record.attempt} {run._record.started}"
     old = _read_state(folder)
     if old and (old.files, old.hparams) != (files, digest):
         old = None
@@ -77,7 +77,7 @@ def _update(run: Run, hparams: Settings, folder: Path, report: Report) -> str:
         if (start := old.curves[tag][0] if old and tag in old.curves else 0) < len(steps):
             parts.append(events.scalars(tag, steps[start:], values[start:], time))
     if run.status in _SUCCEEDED and not (old and old.status in _SUCCEEDED):
-        parts.append(events.session_end(_SUCCEEDED[run.status], time + (run._record.get("seconds") or 0)))
+        parts.append(events.session_end(_SUCCEEDED[run.status], time + (run._record.seconds or 0)))
     added = [_next_file(files)] if parts else []
     for name in added:
         write_bytes(folder / name, b"".join([events.opening(time, restart=not old), *parts]))
@@ -116,7 +116,7 @@ def _next_file(files: list[str]) -> str:
 
 def _start_time(run: Run) -> float:
     try:
-        return datetime.fromisoformat(run._record.get("started") or "").timestamp()
+        return datetime.fromisoformat(run._record.started or "").timestamp()
     except ValueError:
         return 1.0  # TensorBoard's fast loader drops an event that has no time.
 

@@ -3,7 +3,8 @@
 import contextlib
 import subprocess
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,25 +17,23 @@ from launcher.job.in_process import open_session
 from launcher.runs.code import OLDER_CODE, SENT, SESSION, Code, stored_source
 from launcher.runs.folder import LOCK, study_of
 from launcher.runs.project import project_at
-from launcher.runs.record import SETTLED, Record, now, read_record, write_record
+from launcher.runs.record import SETTLED, Acceptance, CodeSummary, now, read_record, write_record
 from launcher.runs.run import Run
 from launcher.runs.spec import Job
 from launcher.runs.staleness import Staleness
 from launcher.storage.files.locks import try_lock
 
 
-@contextlib.contextmanager
-def _editing(run: Run) -> Iterator[Record]:
-    """The record, which is written back. An attempt that has begun since the run was read is left alone."""
+def _write_acceptance(run: Run, accepted: Acceptance | None) -> None:
+    """An attempt that has begun since the run was read is left alone."""
     lock = try_lock(run.dir / LOCK)
     with lock or contextlib.nullcontext():
         record = read_record(run.dir) if lock else None
-        if record is None or record.get("attempt") != run._record.get("attempt"):
+        if record is None or record.attempt != run._record.attempt:
             raise UsageError(
                 f"run {run.id} has been started again meanwhile. Repeat the command for the others."
             )
-        yield record
-        write_record(run.dir, record)
+        write_record(run.dir, replace(record, accepted=accepted))
 
 
 def _present_code(run: Run, function: Callable[..., Any] | None) -> Code:
@@ -46,7 +45,7 @@ def _present_code(run: Run, function: Callable[..., Any] | None) -> Code:
         loaded = session.sources.code()
     project = project_at(Path(loaded.root), Path(session.job.file or ""), run._record)
     contents = {}
-    for name in run._record["code"]["files"].keys() - {OLDER_CODE, SENT, SESSION}:
+    for name in run._record.code.files.keys() - {OLDER_CODE, SENT, SESSION}:
         with contextlib.suppress(OSError):
             contents[name] = project.file(name).read_bytes()
     contents.update({project.recorded_name(name): text for name, text in loaded.contents.items()})
@@ -84,7 +83,7 @@ def accept_runs(
         from launcher.job.code.locate import job_of
 
         job = job_of(function)[0]
-        runs = [run for run in runs if run._record["job"]["name"] == job.name]
+        runs = [run for run in runs if run._record.job.name == job.name]
     staleness = Staleness(job)
     ended = [run for run in runs if run.status != "running"]
     edited = [run for run in ended if staleness.changed_code(run.dir, run._record)]
@@ -92,7 +91,7 @@ def accept_runs(
     codes = []
     for run in edited:
         old = staleness.code_of(run.dir, run._record)
-        if (version := (run._record["job"]["name"], old["fingerprint"])) not in present:
+        if (version := (run._record.job.name, old["fingerprint"])) not in present:
             new = present[version] = _present_code(run, function)
             before = {name: stored_source(study_of(run.dir), old, name) for name in old["files"]}
             show(
@@ -108,12 +107,7 @@ def accept_runs(
     checked = _check(edited, check, show) if check and edited else []
     for run, code in zip(edited, codes, strict=True):
         code.keep(study_of(run.dir))
-        with _editing(run) as record:
-            record["accepted"] = {
-                "code": code.summary,
-                "when": now(),
-                "checked": [each.id for each in checked],
-            }
+        _write_acceptance(run, Acceptance(CodeSummary(**code.summary), now(), [each.id for each in checked]))
     show(
         f"Accepted {counted(len(edited), 'run')} for the present code."
         if edited
@@ -125,10 +119,9 @@ def accept_runs(
 
 
 def undo_runs(runs: Sequence[Run], show: Callable[[str], None]) -> int:
-    accepted = [run for run in runs if run._record.get("accepted")]
+    accepted = [run for run in runs if run._record.accepted]
     for run in accepted:
-        with _editing(run) as record:
-            del record["accepted"]
+        _write_acceptance(run, None)
     show(f"Undid the acceptance of {counted(len(accepted), 'run')}.")
     return len(accepted)
 

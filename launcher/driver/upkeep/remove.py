@@ -72,7 +72,7 @@ def _warn_of_children(runs: Sequence[Run], only: str | None) -> None:
     for study in {place for own in {study_of(run.dir) for run in runs} for place in studies_of_children(own)}:
         children = scan(study, lambda problem: None, brief=True) if study.is_dir() else []
         parents = Counter(
-            (child._record.get("parent") or {}).get("id") for child in children if child.dir not in leaving
+            link.id for child in children if (link := child._record.parent) and child.dir not in leaving
         )
         if found := sorted(ids & parents.keys()):
             count = counted(sum(parents[id] for id in found), "run")
@@ -86,7 +86,8 @@ def delete(deletion: Deletion) -> None:
     is_whole, is_link = deletion.paths == [folder], _is_link(folder)
     lock = try_lock(folder / LOCK)
     with lock or contextlib.nullcontext():
-        if lock is None or (earlier_record(folder) or {}).get("attempt") != run._record.get("attempt"):
+        record = earlier_record(folder)
+        if lock is None or (record and record.attempt) != run._record.attempt:
             raise UsageError(f"run {run.id} has been started again meanwhile, and is not deleted.")
         # The record goes first, so that a kill leaves no finished run without its results.
         names = [RECORD, *(name for name in list_names(folder) if not name.startswith(LOCK))]

@@ -10,7 +10,7 @@ from typing import Any
 from launcher.config.values import Typed
 from launcher.errors import UsageError, did_you_mean
 from launcher.runs.folder import earlier_record
-from launcher.runs.record import Record
+from launcher.runs.record import SETTLED, Record
 from launcher.runs.run import Run
 from launcher.sweeps.tuning.importance import importances
 
@@ -80,17 +80,15 @@ class Scores:
 
     def _outcome(self, setting: Hashable, record: Record) -> tuple[Any, float | None]:
         """The run's value, and the step at which it was pruned."""
-        metric, metrics = self._aim.metric, record["metrics"]
-        if record["status"] == "pruned":
-            verdict = record["pruned"]
-            self._steps[record["id"]] = True, verdict["step"] or 0
-            return verdict["value"] if verdict["metric"] == metric else metrics.get(metric), verdict[
-                "step"
-            ] or 0
-        if record["status"] != "done":
+        metric, metrics = self._aim.metric, record.metrics
+        if record.status == "pruned" and (verdict := record.pruned):
+            step = verdict.step or 0
+            self._steps[record.id] = True, step
+            return verdict.value if verdict.metric == metric else metrics.get(metric), step
+        if record.status != "done":
             return None, None
-        if record.get("last_step") is not None:
-            self._steps[record["id"]] = False, record["last_step"]
+        if record.last_step is not None:
+            self._steps[record.id] = False, record.last_step
         numbers = {name for name, value in metrics.items() if isinstance(value, int | float)}
         self._metrics.update(numbers)
         if metric not in numbers:
@@ -100,9 +98,9 @@ class Scores:
     def check_logged(self, id: str) -> None:
         """For `--prune`. Raises if the first trial to finish has not logged the metric."""
         record = None if self._has_logged else earlier_record(self._output_dir / id)
-        if record is None or record["status"] not in ("done", "pruned") or "last_step" not in record:
+        if record is None or record.status not in SETTLED or not record.prunable:
             return
-        if record["status"] == "done" and record["last_step"] is None:
+        if record.status == "done" and record.last_step is None:
             history = Run(self._output_dir / id, record).history
             names = [name for name, rows in history.items() if rows["value"].ndim == 1]
             raise UsageError(
@@ -110,7 +108,7 @@ class Scores:
                 f"{did_you_mean(self._aim.metric, names)} It logs: {', '.join(names) or 'nothing'}. "
                 "Log it with launcher.current_run().log. The finished trials are kept."
             )
-        self._has_logged = record["last_step"] is not None or record["pruned"]["metric"] is not None
+        self._has_logged = record.last_step is not None or bool(record.pruned and record.pruned.metric)
 
     def check_metric(self, patience: int) -> None:
         """A job may leave its metric out when it diverges, but not every time."""

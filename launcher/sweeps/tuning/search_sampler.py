@@ -81,15 +81,13 @@ class SearchSampler(Sampler):
     def _rebuild(self) -> list[Trial]:
         """Takes up the settings that have runs in the folder, and returns their unfinished trials."""
         runs = scan(self._output_dir, warn) if list_names(self._output_dir) else []
-        runs = [run for run in runs if run._record["job"].get("name") == self._planner.job.name]
-        runs.sort(key=lambda run: run._record.get("started") or "")
+        runs = [run for run in runs if run._record.job.name == self._planner.job.name]
+        runs.sort(key=lambda run: run._record.started or "")
         present = {run.id for run in runs}
         points: list[Mapping[str, Any]] = []
         ids: list[str] = []
         judged: list[Mapping[str, Any]] = []
-        settings = (
-            each for run in runs for each in self._search.readings(_searchable(run._record["hparams"]))
-        )
+        settings = (each for run in runs for each in self._search.readings(_searchable(run._record.hparams)))
         for setting in dict.fromkeys(settings):
             own = self._points_of(setting)
             own_ids = self._planner.identify(own)
