@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, overload
 
 from launcher.analysis.load.children import with_children
 from launcher.analysis.load.columns import Frame
+from launcher.analysis.load.quality import tally
 from launcher.analysis.load.ranking import warn_of_mixed_code
 from launcher.analysis.load.scan import scan
-from launcher.analysis.load.trust import tally
 from launcher.analysis.load.values import counted, is_finite, listing
 from launcher.analysis.load.where import Condition, parse_conditions, select
 from launcher.analysis.tables.export import flat_columns
@@ -177,13 +177,15 @@ class Runs(Sequence[Run]):
         require("matplotlib", "analysis")
         from launcher.analysis.plots.chart import chart
         from launcher.analysis.plots.draw import figure
-        from launcher.analysis.plots.look import Look, axis_look
+        from launcher.analysis.plots.options import PlotOptions, axis_options
 
-        look = Look(title, axis_look("x", xlabel, xlim, logx), axis_look("y", ylabel, ylim, logy))
+        options = PlotOptions(
+            title, axis_options("x", xlabel, xlim, logx), axis_options("y", ylabel, ylim, logy)
+        )
         y, x, by, over = ([each] * bool(each) if isinstance(each, str) else each for each in (y, x, by, over))
         problems: list[str] = []
         try:
-            return figure(chart(self._frame, y, x, by, over, problems.append), look)
+            return figure(chart(self._frame, y, x, by, over, problems.append), options)
         finally:
             _warn(problems)
 

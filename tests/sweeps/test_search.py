@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 import launcher
+from launcher.sweeps.tuning.optuna_proposer import OptunaProposer
 from launcher.sweeps.tuning.scores import Aim, Score
 from launcher.sweeps.tuning.search import parse_search
-from launcher.sweeps.tuning.study import Study
 
 BOWL = """
     import math
@@ -19,9 +19,9 @@ BOWL = """
 SPACE = "lr: loguniform(1e-5, 1e-1), depth: randint(1, 4), act: choice(relu, tanh)"
 
 
-def study_of(text, **options):
+def proposer_of(text, **options):
     search = parse_search(text, Aim("loss", False), samples=1, **options)
-    return search, Study(search)
+    return search, OptunaProposer(search)
 
 
 @pytest.mark.parametrize("pruned_at", [None, 4])
@@ -35,19 +35,19 @@ def test_search_beats_random_sampling_at_an_equal_budget_in_the_median_over_ten_
         def loss(point, optimum=optimum):
             return sum((value - optimum[f"best_{key}"]) ** 2 for key, value in point.items())
 
-        search, study = study_of(text)
+        search, proposer = proposer_of(text)
         losses = []
         for _ in range(30):
-            setting = study.ask()
+            setting = proposer.ask()
             losses.append(loss(search.point(setting)))
-            study.tell(setting, Score(losses[-1], pruned_at))
+            proposer.tell(setting, Score(losses[-1], pruned_at))
         searched.append(min(losses))
         drawn.append(min(map(loss, launcher.sampled(text, samples=30))))
     assert statistics.median(searched) < statistics.median(drawn) / 2
 
 
 def test_search_turns_away_from_settings_that_fail():
-    _, study = study_of("x: uniform(0, 1)")
+    _, proposer = proposer_of("x: uniform(0, 1)")
     tried = []
     for _ in range(40):
         tried.append((setting := study.ask())[1])
@@ -129,7 +129,7 @@ def test_only_runs_of_this_very_configuration_join_the_study(project, capsys):
     ids=["scopes", "configurables"],
 )
 def test_a_setting_is_read_back_from_keys_that_end_alike(keys):
-    search, study = study_of(dict.fromkeys(keys, "uniform(0, 1)"))
+    search, study = proposer_of(dict.fromkeys(keys, "uniform(0, 1)"))
     setting = study.ask()
     assert list(search.readings({**search.point(setting), "other.width": 0.5})) == [setting]
 
@@ -182,7 +182,7 @@ def test_each_sampler_goes_on_from_earlier_settings_as_if_it_had_chosen_them(sam
     if sampler == "gp":
         pytest.importorskip("torch")
     text = "x: uniform(-1, 1), n: lograndint(1, 1000), k: range(100, 0, -10)"
-    (search, study), (_, resumed) = (study_of(text, sampler=sampler) for _ in range(2))
+    (search, study), (_, resumed) = (proposer_of(text, sampler=sampler) for _ in range(2))
     for count in range(24):
         setting = study.ask()
         assert count < 15 or resumed.ask() == setting

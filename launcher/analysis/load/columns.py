@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from launcher.analysis.load.bound import BoundValues
 from launcher.analysis.load.facts import fact_values
-from launcher.analysis.load.trust import Quality, quality_of
+from launcher.analysis.load.quality import Quality, quality_of
 from launcher.analysis.load.values import ABSENT, distinct_texts, factorize, listing
 from launcher.errors import UsageError, did_you_mean
 from launcher.runs.choice import GIN_FILE

@@ -11,8 +11,8 @@ from matplotlib.axes import Axes
 
 from launcher.analysis.load.columns import Column
 from launcher.analysis.load.values import is_finite, is_number, printable
-from launcher.analysis.plots.look import AxisLook
 from launcher.analysis.plots.names import short_texts
+from launcher.analysis.plots.options import AxisOptions
 from launcher.errors import UsageError
 
 MAX_TICKS = 9
@@ -69,16 +69,16 @@ def wrapped(text: str, width: int) -> str:
     return "\n".join(lines).replace("\0", " ").replace("$", r"\$")
 
 
-def is_log(look: AxisLook, values: np.ndarray, flag: str, by_default: bool) -> bool:
-    if look.log and not (values > 0).any():
+def is_log(options: AxisOptions, values: np.ndarray, flag: str, by_default: bool) -> bool:
+    if options.log and not (values > 0).any():
         raise UsageError(
             f"{flag}: no value is positive, so a logarithmic scale would be empty. Drop the flag."
         )
-    return look.allows_log and bool(look.log or by_default)
+    return options.allows_log and bool(options.log or by_default)
 
 
-def refuse_scale(look: AxisLook, column: Column) -> None:
-    if look.log or look.limits != (None, None):
+def refuse_scale(options: AxisOptions, column: Column) -> None:
+    if options.log or options.limits != (None, None):
         what = column.label if column.key else "setting"
         raise UsageError(
             f"--logx and --xlim need a scale, but this axis has a place for each {what}. "
@@ -90,20 +90,20 @@ def is_numeric(column: Column) -> bool:
     return all(is_number(value) and is_finite(value) for value in column.distinct)
 
 
-def set_up_axis(axes: Axes, name: str, column: Column, look: AxisLook) -> np.ndarray:
+def set_up_axis(axes: Axes, name: str, column: Column, options: AxisOptions) -> np.ndarray:
     """Sets up the 'x' or 'y' axis for an hparam, and returns the position of each distinct value."""
     if not is_numeric(column):
-        refuse_scale(look, column)
+        refuse_scale(options, column)
         name_ticks(axes, name, column)
         getattr(axes, f"set_{name}lim")(-0.5, len(column.distinct) - 0.5)
         return np.arange(len(column.distinct))
     places = np.array(column.distinct, float)
-    scale, options = setting_scale(places)
-    if not is_log(look, places, "--logx", scale != "linear"):
-        scale, options = "linear", {}
+    scale, keywords = setting_scale(places)
+    if not is_log(options, places, "--logx", scale != "linear"):
+        scale, keywords = "linear", {}
     elif scale == "linear":
-        scale, options = ("log", {}) if places[0] > 0 else ("symlog", {"linthresh": places[places > 0][0]})
-    getattr(axes, f"set_{name}scale")(scale, **options)
+        scale, keywords = ("log", {}) if places[0] > 0 else ("symlog", {"linthresh": places[places > 0][0]})
+    getattr(axes, f"set_{name}scale")(scale, **keywords)
     axis = getattr(axes, f"{name}axis")
     longest = max(map(len, _tick_texts(column))) if name == "x" else 0
     if len(places) <= MAX_TICKS and _are_spread_out(axis.get_transform().transform(places), longest):

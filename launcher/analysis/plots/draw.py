@@ -28,7 +28,7 @@ from launcher.analysis.plots.axes import (
 )
 from launcher.analysis.plots.chart import Chart, Panel
 from launcher.analysis.plots.lines import Line
-from launcher.analysis.plots.look import AxisLook, Limits, Look
+from launcher.analysis.plots.options import AxisOptions, Limits, PlotOptions
 
 _STYLE: dict[Any, Any] = {
     "axes.spines.top": False,
@@ -62,12 +62,12 @@ def picture(page: Figure, file_format: str) -> bytes:
     return buffer.getvalue()
 
 
-def figure(chart: Chart, look: Look | None = None) -> Figure:
+def figure(chart: Chart, options: PlotOptions | None = None) -> Figure:
     with matplotlib.rc_context(_STYLE), np.errstate(all="ignore"):
-        return _figure(chart, look or Look())
+        return _figure(chart, options or PlotOptions())
 
 
-def _figure(chart: Chart, look: Look) -> Figure:
+def _figure(chart: Chart, options: PlotOptions) -> Figure:
     count = len(chart.panels)
     across = count if count <= 3 else math.ceil(math.sqrt(count))
     down = math.ceil(count / across)
@@ -85,20 +85,20 @@ def _figure(chart: Chart, look: Look) -> Figure:
         first.setdefault(panel.y, axes)
         axes.set_title(wrapped(panel.title, 36), fontsize="medium")
         if is_map:
-            legend |= _draw_map(axes, panel, means, look)
+            legend |= _draw_map(axes, panel, means, options)
         else:
             legend |= _draw_lines(
-                axes, panel, means, [styles[_setting(chart, line)] for line in panel.lines], look
+                axes, panel, means, [styles[_setting(chart, line)] for line in panel.lines], options
             )
         if len(in_view) < len(same_y):
             _limit_y_to(axes, in_view)
-        if look.x.label is not None:
-            axes.set_xlabel(wrapped(look.x.label, 44))
-        if look.x.limits != (None, None):
-            axes.set_xlim(*look.x.limits)
+        if options.x.label is not None:
+            axes.set_xlabel(wrapped(options.x.label, 44))
+        if options.x.limits != (None, None):
+            axes.set_xlim(*options.x.limits)
     for axes in first.values():
-        if not is_map and look.y.limits != (None, None):
-            axes.set_ylim(*look.y.limits)
+        if not is_map and options.y.limits != (None, None):
+            axes.set_ylim(*options.y.limits)
         plain_log_ticks(axes)
 
     notes = [chart.base] if chart.base else []
@@ -116,8 +116,8 @@ def _figure(chart: Chart, look: Look) -> Figure:
         notes.append(f"{what} over {over} (up to {chart.runs_pooled} runs)")
     if notes:
         page.supxlabel(wrapped("; ".join(notes), int(13 * size[0])), fontsize="small", color="0.4")
-    if look.title:
-        page.suptitle(wrapped(look.title, int(9 * size[0])))
+    if options.title:
+        page.suptitle(wrapped(options.title, int(9 * size[0])))
     _make_room_below(page)
     return page
 
@@ -218,19 +218,19 @@ def _norm(values: np.ndarray, log: bool, limits: Limits = (None, None)) -> color
 
 
 def _draw_lines(
-    axes: Axes, panel: Panel, means: np.ndarray, styles: list[dict[str, Any]], look: Look
+    axes: Axes, panel: Panel, means: np.ndarray, styles: list[dict[str, Any]], options: PlotOptions
 ) -> dict[str, Any]:
     """Draws a panel's curves or points, and returns their legend entries."""
-    log = is_log(look.y, means, "--logy", wants_log(means))
-    axes.set(ylabel=_y_label(panel, look), yscale="log" if log else "linear")
+    log = is_log(options.y, means, "--logy", wants_log(means))
+    axes.set(ylabel=_y_label(panel, options), yscale="log" if log else "linear")
     axes.grid(True)
     column = None if isinstance(panel.x, str) else panel.x[0]
     axes.set_xlabel(wrapped(column.label if column else str(panel.x), 44))
     if column and column.is_setting:
-        places = set_up_axis(axes, "x", column, look.x)
+        places = set_up_axis(axes, "x", column, options.x)
     elif panel.lines:
         xs = np.concatenate([line.x.ravel() for line in panel.lines])
-        if is_log(look.x, xs, "--logx", wants_log(xs)):
+        if is_log(options.x, xs, "--logx", wants_log(xs)):
             axes.set_xscale("log", nonpositive="mask")
     entries = {}
     for index, (line, style) in enumerate(zip(panel.lines, styles, strict=True)):
@@ -258,25 +258,25 @@ def _draw_lines(
     return dict(sorted(entries.items(), key=lambda entry: (entry[0] != "base", entry[0] == "pruned")))
 
 
-def _y_label(panel: Panel, look: Look) -> str:
-    return wrapped(panel.y if look.y.label is None else look.y.label, 36)
+def _y_label(panel: Panel, options: PlotOptions) -> str:
+    return wrapped(panel.y if options.y.label is None else options.y.label, 36)
 
 
-def _mark_pruned(axes: Axes, x: np.ndarray, y: np.ndarray, **options: Any) -> None:
-    axes.plot(x, y, "x", color="0.5", markersize=4, **options)
+def _mark_pruned(axes: Axes, x: np.ndarray, y: np.ndarray, **keywords: Any) -> None:
+    axes.plot(x, y, "x", color="0.5", markersize=4, **keywords)
 
 
-def _draw_map(axes: Axes, panel: Panel, means: np.ndarray, look: Look) -> dict[str, Any]:
+def _draw_map(axes: Axes, panel: Panel, means: np.ndarray, options: PlotOptions) -> dict[str, Any]:
     """Draws a heat map or a coloured scatter plot, and returns its legend entries."""
     assert isinstance(panel.x, list)
     across, up = panel.x
     axes.set(xlabel=literal(across.label), ylabel=literal(up.label))
-    norm = _norm(means, is_log(look.y, means, "--logy", wants_log(means)), look.y.limits)
+    norm = _norm(means, is_log(options.y, means, "--logy", wants_log(means)), options.y.limits)
     entries = {}
     cells = np.concatenate([line.x for line in panel.lines] or [np.zeros((0, 2), int)])
     values = np.concatenate([line.mean for line in panel.lines] or [np.zeros(0)])
     if panel.joined:
-        refuse_scale(look.x, across)
+        refuse_scale(options.x, across)
         grid = np.full((len(up.distinct), len(across.distinct)), np.nan)
         grid[cells[:, 1], cells[:, 0]] = values
         colours = matplotlib.colormaps["viridis"].with_extremes(bad="0.88")
@@ -291,7 +291,10 @@ def _draw_map(axes: Axes, panel: Panel, means: np.ndarray, look: Look) -> dict[s
                 axes.text(x, y, text, ha="center", va="center", color=ink, fontsize="x-small")
         along_x, along_y = np.arange(len(across.distinct)), np.arange(len(up.distinct))
     else:
-        along_x, along_y = set_up_axis(axes, "x", across, look.x), set_up_axis(axes, "y", up, AxisLook())
+        along_x, along_y = (
+            set_up_axis(axes, "x", across, options.x),
+            set_up_axis(axes, "y", up, AxisOptions()),
+        )
         drawn = ScalarMappable(norm)
         for index, line in enumerate(panel.lines):
             # A later marker is larger and lies behind, so that two runs at one place both show.
@@ -309,5 +312,5 @@ def _draw_map(axes: Axes, panel: Panel, means: np.ndarray, look: Look) -> dict[s
                 )
     if panel.pruned is not None and len(panel.pruned):
         _mark_pruned(axes, along_x[panel.pruned[:, 0]], along_y[panel.pruned[:, 1]])
-    axes.figure.colorbar(drawn, ax=axes, label=_y_label(panel, look))
+    axes.figure.colorbar(drawn, ax=axes, label=_y_label(panel, options))
     return entries

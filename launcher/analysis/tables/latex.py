@@ -4,7 +4,7 @@ import itertools
 import re
 import unicodedata
 
-from launcher.analysis.tables.paper import Cell, Paper, Stack
+from launcher.analysis.tables.document import Cell, DocumentColumn, DocumentTable
 
 _ESCAPES = {
     **{char: f"\\{char}" for char in "&%$#_{}"},
@@ -30,16 +30,16 @@ _ESCAPES = {
 _ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0304\u0308\u030a\u030c\u0327", "`'^~=\"rvc", strict=True))
 
 
-def latex_text(table: Paper) -> str:
-    stacks = table.stacks
-    widths = [2 if any(_parts(cell)[1] for cell in stack.cells) else 1 for stack in stacks]
+def latex_text(table: DocumentTable) -> str:
+    columns = table.columns
+    widths = [2 if any(_parts(cell)[1] for cell in column.cells) else 1 for column in columns]
     kinds = [
-        "r@{}l" if width == 2 else "lr"[stack.numeric] for stack, width in zip(stacks, widths, strict=True)
+        "r@{}l" if width == 2 else "lr"[column.numeric] for column, width in zip(columns, widths, strict=True)
     ]
-    columns = [_column(stack, width) for stack, width in zip(stacks, widths, strict=True)]
-    heading, *rows = (" & ".join(row) + r" \\" for row in zip(*columns, strict=True))
+    texts = [_column(column, width) for column, width in zip(columns, widths, strict=True)]
+    heading, *rows = (" & ".join(row) + r" \\" for row in zip(*texts, strict=True))
     lines = [r"% Needs \usepackage{booktabs}.", rf"\begin{{tabular}}{{{' '.join(kinds)}}}", r"\toprule"]
-    lines += [*_shared_headings(stacks, widths), heading, r"\midrule", *rows, r"\bottomrule"]
+    lines += [*_shared_headings(columns, widths), heading, r"\midrule", *rows, r"\bottomrule"]
     for mark, text in table.notes:
         note = rf"{_mark(mark)}{' ' * bool(mark)}{_escaped(text)}"
         # A note has no width, or it would stretch the last column.
@@ -47,9 +47,9 @@ def latex_text(table: Paper) -> str:
     return "\n".join([*lines, r"\end{tabular}"])
 
 
-def _shared_headings(stacks: list[Stack], widths: list[int]) -> list[str]:
+def _shared_headings(columns: list[DocumentColumn], widths: list[int]) -> list[str]:
     cells, rules, end = [], [], 0
-    for above, group in itertools.groupby(zip(stacks, widths, strict=True), lambda pair: pair[0].above):
+    for above, group in itertools.groupby(zip(columns, widths, strict=True), lambda pair: pair[0].above):
         span = sum(width for _, width in group)
         cells.append(_centred(above, span))
         rules += [rf"\cmidrule(lr){{{end + 1}-{end + span}}}"] if above else []
@@ -57,9 +57,9 @@ def _shared_headings(stacks: list[Stack], widths: list[int]) -> list[str]:
     return [" & ".join(cells) + r" \\", " ".join(rules)] if rules else []
 
 
-def _column(stack: Stack, width: int) -> list[str]:
-    heading = _centred(stack.heading, 2) if width == 2 else _escaped(stack.heading)
-    texts = [heading, *(" & ".join(_parts(cell)[:width]) for cell in stack.cells)]
+def _column(column: DocumentColumn, width: int) -> list[str]:
+    heading = _centred(column.heading, 2) if width == 2 else _escaped(column.heading)
+    texts = [heading, *(" & ".join(_parts(cell)[:width]) for cell in column.cells)]
     return [text.ljust(min(max(map(len, texts)), 40)) for text in texts]
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from launcher.analysis.load.columns import Column, Frame
+from launcher.analysis.load.quality import quality_of, tally
 from launcher.analysis.load.ranking import (
     Group,
     SortKey,
@@ -16,7 +17,6 @@ from launcher.analysis.load.ranking import (
     sort_keys,
     spread,
 )
-from launcher.analysis.load.trust import quality_of, tally
 from launcher.analysis.load.values import ABSENT, counted, is_finite, listing
 from launcher.errors import UsageError
 from launcher.runs.choice import GIN_FILE

@@ -2,16 +2,16 @@
 
 import re
 
-from launcher.analysis.tables.paper import Cell, Paper, Stack
+from launcher.analysis.tables.document import Cell, DocumentColumn, DocumentTable
 
 _SPECIAL = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")
 """An underscore inside a word means nothing in Markdown."""
 
 
-def markdown_text(table: Paper) -> str:
-    shared = {stack.above for stack in table.stacks} - {""}
-    columns = [_column(stack, len(shared) > 1) for stack in table.stacks]
-    lines = [f"| {' | '.join(row)} |" for row in zip(*columns, strict=True)]
+def markdown_text(table: DocumentTable) -> str:
+    shared = {column.above for column in table.columns} - {""}
+    texts = [_column(column, len(shared) > 1) for column in table.columns]
+    lines = [f"| {' | '.join(row)} |" for row in zip(*texts, strict=True)]
     notes = [f"Each cell is {_escaped(name)}." for name in shared if len(shared) == 1]
     notes += [
         f"<sup>{mark}</sup> {_escaped(text)}." if mark else _escaped(text) for mark, text in table.notes
@@ -19,12 +19,12 @@ def markdown_text(table: Paper) -> str:
     return "\n".join([*lines, "", " ".join(notes)] if notes else lines)
 
 
-def _column(stack: Stack, with_above: bool) -> list[str]:
-    heading = f"{stack.above}, {stack.heading}" if with_above and stack.above else stack.heading
-    texts = [_escaped(heading), *map(_cell, stack.cells)]
+def _column(column: DocumentColumn, with_above: bool) -> list[str]:
+    heading = f"{column.above}, {column.heading}" if with_above and column.above else column.heading
+    texts = [_escaped(heading), *map(_cell, column.cells)]
     width = max(3, *map(len, texts))
-    heading, *cells = (text.rjust(width) if stack.numeric else text.ljust(width) for text in texts)
-    return [heading, "-" * (width - 1) + (":" if stack.numeric else "-"), *cells]
+    heading, *cells = (text.rjust(width) if column.numeric else text.ljust(width) for text in texts)
+    return [heading, "-" * (width - 1) + (":" if column.numeric else "-"), *cells]
 
 
 def _cell(cell: Cell) -> str:

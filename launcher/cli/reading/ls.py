@@ -100,13 +100,13 @@ def report(problem: str) -> None:
 
 
 def _document(table: Listing, frame: Frame, flags: FlagValues) -> str:
+    from launcher.analysis.tables.document import document_table
     from launcher.analysis.tables.latex import latex_text
     from launcher.analysis.tables.markdown import markdown_text
-    from launcher.analysis.tables.paper import paper
 
     if not frame.runs:
         raise UsageError("there are no runs to make a table of.")
-    laid_out = paper(table, flags.across and frame.setting(flags.across, "--across").label)
+    laid_out = document_table(table, flags.across and frame.setting(flags.across, "--across").label)
     if flags.best is None and not flags.sort:
         report("To make the best values bold, say which way is better, as in --best loss,-accuracy.")
     return latex_text(laid_out) if flags.format == "latex" else markdown_text(laid_out)

@@ -14,7 +14,7 @@ Runs are averaged over --over only. Any other hparam that varies gets a line per
 from absl.flags import DEFINE_boolean, DEFINE_list, DEFINE_string, FlagValues
 
 from launcher.analysis.plots.chart import chart
-from launcher.analysis.plots.look import Look, axis_look
+from launcher.analysis.plots.options import PlotOptions, axis_options
 from launcher.cli.reading.ls import chosen_runs, define_study, report
 from launcher.errors import UsageError
 from launcher.extras import require
@@ -43,13 +43,13 @@ def main(args: list[str], flags: FlagValues) -> int:
     file_format = out.suffix.lower().removeprefix(".")
     if file_format not in ("png", "svg", "pdf"):
         raise UsageError(f"--out: {flags.out} must end in .png, .svg or .pdf.")
-    x = axis_look("x", flags.xlabel, flags.xlim, flags.logx)
-    look = Look(flags.title, x, axis_look("y", flags.ylabel, flags.ylim, flags.logy))
+    x = axis_options("x", flags.xlabel, flags.xlim, flags.logx)
+    options = PlotOptions(flags.title, x, axis_options("y", flags.ylabel, flags.ylim, flags.logy))
     require("matplotlib", "analysis")
     from launcher.analysis.plots.draw import figure, picture
 
     data = chart(chosen_runs(args, flags), flags.y, flags.x, flags.by, flags.over, report)
-    drawn = picture(figure(data, look), file_format)
+    drawn = picture(figure(data, options), file_format)
     try:
         write_bytes(out, drawn)
     except OSError as error:

@@ -16,9 +16,9 @@ from launcher.sweeps.announce import announce
 from launcher.sweeps.options import SweepOptions
 from launcher.sweeps.planner import Planner, Points
 from launcher.sweeps.sampler import Sampler
+from launcher.sweeps.tuning.optuna_proposer import OptunaProposer
 from launcher.sweeps.tuning.scores import Score, Scores
 from launcher.sweeps.tuning.search import Search, Setting
-from launcher.sweeps.tuning.study import Study
 
 _MOST_SETTINGS_WITHOUT_THE_METRIC = 3
 
@@ -56,7 +56,7 @@ class SearchSampler(Sampler):
     ) -> None:
         self._planner, self._search, self._points = planner, search, points
         self._output_dir = planner.output_dir
-        self._study, self._scores = Study(search), Scores(search.aim, self._output_dir)
+        self._proposer, self._scores = OptunaProposer(search), Scores(search.aim, self._output_dir)
         self._deadline = deadline or math.inf
         self._owners: dict[str, Setting] = {}
         self._open: dict[Setting, set[str]] = {}
@@ -92,7 +92,7 @@ class SearchSampler(Sampler):
             own = self._points_of(setting)
             own_ids = self._planner.identify(own)
             if present.intersection(own_ids) and self._add_setting(setting, own_ids):
-                self._study.add(setting)
+                self._proposer.add(setting)
                 points += own
                 ids += own_ids
                 judged += [self._search.point(setting)] * len(own)
@@ -101,7 +101,7 @@ class SearchSampler(Sampler):
             self._open.setdefault(self._owners[trial.id], set()).add(trial.id)
         for setting in dict.fromkeys(self._owners.values()):
             if setting not in self._open:
-                self._study.tell(setting, self._scores.score(setting))
+                self._proposer.tell(setting, self._scores.score(setting))
         if plan.points:  # First, as runs that lack the metric may be stale ones.
             announce(plan, self._planner)
         self._scores.check_metric(_MOST_SETTINGS_WITHOUT_THE_METRIC)
@@ -125,19 +125,19 @@ class SearchSampler(Sampler):
 
     def _propose(self) -> list[Trial]:
         """The trials to run for one more setting."""
-        if (setting := self._study.ask()) is None:
+        if (setting := self._proposer.ask()) is None:
             self._exhausted = True
             return []
         points = self._points_of(setting)
         ids = self._planner.identify(points)
         if not self._add_setting(setting, ids):
-            self._study.tell(setting, Score())
+            self._proposer.tell(setting, Score())
             return []
         trials = self._planner.plan(points, ids, [self._search.point(setting)] * len(ids)).trials
         if trials:
             self._open[setting] = {trial.id for trial in trials}
         else:
-            self._study.tell(setting, self._scores.score(setting))
+            self._proposer.tell(setting, self._scores.score(setting))
         return trials
 
     def ask(self, workers: int) -> list[Task]:
@@ -151,7 +151,7 @@ class SearchSampler(Sampler):
         self._open[setting].remove(id)
         if not self._open[setting]:
             del self._open[setting]
-            self._study.tell(setting, self._scores.score(setting))
+            self._proposer.tell(setting, self._scores.score(setting))
             self._scores.check_metric(_MOST_SETTINGS_WITHOUT_THE_METRIC)
 
     def conclusion(self) -> str:

@@ -20,9 +20,7 @@ class Cell:
 
 
 @dataclass(frozen=True)
-class Stack:
-    """One column of the table."""
-
+class DocumentColumn:
     heading: str
     cells: list[Cell]
     numeric: bool
@@ -31,13 +29,13 @@ class Stack:
 
 
 @dataclass(frozen=True)
-class Paper:
-    stacks: list[Stack]
+class DocumentTable:
+    columns: list[DocumentColumn]
     notes: list[tuple[str, str]]
     """Each note's mark, which may be empty, and its text."""
 
 
-def paper(table: Listing, across: str | None) -> Paper:
+def document_table(table: Listing, across: str | None) -> DocumentTable:
     """`across` names the field whose values become columns. None chooses one if the rows are a grid of two."""
     keys = [field for field in table.fields if field.style == "setting"]
     results = [field for field in table.fields if field.is_result]
@@ -49,7 +47,7 @@ def paper(table: Listing, across: str | None) -> Paper:
     if across:
         return _pivoted(table, keys, results, across, notes)
     fields = [field for field in table.fields if any(table.flaws) or not field.tells_flaws]
-    return Paper(list(map(_stack, fields)), [("", note) for note in notes])
+    return DocumentTable(list(map(_column, fields)), [("", note) for note in notes])
 
 
 def _shorter_side(keys: Sequence[Field]) -> str:
@@ -60,7 +58,9 @@ def _shorter_side(keys: Sequence[Field]) -> str:
     return keys[len(other) <= len(one)].name if is_grid and min(len(one), len(other)) > 1 else ""
 
 
-def _pivoted(table: Listing, keys: list[Field], results: list[Field], across: str, notes: list[str]) -> Paper:
+def _pivoted(
+    table: Listing, keys: list[Field], results: list[Field], across: str, notes: list[str]
+) -> DocumentTable:
     top = next((key for key in keys if key.name == across), None)
     if top is None:
         raise UsageError(
@@ -69,40 +69,44 @@ def _pivoted(table: Listing, keys: list[Field], results: list[Field], across: st
     if not results:
         raise UsageError("--across: the table has no metric to fill its cells. Name one with --columns.")
     left = [key for key in keys if key is not top]
-    codes, columns = [factorize(key.values)[1] for key in left], factorize(top.values)[1]
+    codes, places = [factorize(key.values)[1] for key in left], factorize(top.values)[1]
     lines: dict[tuple[int, ...], dict[int, int]] = {}
-    for row, column in enumerate(columns):
-        if lines.setdefault(tuple(each[row] for each in codes), {}).setdefault(column, row) != row:
+    for row, place in enumerate(places):
+        if lines.setdefault(tuple(each[row] for each in codes), {}).setdefault(place, row) != row:
             raise UsageError(
                 "--across: several rows would share a cell. Average them with --over, "
                 "or add what tells them apart to --columns."
             )
     firsts = [min(line.values()) for line in lines.values()]
-    stacks = [replace(stack, cells=[stack.cells[row] for row in firsts]) for stack in map(_stack, left)]
+    columns = [replace(column, cells=[column.cells[row] for row in firsts]) for column in map(_column, left)]
     marks = {flaw: _mark(place) for place, flaw in enumerate(dict.fromkeys(filter(None, table.flaws)))}
-    headings = dict(sorted(zip(columns, field_texts(top), strict=True)))
+    headings = dict(sorted(zip(places, field_texts(top), strict=True)))
     for field in results:
         # A cell has no status beside it, so an unfinished run's last value would pass for a result.
         values = [ABSENT if row in table.unfinished else value for row, value in enumerate(field.values)]
-        cells = _stack(replace(field, values=values)).cells
+        cells = _column(replace(field, values=values)).cells
         cells = [
             replace(cell, mark=marks.get(flaw, "")) for cell, flaw in zip(cells, table.flaws, strict=True)
         ]
-        for column, text in headings.items():
-            own = [cells[line[column]] if column in line else Cell() for line in lines.values()]
-            stacks.append(Stack(f"{printable(top.name)} = {text}", own, True, printable(field.name)))
-    return Paper(stacks, [*(("", note) for note in notes), *((m, printable(f)) for f, m in marks.items())])
+        for place, text in headings.items():
+            own = [cells[line[place]] if place in line else Cell() for line in lines.values()]
+            columns.append(
+                DocumentColumn(f"{printable(top.name)} = {text}", own, True, printable(field.name))
+            )
+    return DocumentTable(
+        columns, [*(("", note) for note in notes), *((m, printable(f)) for f, m in marks.items())]
+    )
 
 
 def _mark(place: int) -> str:
     return chr(ord("a") + place % 26) * (place // 26 + 1)
 
 
-def _stack(field: Field) -> Stack:
+def _column(field: Field) -> DocumentColumn:
     if field.is_result:
-        return Stack(printable(field.name), _result_cells(field), True)
+        return DocumentColumn(printable(field.name), _result_cells(field), True)
     numeric = all(is_number(value) or value is ABSENT for value in field.values)
-    return Stack(printable(field.name), list(map(Cell, field_texts(field))), numeric)
+    return DocumentColumn(printable(field.name), list(map(Cell, field_texts(field))), numeric)
 
 
 def _result_cells(field: Field) -> list[Cell]:

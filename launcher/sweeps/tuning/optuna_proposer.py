@@ -1,4 +1,4 @@
-"""The Optuna study that proposes a search's settings."""
+"""Has Optuna propose the settings of a search."""
 
 import contextlib
 import math
@@ -16,7 +16,7 @@ _MOST_DRAWS = 100_000
 _CASE = "--case"
 
 
-class Study:
+class OptunaProposer:
     """Proposes settings through Optuna's ask and tell, and never the same one twice.
 
     A proposal depends only on the earlier settings and their results, so a resumed search goes on as an

@@ -11,7 +11,7 @@ Limits = tuple[float | None, float | None]
 
 
 @dataclass(frozen=True)
-class AxisLook:
+class AxisOptions:
     """None leaves the choice to the plot."""
 
     label: str | None = None
@@ -24,14 +24,14 @@ class AxisLook:
 
 
 @dataclass(frozen=True)
-class Look:
+class PlotOptions:
     title: str | None = None
-    x: AxisLook = AxisLook()
-    y: AxisLook = AxisLook()
+    x: AxisOptions = AxisOptions()
+    y: AxisOptions = AxisOptions()
     """For the plotted quantity, which on a map is the colour."""
 
 
-def axis_look(name: str, label: str | None, limits: Sequence[Any] | None, log: bool | None) -> AxisLook:
+def axis_options(name: str, label: str | None, limits: Sequence[Any] | None, log: bool | None) -> AxisOptions:
     """Checks the choices for the axis 'x' or 'y'. A limit is a number, its text, or None or '' for an open end."""
     try:
         low, high = (None if end in (None, "") else float(end) for end in limits or (None, None))
@@ -43,9 +43,9 @@ def axis_look(name: str, label: str | None, limits: Sequence[Any] | None, log: b
             f"--{name}lim: expected two different numbers, but got {limits!r}. "
             f"Write --{name}lim 0,1, or leave an end open with --{name}lim 0,"
         )
-    look = AxisLook(label, (low, high), log)
-    if log and not look.allows_log:
+    options = AxisOptions(label, (low, high), log)
+    if log and not options.allows_log:
         raise UsageError(
             f"--{name}lim: a logarithmic axis has only positive values. Raise the limit, or drop --log{name}."
         )
-    return look
+    return options
