@@ -50,8 +50,8 @@ def test_search_turns_away_from_settings_that_fail():
     _, proposer = proposer_of("x: uniform(0, 1)")
     tried = []
     for _ in range(40):
-        tried.append((setting := study.ask())[1])
-        study.tell(setting, Score(None if tried[-1] < 0.5 else abs(tried[-1] - 0.8)))
+        tried.append((setting := proposer.ask())[1])
+        proposer.tell(setting, Score(None if tried[-1] < 0.5 else abs(tried[-1] - 0.8)))
     assert sum(x < 0.5 for x in tried[10:]) < 8
 
 
@@ -129,8 +129,8 @@ def test_only_runs_of_this_very_configuration_join_the_study(project, capsys):
     ids=["scopes", "configurables"],
 )
 def test_a_setting_is_read_back_from_keys_that_end_alike(keys):
-    search, study = proposer_of(dict.fromkeys(keys, "uniform(0, 1)"))
-    setting = study.ask()
+    search, proposer = proposer_of(dict.fromkeys(keys, "uniform(0, 1)"))
+    setting = proposer.ask()
     assert list(search.readings({**search.point(setting), "other.width": 0.5})) == [setting]
 
 
@@ -182,16 +182,16 @@ def test_each_sampler_goes_on_from_earlier_settings_as_if_it_had_chosen_them(sam
     if sampler == "gp":
         pytest.importorskip("torch")
     text = "x: uniform(-1, 1), n: lograndint(1, 1000), k: range(100, 0, -10)"
-    (search, study), (_, resumed) = (proposer_of(text, sampler=sampler) for _ in range(2))
+    (search, proposer), (_, resumed) = (proposer_of(text, sampler=sampler) for _ in range(2))
     for count in range(24):
-        setting = study.ask()
+        setting = proposer.ask()
         assert count < 15 or resumed.ask() == setting
         if count < 15:
             resumed.add(setting)
         point = search.point(setting)
         assert 1 <= point["n"] < 1000 and point["k"] in range(10, 101, 10)
         assert list(search.readings(point)) == [setting]
-        for each in (study, resumed):
+        for each in (proposer, resumed):
             each.tell(setting, Score(point["x"] ** 2, 4 if count % 3 else None))
 
 
