@@ -1,5 +1,6 @@
 """`run.json`: what a run was, and how it went. docs/reference/runs.md lists the fields."""
 
+import functools
 import json
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -44,16 +45,22 @@ class NewerRecord(DamagedRecord):
 # TEMPORARY BRIDGE, for the code that still treats a record as a dict. Delete this block, the `_Bridge` base
 # classes, and the calls of `as_record`.
 class _Bridge(Mapping[str, Any]):
+    __slots__ = ()
+    __dataclass_fields__: Any
+
     def __getitem__(self, name: str) -> Any:
-        if name in _OMITTED and isinstance(self, Record) and vars(self)[name] == _OMITTED[name]:
-            raise KeyError(name)
-        return vars(self)[name]
+        if name in self.__dataclass_fields__ and getattr(self, name) != _OMITTED.get(name, ...):
+            return getattr(self, name)
+        raise KeyError(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return getattr(self, name, default)
 
     def __iter__(self) -> Iterator[str]:
-        return (name for name in vars(self) if name in self and name != "unknown")
+        return (name for name in self.__dataclass_fields__ if name in self and name != "unknown")
 
     def __len__(self) -> int:
-        return len(vars(self))
+        return len(self.__dataclass_fields__)
 
 
 def as_record(given: Any) -> "Record":
@@ -146,7 +153,7 @@ class Acceptance(_Bridge):
     """The ids of the runs that were repeated first."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Record(_Bridge):
     """One attempt at a run. The defaults describe an attempt that has just begun."""
 
@@ -208,32 +215,29 @@ class Record(_Bridge):
         if stored.pop("format") < 3:
             _upgrade(stored, path)
         fields: dict[str, Any] = {}
-        for name, value in stored.items():
-            if name in skip:
+        for name, (kinds, read) in _READERS.items():
+            if (value := stored.pop(name, None)) is None or name in skip:
                 continue
-            if name not in _READERS:
-                fields.setdefault("unknown", {})[name] = value
-            elif value is not None:
-                kinds, read = _READERS[name]
-                try:
-                    if type(value) not in kinds:
-                        raise TypeError
-                    fields[name] = read(value) if read else value
-                except (TypeError, KeyError):
-                    raise _wrong_type(name, path) from None
+            if type(value) not in kinds:
+                raise _wrong_type(name, path)
+            try:
+                fields[name] = read(value) if read else value
+            except (TypeError, KeyError, AttributeError):
+                raise _wrong_type(name, path) from None
         if fields.get("status") not in STATUSES:
             raise DamagedRecord(f"{path} is damaged: {fields.get('status')!r} is not a status.")
         if fields["status"] == "pruned" and "pruned" not in fields:
             raise DamagedRecord(f"{path} is damaged: it does not say where it was pruned.")
-        return cls(**fields)
+        return cls(**fields, unknown=dict(stored))
 
     def to_json(self) -> bytes:
         """The content of `run.json`, in the present format."""
         fields = {
-            name: _plain(value)
-            for name, value in vars(self).items()
-            if name != "unknown" and not (name in _OMITTED and value == _OMITTED[name])
+            name: _plain(getattr(self, name)) for name in self.__dataclass_fields__ if name != "unknown"
         }
+        for name, usual in _OMITTED.items():
+            if fields[name] == usual:
+                del fields[name]
         return _encoded({"format": FORMAT, **fields, **self.unknown})
 
 
@@ -281,17 +285,23 @@ def _wrong_type(name: str, path: Path | str) -> DamagedRecord:
     return DamagedRecord(f"{path} is damaged: its '{name}' is missing or of the wrong type.")
 
 
-def _job(stored: dict[str, Any]) -> RecordedJob:
-    if type(stored["name"]) is not str or not set(map(type, stored.values())) <= {str, type(None)}:
+@functools.lru_cache(maxsize=64)
+def _job(name: str, **place: str | None) -> RecordedJob:
+    """Cached, as `_shared_code` is, so that the records of a large study share one copy."""
+    if type(name) is not str or not set(map(type, place.values())) <= {str, type(None)}:
         raise TypeError
-    return RecordedJob(**stored)
+    return RecordedJob(name, **place)
+
+
+@functools.lru_cache(maxsize=64)
+def _shared_code(files: tuple[tuple[str, str], ...], fingerprint: str, root: str) -> CodeSummary:
+    if type(fingerprint) is not str or type(root) is not str:
+        raise TypeError
+    return CodeSummary(fingerprint, root, dict(files))
 
 
 def _code(stored: dict[str, Any]) -> CodeSummary:
-    code = CodeSummary(**stored)
-    if (type(code.fingerprint), type(code.root), type(code.files)) != (str, str, dict):
-        raise TypeError
-    return code
+    return _shared_code(tuple(stored.pop("files").items()), **stored) if stored else CodeSummary()
 
 
 def _acceptance(stored: dict[str, Any]) -> Acceptance:
@@ -308,7 +318,7 @@ _READERS: dict[str, tuple[tuple[type, ...], Callable[[Any], Any] | None]] = {
     ),
     **dict.fromkeys(["hparams", "defaults", "point", "metrics", "unsaved", "fusion"], ((dict,), None)),
     **dict.fromkeys(["compiled", "storage", "git", "packages", "jax", "environment"], ((dict,), None)),
-    "job": ((dict,), _job),
+    "job": ((dict,), lambda stored: _job(**stored)),
     "code": ((dict,), _code),
     "accepted": ((dict,), _acceptance),
     "error": ((dict,), lambda stored: RecordedError(**stored)),

@@ -91,3 +91,29 @@ def test_checkpoints_that_a_hidden_cache_has_tainted_are_not_resumed(project):
     runs = launcher.sweep("job.py:remembers", grid="scale.by: [2.0, 3.0]", output_dir="tainted", workers=1)
     assert [(run.status, run.metrics["by"]) for run in runs] == [("done", 2.0), ("done", 3.0)]
     assert list((tainted.dir / "previous/1/checkpoints").iterdir())
+
+
+def test_format_3_needs_only_its_records_for_a_table(project):
+    shutil.copytree(GOLDEN / "study_v3", project.path, dirs_exist_ok=True)
+    for file in Path("runs").glob("*/*.gin"):
+        file.unlink()
+    rows = listed(project, "runs", "--sort=lr")
+    assert [(row["id"], row["lr"], row["steps"], row["rate"], row["model.width"]) for row in rows] == [
+        ("cedfc34edd51c05f", 0.25, 3, 0.5, 8),
+        ("7bda361cf74a9ce9", 0.5, 2, 0.75, 16),
+    ]
+
+
+def test_a_default_that_has_changed_since_an_earlier_release_gets_a_column(project, release):
+    project.write("job.py", Path("job.py").read_text().replace("floor=0.125", "floor=0.0"))
+    launcher.run("job.py:train", "lr: 2.0")
+    rows = sorted(listed(project, "runs"), key=lambda row: row["lr"])
+    assert [row["floor"] for row in rows] == [0.125, 0.125, 0.125, 0.0]
+    assert not {"clip", "name", "shape", "model.depth"} & rows[0].keys()
+
+
+def test_an_accepted_run_of_an_earlier_release_keeps_its_defaults(project, release):
+    before = listed(project, "runs")
+    project.write("job.py", Path("job.py").read_text() + "EDITED = 1\n")
+    assert launcher.accept("runs") == 3
+    assert listed(project, "runs") == before

@@ -108,8 +108,9 @@ def _look_up(defaults: Mapping[str, Any], key: str) -> Any:
     if key in defaults:
         return defaults[key]
     scope, _, name = key.rpartition("/")
+    ending = f".{name}"
     for spelled, value in defaults.items():
-        if spelled.endswith(f".{name}") and spelled.rpartition("/")[0] == scope:
+        if spelled.endswith(ending) and spelled.rpartition("/")[0] == scope:
             return value
     return _look_up(defaults, name) if scope else ABSENT
 
