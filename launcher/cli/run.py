@@ -51,19 +51,19 @@ def main(args: list[str], values: flags.FlagValues, function: Callable[..., Any]
     on_failure = _debug if values.pdb_post_mortem else lambda error: None
     run, error = run_once(request, warn, function, on_failure, parent=parent, is_command=True)
     record = run._record
-    if record["error"] and (error is None or isinstance(error, OSError) or record.get("processes")):
-        print(f"launcher: {record['error']['message']}", file=sys.stderr)
-    duration = "" if record["seconds"] is None else f" after {record['seconds']:.1f} s"
+    if record.error and (error is None or isinstance(error, OSError) or record.processes > 1):
+        print(f"launcher: {record.error.message}", file=sys.stderr)
+    duration = "" if record.seconds is None else f" after {record.seconds:.1f} s"
     metrics = list(run.metrics.items())
-    print(f"\n{record['job']['name']}: {run.status}{duration}")
+    print(f"\n{record.job.name}: {run.status}{duration}")
     for name, value in metrics[:_MOST_METRICS]:
         print(f"  {name}: {value:.6g}" if isinstance(value, float) else f"  {name}: {value!r}")
     if len(metrics) > _MOST_METRICS:
         print(f"  and {len(metrics) - _MOST_METRICS} more")
-    if record["non_finite"]:
-        print(f"  NaN or inf in: {', '.join(record['non_finite'][:_MOST_METRICS])}")
+    if record.non_finite:
+        print(f"  NaN or inf in: {', '.join(record.non_finite[:_MOST_METRICS])}")
     print(run.dir)
-    if values.processes == 1 and record.get("processes", 1) > 1 and run.status != "done":
+    if values.processes == 1 and record.processes > 1 and run.status != "done":
         leave(record)
     if isinstance(error, KeyboardInterrupt):
         raise error

@@ -44,12 +44,12 @@ def recorded_request(
     """What repeats `run` with the present code. In the block, the working directory is the run's."""
     record = run._record
     job, use_recorded_cwd = (job_of(function)[0], False) if function else _find_job(run)
-    cwd = record["cwd"] if use_recorded_cwd and os.path.isdir(record.get("cwd") or "") else os.getcwd()
-    root = record["job"].get("root")
+    cwd = record.cwd if use_recorded_cwd and record.cwd and os.path.isdir(record.cwd) else os.getcwd()
+    root = record.job.root
     if use_recorded_cwd and root and root != job.root and Path(cwd).is_relative_to(root):
         # The job comes from a copy of the project, so its imports from the working directory must too.
         sys.path.append(str(job.root / Path(cwd).relative_to(root)))
-    storage = record.get("storage") or {}
+    storage = record.storage or {}
     compaction: dict[str, Any] = {name: storage.get(name) for name in ("compression", "keep_bits")}
     with contextlib.chdir(cwd):
         yield make_request(job, output_dir, {"gin_files": [run.dir / CONFIG], **compaction})
@@ -78,7 +78,7 @@ def rerun(original: Run, warn: Warn) -> tuple[bool, str]:
 def _run_as_recorded(
     request: Request, parent: Parent | None, record: Record, warn: Warn
 ) -> tuple[Run, BaseException | None]:
-    fusion, verdict = record.get("fusion") or {}, record.get("pruned") or {}
+    fusion, verdict = record.fusion or {}, record.pruned
 
     def replay(attempt: Attempt) -> Record:
         from launcher.fuse.batch import replay
@@ -86,14 +86,15 @@ def _run_as_recorded(
         return replay(attempt, fusion)
 
     is_batched = fusion.get("way") in ("vmap", "whole job")
-    options = replace(
-        request.options, fuse=bool(fusion) and not is_batched, processes=record.get("processes", 1)
-    )
+    options = replace(request.options, fuse=bool(fusion) and not is_batched, processes=record.processes)
     request = replace(request, options=options)
     if is_batched:
         return run_once(request, warn, parent=parent, replay=replay)
-    pruning = Pruning(verdict["metric"]) if verdict.get("metric") else None
-    trial = Trial("", {}, pruning=pruning, ends_at=verdict["step"]) if pruning else None
+    trial = (
+        Trial("", {}, pruning=Pruning(verdict.metric), ends_at=verdict.step)
+        if verdict and verdict.metric
+        else None
+    )
     return run_once(request, warn, parent=parent, pruned_as=trial)
 
 
@@ -137,7 +138,7 @@ def _copies(place: str, recorded: Path) -> Iterator[_Copy]:
 def _was_moved_into(run: Run, project: Path) -> bool:
     """Whether the run was made elsewhere, and then copied or moved into `project`."""
     folder = Path(os.path.realpath(str(run.dir)))
-    return folder.is_relative_to(project) and not folder.is_relative_to(run._record.get("cwd") or "/")
+    return folder.is_relative_to(project) and not folder.is_relative_to(run._record.cwd or "/")
 
 
 def _find_job(run: Run) -> tuple[Job, bool]:
@@ -147,8 +148,8 @@ def _find_job(run: Run) -> tuple[Job, bool]:
     directory is preferred to the recorded file if the run was moved along with it, or if it has the recorded
     text, as recovered sources do.
     """
-    recorded = run._record["job"]
-    name, file = recorded["name"], recorded.get("file")
+    recorded = run._record.job
+    name, file = recorded.name, recorded.file
     if name in BUILT_IN:
         return locate(name), True
     place, _, attribute = name.rpartition(":")
@@ -158,10 +159,10 @@ def _find_job(run: Run) -> tuple[Job, bool]:
             f"    launcher.run(job, gin_files=[{str(run.dir / CONFIG)!r}], output_dir='again')\n"
             "and compare the two runs with launcher diff."
         )
-    module, file_exists = recorded.get("module"), os.path.isfile(file)
+    module, file_exists = recorded.module, os.path.isfile(file)
     for copy in _copies(place, Path(file)):
         moved = _was_moved_into(run, copy.project)
-        unchanged = digest(copy.file.read_bytes()) in run._record["code"].get("files", {}).values()
+        unchanged = digest(copy.file.read_bytes()) in run._record.code.files.values()
         if moved or unchanged or (copy.path_matches and not file_exists):
             root = copy.project if copy.path_matches else copy.project.parent
             job = replace(job_in_file(str(copy.file), attribute, module), name=name, root=str(root))
@@ -181,7 +182,7 @@ def _find_job(run: Run) -> tuple[Job, bool]:
 
 
 def _way(run: Run) -> tuple[bool, Any]:
-    return bool(run._record.get("fused")), run._record.get("fusion")
+    return bool(run._record.fused), run._record.fusion
 
 
 def _compare(original: Run, again: Run) -> tuple[bool, str]:
@@ -200,7 +201,7 @@ def _compare(original: Run, again: Run) -> tuple[bool, str]:
     else:
         heading = f"Finished again. {NOTHING_COMPARED}"
     notes = []
-    if unsaved := original._record.get("unsaved"):
+    if unsaved := original._record.unsaved:
         notes.append(f"Not compared, since they were not saved: {listing(unsaved)}.")
     if results.differences and _way(original) != _way(again):
         notes.append(
@@ -208,8 +209,8 @@ def _compare(original: Run, again: Run) -> tuple[bool, str]:
         )
     elif results.differences and not outcomes and not inputs:
         notes.append(f"{SAME_INPUTS} Look for unseeded randomness, timings, or data that has changed.")
-    if again._record["job"]["name"] not in BUILT_IN:
-        notes.append(f"The job was taken from {printable(again._record['job']['file'])}.")
+    if again._record.job.name not in BUILT_IN:
+        notes.append(f"The job was taken from {printable(str(again._record.job.file))}.")
     diff_command = shlex.join(["launcher", "diff", str(original.dir), str(again.dir)])
     sections = {
         "Outcome (recorded -> rerun)": outcomes,

@@ -129,8 +129,8 @@ def run(
         raise KeyboardInterrupt
     if result.status not in SETTLED:
         # The job's own exception may be in another process.
-        kind = RuntimeError if "processes" in result._record else UsageError
+        kind = RuntimeError if result._record.processes > 1 else UsageError
         raise kind(
-            f"{(result._record['error'] or {}).get('message', result.status)}. The run is in {result.dir}"
+            f"{result._record.error.message if result._record.error else result.status}. The run is in {result.dir}"
         )
     return result

@@ -66,7 +66,7 @@ def run_processes(request: Request, trial: Trial, warn: Warn) -> tuple[Run, Keyb
             run = folder.writable_output_dir(request.output_dir) / id
             if remark := folder.repeat_remark(run):
                 say(remark)
-            trial = replace(trial, id=id, replaces=(folder.earlier_record(run) or {}).get("attempt"))
+            trial = replace(trial, id=id, replaces=getattr(folder.earlier_record(run), "attempt", None))
             echo = _Echo(run, warn)
             SweepLoop(FixedSampler(planner, [trial]), backend, echo, options).run(leave=echo.show)
         except KeyboardInterrupt as error:
@@ -79,6 +79,6 @@ def run_processes(request: Request, trial: Trial, warn: Warn) -> tuple[Run, Keyb
         assert echo is not None
         echo.show()
         record = folder.earlier_record(run)
-        if record is None or record.get("attempt") == trial.replaces:
+        if record is None or record.attempt == trial.replaces:
             raise UsageError(f"The run could not begin. {echo.cause}")
         return Run(run, folder.true_record(run, record)), interrupt

@@ -4,25 +4,35 @@ import contextlib
 import json
 import os
 import tempfile
+import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from launcher.config.active import Usage
 from launcher.config.render import by_field, config_text, hparams_of
-from launcher.config.usage_report import lost_bindings, operative_text, unseeded, unused_bindings
+from launcher.config.usage_report import (
+    job_defaults,
+    lost_bindings,
+    operative_text,
+    unseeded,
+    unused_bindings,
+    used_defaults,
+)
 from launcher.job.code.provenance import process_facts
 from launcher.job.loaded_job import LoadedJob, Plan
 from launcher.runs import family, folder
 from launcher.runs.code import OLDER_CODE, Code
-from launcher.runs.record import FORMAT, Record, now, to_json, write_record
+from launcher.runs.record import Record, RecordedError, RecordedJob, now, point_of, to_json, write_record
 from launcher.runs.spec import Parent, Trial
 from launcher.runs.staleness import Staleness
 from launcher.storage.files.atomic import errors_naming, move, sync_directory, write_bytes
 from launcher.storage.files.locks import Lock, try_lock
 from launcher.storage.files.paths import as_path, is_remote
+from launcher.storage.metrics.run_log import RunLog
 
 T = TypeVar("T")
 _ROOM_FOR_RECORD = _ROOM_FOR_RESULTS = 64 * 1024
@@ -47,9 +57,31 @@ def _encoded(text: str) -> bytes:
     return text.encode(errors="backslashreplace")
 
 
-def _described(error: BaseException) -> dict[str, str]:
+def _described(error: BaseException) -> RecordedError:
     message = f"the job called sys.exit({error.code!r})" if isinstance(error, SystemExit) else str(error)
-    return {"type": type(error).__name__, "message": message[:_LONGEST_MESSAGE]}
+    return RecordedError(type(error).__name__, message[:_LONGEST_MESSAGE])
+
+
+def _first_record(loaded: LoadedJob, plan: Plan) -> Record:
+    request, job, parent = loaded.resolved.request, loaded.job.under(""), loaded.parent
+    hparams, fields = hparams_of(plan.configuration), by_field(plan.configuration)
+    return Record(
+        id=plan.id,
+        attempt=uuid.uuid4().hex,
+        job=RecordedJob(job.name, job.module, job.attribute, job.root, job.file, job.import_root),
+        seed=plan.configuration.seed,
+        hparams={**parent.hparams, **hparams} if parent else hparams,
+        defaults=parent.defaults if parent else {},
+        point=point_of(plan.swept, hparams, loaded.gin_choice),
+        by_field=sorted({*parent.by_field, *fields}) if parent else fields,
+        gin_files=[*request.gin_files, *loaded.gin_choice],
+        parent=family.parent_field(loaded.output_dir, parent) if parent else None,
+        started=now(),
+        storage={"compression": request.options.compression, "keep_bits": request.options.keep_bits},
+        git=loaded.resolved.git,
+        command=request.caller.command,
+        cwd=request.caller.cwd,
+    )
 
 
 class Attempt:
@@ -75,43 +107,15 @@ class Attempt:
         """Whether work that the job started in the background was left running."""
         self.shared_folder = False
         """Whether the job has asked for its folder, and so may have written files with the launcher's names."""
-        request = loaded.resolved.request
-        job = vars(loaded.job.under(""))
-        self.record: Record = {
-            "format": 1,
-            "id": plan.id,
-            "status": "running",
-            "attempt": uuid.uuid4().hex,
-            "job": {name: job[name] for name in job if name not in ("session", "shipped", "mirror", "sent")},
-            "seed": plan.configuration.seed,
-            "hparams": hparams_of(plan.configuration),
-            "by_field": by_field(plan.configuration),
-            "gin_files": [*request.gin_files, *loaded.gin_choice],
-            "swept": list(plan.swept),
-            "metrics": {},
-            "non_finite": [],
-            "unsaved": {},
-            "unused": [],
-            "returned": False,
-            "fused": False,
-            "fusion": None,
-            "compiled": None,
-            "started": now(),
-            "ended": None,
-            "seconds": None,
-            "error": None,
-            "held_bytes": 0,
-            "storage": {"compression": request.options.compression, "keep_bits": request.options.keep_bits},
-            "command": list(request.caller.command),
-            "cwd": request.caller.cwd,
-            "git": loaded.resolved.git,
-        }
-        if parent := loaded.parent:
-            self.record.update(
-                parent=family.parent_field(loaded.output_dir, parent),
-                hparams={**parent.hparams, **self.record["hparams"]},
-                by_field=sorted({*parent.by_field, *self.record["by_field"]}),
-            )
+        self._updating = threading.Lock()
+        self.record = _first_record(loaded, plan)
+        with self.tolerating(folder.OPERATIVE_CONFIG):
+            self.update(defaults={**(self.record.defaults or {}), **job_defaults(plan.configuration)})
+
+    def update(self, **fields: Any) -> None:
+        """Changes the record that will be written. Any thread may call this."""
+        with self._updating:
+            self.record = replace(self.record, **fields)
 
     @classmethod
     def begin(cls, loaded: LoadedJob, plan: Plan, trial: Trial | None = None) -> "Attempt":
@@ -122,20 +126,21 @@ class Attempt:
             raise Busy
         try:
             earlier = folder.earlier_record(path)
-            ended = earlier and earlier["status"] in _ENDED and not folder.is_void(earlier)
-            if trial and earlier and ended and earlier.get("attempt") != trial.replaces:
+            ended = earlier and earlier.status in _ENDED and not folder.is_void(earlier)
+            if trial and earlier and ended and earlier.attempt != trial.replaces:
                 raise AlreadyEnded(earlier)
             attempt = cls(loaded, plan, lock)
             attempt.trial = trial or attempt.trial
             # What an attempt has made from a parent's earlier results must not be taken over.
             parents = [
-                (each.get("parent") or {}).get("attempt")
-                for each in (earlier or attempt.record, attempt.record)
+                each.parent and each.parent.attempt for each in (earlier or attempt.record, attempt.record)
             ]
             earlier = folder.set_aside(
                 path, resume=(trial is None or trial.resume) and parents[0] == parents[1]
             )
             attempt.resumes = earlier is not None and folder.has_progress(path)
+            if earlier and attempt.resumes:  # The job may skip the set-up that used them.
+                attempt.update(defaults={**(earlier.defaults or {}), **(attempt.record.defaults or {})})
             if earlier and (path / folder.CHECKPOINTS).exists():
                 attempt._note_resumption(earlier)
             if loaded.parent:
@@ -177,14 +182,14 @@ class Attempt:
     def note_unsaved(self, name: str, error: Exception) -> None:
         """Records that the file `name`, which is not the result, is missing or incomplete."""
         self._unsaved_files.add(name)
-        self.record["unsaved"][name] = f"{type(error).__name__}: {error}"
+        self.update(unsaved={**self.record.unsaved, name: f"{type(error).__name__}: {error}"})
 
     def note_process(self) -> None:
         """Records the code, packages, devices and settings, which a job can add to."""
         code = self.loaded.sources.code()
         if self._resumed_across:
             code = Code(code.root, {**code.contents, OLDER_CODE: _encoded("\n".join(self._resumed_across))})
-        self.record.update(process_facts(), code=code.summary)
+        self.update(**process_facts(), code=code.summary)
         with contextlib.suppress(OSError):  # No reason to lose a result; the next run tries again.
             code.keep(self.loaded.output_dir)
 
@@ -203,14 +208,23 @@ class Attempt:
     def note_usage(self, usage: Usage, *, returned: bool) -> None:
         self.usage = usage
         self._operative = operative_text(self.plan.configuration, usage)
+        self.update(
+            defaults={**(self.record.defaults or {}), **used_defaults(self.plan.configuration, usage)}
+        )
         if returned:
-            self.record["unused"] = unused_bindings(self.plan.configuration, usage)
+            self.update(unused=unused_bindings(self.plan.configuration, usage))
             if parent := self.loaded.parent:
                 self._lost = lost_bindings(self.plan.configuration, usage, parent.hparams)
             self._remarks += [
                 f"The run's seed did not reach {key}. To pass it on, bind '{key}: %seed'."
                 for key in unseeded(self.plan.configuration, usage)
             ]
+
+    def close_log(self, log: RunLog) -> None:
+        with self.tolerating(folder.METRICS):
+            self.update(metrics=log.close())
+            if log.failure:
+                raise log.failure
 
     def _keep_jobs_file(self, name: str) -> None:
         """Moves a file that the job wrote under one of the launcher's names out of the way."""
@@ -230,13 +244,13 @@ class Attempt:
         attrs = {
             "id": self.plan.id,
             "job": self.loaded.job.name,
-            "hparams": json.dumps(to_json(self.record["hparams"])),
+            "hparams": json.dumps(to_json(self.record.hparams)),
             "config": self._config,
             "operative_config": self._operative,
         }
 
         def save_as(path: Path) -> Saved:
-            return save_results(path, result, attrs=attrs, **self.record["storage"])
+            return save_results(path, result, attrs=attrs, **self.record.storage or {})
 
         def save_here() -> Saved:
             for name in (folder.RESULTS, folder.CONFIG, folder.OPERATIVE_CONFIG):
@@ -247,15 +261,14 @@ class Attempt:
             saved = self._using_reserve(save_here, leaving=_ROOM_FOR_RECORD)
         except OSError as error:
             try:
-                name = f"launcher-{self.plan.id}-{self.record['attempt'][:8]}.h5"
+                name = f"launcher-{self.plan.id}-{self.record.attempt:.8}.h5"
                 save_as(rescued := Path(tempfile.gettempdir()) / name)
             except OSError:
                 raise error from None
             raise OSError(f"{error}. The results were saved as {rescued} instead.") from None
         self._has_saved = True
-        self.record["metrics"].update(saved.metrics)
-        self.record["unsaved"].update(saved.skipped)
-        self.record["non_finite"] = list(saved.non_finite)
+        metrics, unsaved = {**self.record.metrics, **saved.metrics}, {**self.record.unsaved, **saved.skipped}
+        self.update(metrics=metrics, unsaved=unsaved, non_finite=list(saved.non_finite))
 
     def _using_reserve(self, write: Callable[[], T], leaving: int) -> T:
         """Calls `write`. If that fails, frees the reserve but for `leaving` bytes, and calls it once more."""
@@ -269,26 +282,25 @@ class Attempt:
     @property
     def breaks_strictness(self) -> bool:
         """Whether `--strict` fails the run. A resumed job is excused: its first attempt may have used the binding."""
-        return bool(self.record["unused"]) and self.loaded.options.strict and not self.resumes
+        return bool(self.record.unused) and self.loaded.options.strict and not self.resumes
 
     def remarks(self) -> list[str]:
         """What the user should hear about a job that returned."""
         since = " since the run was resumed" if self.resumes else ""
         unused = (
             f"Unused binding {item['key']} ({item['origin']}){since}: {item['reason']}"
-            for item in self.record["unused"]
+            for item in self.record.unused
         )
         unsaved = (
             f"{self.folder / name} is missing or incomplete, which does not affect the result. {reason}"
             if name in self._unsaved_files
             else f"Result '{name}' was not saved: {reason}"
-            for name, reason in self.record["unsaved"].items()
+            for name, reason in self.record.unsaved.items()
         )
         return [*unused, *unsaved, *self._remarks]
 
     def end(self, error: BaseException | None = None) -> Record:
         """Writes the final status, last of all, and lets the folder go."""
-        record = self.record
         with self._lock:
             if self._reserve:
                 with contextlib.suppress(OSError):
@@ -299,38 +311,37 @@ class Attempt:
                 sync_directory(self.folder)
             except OSError as failure:
                 error = error or self._locating_results(failure)
-            if "pruned" in record:  # However the job has ended since.
-                record.update(status="pruned", returned=False, format=FORMAT)
-            elif isinstance(error, KeyboardInterrupt):
-                record.update(status="interrupted", returned=False)
-            elif error is not None:
-                record.update(status="failed", error=_described(error))
-            elif self._lost:
-                message = (
-                    f"the job ran without its parent's {', '.join(self._lost)}, since the function or its value was "
-                    "not known at the start. Import its module at the top of the job's file, or bind it yourself."
-                )
-                record.update(
-                    status="failed", returned=True, error={"type": "LostBindings", "message": message}
-                )
-            elif self.breaks_strictness:
-                message = f"--strict, and never used: {', '.join(item['key'] for item in record['unused'])}"
-                record.update(
-                    status="failed", returned=True, error={"type": "UnusedBindings", "message": message}
-                )
-            else:
-                record.update(status="done", returned=True)
-            record.update(ended=now(), seconds=round(time.monotonic() - self._start, 4))
+            self._conclude(error)
+            self.update(ended=now(), seconds=round(time.monotonic() - self._start, 4))
             try:
-                self._using_reserve(lambda: write_record(self.folder, record), leaving=0)
+                self._using_reserve(lambda: write_record(self.folder, self.record), leaving=0)
             except OSError as failure:
                 raise self._locating_results(failure) from None
-        return record
+        return self.record
+
+    def _conclude(self, error: BaseException | None) -> None:
+        if self.record.pruned:  # However the job has ended since.
+            self.update(status="pruned")
+        elif isinstance(error, KeyboardInterrupt):
+            self.update(status="interrupted")
+        elif error is not None:
+            self.update(status="failed", error=_described(error))
+        elif self._lost:
+            message = (
+                f"the job ran without its parent's {', '.join(self._lost)}, since the function or its value was "
+                "not known at the start. Import its module at the top of the job's file, or bind it yourself."
+            )
+            self.update(status="failed", returned=True, error=RecordedError("LostBindings", message))
+        elif self.breaks_strictness:
+            message = f"--strict, and never used: {', '.join(item['key'] for item in self.record.unused)}"
+            self.update(status="failed", returned=True, error=RecordedError("UnusedBindings", message))
+        else:
+            self.update(status="done", returned=True)
 
     def _locating_results(self, failure: OSError) -> OSError:
         if self._has_saved:
             return OSError(f"{failure}. The results are in {self.folder / folder.RESULTS}.")
         # Its message may say where they were rescued to, and the log may not have it.
-        if error := self.record["error"]:
-            return OSError(f"{failure}. The run had failed: {error['message']}")
+        if error := self.record.error:
+            return OSError(f"{failure}. The run had failed: {error.message}")
         return failure

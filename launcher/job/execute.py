@@ -22,7 +22,7 @@ from launcher.job.process.output import captured
 from launcher.job.process.pending_work import BackgroundWork
 from launcher.job.pruning.judge import Judge, Pruned, asks_to_prune
 from launcher.runs import folder
-from launcher.runs.record import Record, verdict_text
+from launcher.runs.record import Record
 from launcher.runs.run import Run
 from launcher.seeds import seed_generators
 from launcher.storage.metrics.run_log import read_history
@@ -78,7 +78,7 @@ def _call(attempt: Attempt, terminal: TextIO | None, guard: Guard, on_wait: Call
 
     journal, background = Journal(attempt.folder), BackgroundWork(sources.owns, sources.runs_in)
     stopping = attempt.stopping if isinstance(attempt, SharedAttempt) else signals.stopping
-    judge = Judge(attempt.loaded.output_dir, attempt.trial, attempt.record, journal)
+    judge = Judge(attempt.loaded.output_dir, attempt.trial, journal, attempt.update)
     if attempt.trial.pruning and attempt.resumes:
         with contextlib.suppress(OSError):
             judge.resume(read_history(attempt.folder / folder.METRICS))
@@ -92,7 +92,7 @@ def _call(attempt: Attempt, terminal: TextIO | None, guard: Guard, on_wait: Call
             activated(configuration) as usage,
             configuring_children(configuration, imported_module(attempt.loaded.job)),
             running(context),
-            own_files_checked(attempt.loaded.output_dir, attempt.folder, attempt.record["attempt"]),
+            own_files_checked(attempt.loaded.output_dir, attempt.folder, str(attempt.record.attempt)),
             background.watching(),
             guard(),
         ):
@@ -109,17 +109,14 @@ def _call(attempt: Attempt, terminal: TextIO | None, guard: Guard, on_wait: Call
             finish_background()
         returned = True
     finally:
-        attempt.record["compiled"] = compile_clock.read().since(clock)
+        attempt.update(compiled=compile_clock.read().since(clock))
         if sharing.is_on():
-            attempt.record.update(fused=True, fusion={"way": "shared programs"})
-        with attempt.tolerating(folder.METRICS):
-            attempt.record["metrics"].update(journal.close())
-            if journal.failure:
-                raise journal.failure
+            attempt.update(fused=True, fusion={"way": "shared programs"})
+        attempt.close_log(journal)
         with attempt.tolerating(folder.OPERATIVE_CONFIG):
             attempt.note_usage(usage, returned=returned)
             attempt.note_process()
-    if "pruned" not in attempt.record and not signals.received():
+    if not attempt.record.pruned and not signals.received():
         judge.finish()
     return result
 
@@ -137,10 +134,10 @@ def _save(attempt: Attempt, call: Callable[[], Any]) -> BaseException | None:
         _say(f"This trial starts again in a new process, because {reason}.")
         return reason
     except BaseException as error:
-        if "pruned" in attempt.record:
+        if verdict := attempt.record.pruned:
             if not asks_to_prune(error):
                 _say(tracebacks.formatted(error).rstrip())
-            _say(verdict_text({**attempt.record, "status": "pruned"}))
+            _say(f"Pruned{verdict.details}")
             return None
         # However a job ends after it was asked to stop, it has not failed. A save that fails is no such end.
         number = None if has_returned else signals.received()
@@ -186,7 +183,7 @@ def execute(
                 error = _save(attempt, lambda: _call(attempt, terminal, around_job, on_wait))
                 said = attempt.remarks()
             if error is None:
-                attempt.record["held_bytes"] = buffers.spare_held()
+                attempt.update(held_bytes=buffers.spare_held())
             record = attempt.end(KeyboardInterrupt() if isinstance(error, NeedsNewProcess) else error)
             for remark in attempt.remarks():  # The log is closed, and a worker's owner shows them all.
                 if echo and remark not in said:
@@ -197,7 +194,7 @@ def execute(
                 on_failure(error)
     except BaseException as failure:
         error = error or failure
-        if record is None and attempt.record["status"] != "running":
+        if record is None and attempt.record.status != "running":
             raise  # It is the record itself that cannot be written.
         record = record or attempt.end(error)
     finally:

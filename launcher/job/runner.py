@@ -115,7 +115,7 @@ class TrialRunner:
             return
         self.after_job(attempt, error)
         if isinstance(error, NeedsNewProcess):
-            self.send(Returned((Task((trial.again(record["attempt"], resume=attempt.resumes),)),)))
+            self.send(Returned((Task((trial.again(record.attempt, resume=attempt.resumes),)),)))
             return
         event = Finished.of(trial, record, tuple(attempt.remarks()))
         if not attempt.loaded.options.fuse:

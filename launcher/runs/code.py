@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from launcher.runs.folder import HIDDEN
+from launcher.runs.record import CodeSummary
 from launcher.storage.files.atomic import write_bytes
 
 SESSION = "<session>"
@@ -33,14 +33,14 @@ class Code:
     _kept: set[Path] = field(default_factory=set)
 
     @cached_property
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> CodeSummary:
         """The record's `code` field."""
         files = {name: digest(self.contents[name]) for name in sorted(self.contents)}
-        return {"fingerprint": digest(json.dumps(files).encode()), "root": self.root, "files": files}
+        return CodeSummary(digest(json.dumps(files).encode()), self.root, files)
 
     def keep(self, output_dir: Path) -> None:
         """Stores the sources under `output_dir`, unless they are there already."""
-        folder = sources_folder(output_dir, self.summary["fingerprint"])
+        folder = sources_folder(output_dir, self.summary.fingerprint)
         complete = folder / ".complete"
         if output_dir not in self._kept and not complete.exists():
             for name, content in self.contents.items():
@@ -64,15 +64,15 @@ def stored_name(name: str) -> str:
     return f"_outside{name}" if name.startswith("/") else name
 
 
-def stored_source(output_dir: Path, code: Mapping[str, Any], name: str) -> bytes | None:
+def stored_source(output_dir: Path, code: CodeSummary, name: str) -> bytes | None:
     """The copy of one file of a record's `code`, unless it is gone or damaged."""
-    if not str(code["fingerprint"]).isalnum() or ".." in Path(name).parts:
+    if not code.fingerprint.isalnum() or ".." in Path(name).parts:
         return None
     try:
-        content = (sources_folder(output_dir, code["fingerprint"]) / stored_name(name)).read_bytes()
+        content = (sources_folder(output_dir, code.fingerprint) / stored_name(name)).read_bytes()
     except OSError:
         return None
-    return content if digest(content) == code["files"][name] else None
+    return content if digest(content) == code.files[name] else None
 
 
 def meaning(source: bytes) -> str:

@@ -51,11 +51,9 @@ class Finished:
     def of(
         cls, trial: Trial, record: Record, remarks: tuple[str, ...] = (), elsewhere: bool = False
     ) -> "Finished":
-        error = record.get("error")
-        cause = error and (
-            error["message"] if error["type"] == "killed" else f"{error['type']}: {error['message']}"
-        )
-        return cls(trial, record["status"], record.get("attempt"), cause, remarks, elsewhere)
+        error = record.error
+        cause = None if error is None else error.message if error.type == "killed" else str(error)
+        return cls(trial, record.status, record.attempt, cause, remarks, elsewhere)
 
 
 @dataclass(frozen=True)

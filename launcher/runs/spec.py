@@ -86,6 +86,7 @@ class Parent:
     by_field: tuple[str, ...]
     older_configs: tuple[str, ...] = ()
     """Those of its own ancestors, oldest first. They may bind what it did not know."""
+    defaults: Mapping[str, Any] = field(default_factory=dict, compare=False)
 
     def __repr__(self) -> str:
         return self.id

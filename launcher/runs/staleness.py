@@ -2,22 +2,20 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from launcher.runs.code import OLDER_CODE, SENT, SESSION, digest, meaning, stored_source
 from launcher.runs.family import parent_folder
 from launcher.runs.folder import study_of
 from launcher.runs.project import Project, project_of
-from launcher.runs.record import DamagedRecord, Record, read_record
+from launcher.runs.record import CodeSummary, DamagedRecord, Record, read_record
 from launcher.runs.spec import Job, Parent
 
 PARENT = "its parent"
 NO_DIGESTS = "the launcher's way of comparing notebooks"
 """A notebook's run from the first release has no digests, so nothing shows that its code is the present one."""
-Summary = Mapping[str, Any]
-"""A record's `code`."""
 
 
 class Staleness:
@@ -36,61 +34,59 @@ class Staleness:
         """
         changed = self.changed_code(folder, record)
         is_new = (
-            parent.attempt != record["parent"]["attempt"] if parent else self.has_new_parent(folder, record)
+            parent.attempt != record.parent.attempt
+            if parent and record.parent
+            else self.has_new_parent(folder, record)
         )
         return [*changed, PARENT] if is_new else changed
 
     def has_new_parent(self, folder: Path, record: Record) -> bool:
-        if not (parent := record.get("parent")):
+        if not (parent := record.parent):
             return False
-        if parent["dir"] not in self._parents:
+        if parent.dir not in self._parents:
             try:
                 now = read_record(parent_folder(folder, record))
             except (OSError, DamagedRecord):
                 now = None
-            self._parents[parent["dir"]] = now.get("attempt") if now else None
-        return self._parents[parent["dir"]] not in (None, parent["attempt"])
+            self._parents[parent.dir] = now.attempt if now else None
+        return self._parents[parent.dir] not in (None, parent.attempt)
 
     def changed_code(self, folder: Path, record: Record) -> list[str]:
         return self._compare(folder, record, self.code_of(folder, record))
 
-    def code_of(self, folder: Path, record: Record) -> Summary:
+    def code_of(self, folder: Path, record: Record) -> CodeSummary:
         """The code that the run stands for: its own, or what it was accepted for."""
-        accepted = record.get("accepted")
-        return (
-            accepted["code"] if accepted and self._compare(folder, record, record["code"]) else record["code"]
-        )
+        accepted = record.accepted
+        return accepted.code if accepted and self._compare(folder, record, record.code) else record.code
 
-    def _compare(self, folder: Path, record: Record, code: Summary) -> list[str]:
-        if not code:
+    def _compare(self, folder: Path, record: Record, code: CodeSummary) -> list[str]:
+        if not code.fingerprint:
             return []
-        if (key := (code["fingerprint"], code["root"])) not in self._changed:
-            job = self._job if self._job and self._job.name == record["job"].get("name") else None
-            own = {**record, "code": record["code"] or code}
+        if (key := (code.fingerprint, code.root)) not in self._changed:
+            job = self._job if self._job and self._job.name == record.job.name else None
+            own = record if record.code.fingerprint else replace(record, code=code)
             project = Project(Path(job.root)) if job else project_of(folder, own)
             changed = self._changed_files(folder, code, project)
             self._changed[key] = changed + (_changed_globals(folder, code, job) if job else [])
         return self._changed[key]
 
-    def _changed_files(self, folder: Path, code: Summary, project: Project) -> list[str]:
+    def _changed_files(self, folder: Path, code: CodeSummary, project: Project) -> list[str]:
         """If none of the project's files is found, as with runs copied from another machine, none has changed."""
-        changed, missing = [OLDER_CODE] if OLDER_CODE in code["files"] else [], []
-        files = [name for name in code["files"] if name not in (OLDER_CODE, SESSION, SENT)]
+        changed, missing = [OLDER_CODE] if OLDER_CODE in code.files else [], []
+        files = [name for name in code.files if name not in (OLDER_CODE, SESSION, SENT)]
         for name in files:
             try:
                 content = project.file(name).read_bytes()
             except OSError:
                 missing += [] if name.startswith("/") else [name]
                 continue
-            if digest(content) != code["files"][name] and meaning(content) != self._meaning(
-                folder, code, name
-            ):
+            if digest(content) != code.files[name] and meaning(content) != self._meaning(folder, code, name):
                 changed.append(name)
         in_project = [name for name in files if not name.startswith("/")]
         return changed if missing == in_project else sorted(changed + missing)
 
-    def _meaning(self, folder: Path, code: Summary, name: str) -> str:
-        if (key := (name, code["files"][name])) not in self._meanings:
+    def _meaning(self, folder: Path, code: CodeSummary, name: str) -> str:
+        if (key := (name, code.files[name])) not in self._meanings:
             source = stored_source(study_of(folder), code, name)
             self._meanings[key] = key[1] if source is None else meaning(source)
         return self._meanings[key]
@@ -99,33 +95,33 @@ class Staleness:
         """The files of which runs of one job stand for different versions."""
         codes = {}
         for folder, record in runs:
-            if code := self.code_of(folder, record):
-                codes[record["job"]["name"], code["fingerprint"]] = folder, code
+            if (code := self.code_of(folder, record)).fingerprint:
+                codes[record.job.name, code.fingerprint] = folder, code
         versions: dict[tuple[str, str], set[str]] = defaultdict(set)
         for (job, _), (folder, code) in codes.items() if len(codes) > 1 else ():
-            if SENT in code["files"]:
+            if SENT in code.files:
                 for name, text in _sent(folder, code).items():
                     versions[job, name].add(text)
             # Without digests, runs are known to have the same code only if all of it was stored alike.
-            versions[job, SESSION].add(code["fingerprint"] if _lacks_digests(code) else "")
-            for name in code["files"].keys() - {SENT, SESSION}:
+            versions[job, SESSION].add(code.fingerprint if _lacks_digests(code) else "")
+            for name in code.files.keys() - {SENT, SESSION}:
                 versions[job, name].add(self._meaning(folder, code, name))
         return sorted({name for (_, name), found in versions.items() if len(found) > 1 or name == OLDER_CODE})
 
 
-def _sent(folder: Path, code: Summary) -> dict[str, str]:
+def _sent(folder: Path, code: CodeSummary) -> dict[str, str]:
     stored = stored_source(study_of(folder), code, SENT)
-    return {SENT: code["files"][SENT]} if stored is None else json.loads(stored)
+    return {SENT: code.files[SENT]} if stored is None else json.loads(stored)
 
 
-def _lacks_digests(code: Summary) -> bool:
-    return SESSION in code["files"] and SENT not in code["files"]
+def _lacks_digests(code: CodeSummary) -> bool:
+    return SESSION in code.files and SENT not in code.files
 
 
-def _changed_globals(folder: Path, code: Summary, job: Job) -> list[str]:
+def _changed_globals(folder: Path, code: CodeSummary, job: Job) -> list[str]:
     if _lacks_digests(code):
         return [NO_DIGESTS]
-    if job.sent is None or code["files"].get(SENT) in (None, digest(job.sent.encode())):
+    if job.sent is None or code.files.get(SENT) in (None, digest(job.sent.encode())):
         return []
     # What the job has stopped using has changed the job itself too.
     then, now = _sent(folder, code), {SENT: "", **json.loads(job.sent)}

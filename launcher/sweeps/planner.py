@@ -88,13 +88,13 @@ class Planner:
     def _compare_with_folder(self, plan: SweepPlan) -> None:
         present, rerun = set(list_names(self.output_dir)), self.options.rerun
         staleness = Staleness(self.job)
-        ends: dict[str, float] = {}
+        ends: dict[str, float | None] = {}
         for id, point in plan.points.items():
             record = earlier_record(self.output_dir / id) if id in present else None
             state, replaces, changed = "new", None, []
             if record:
-                replaces = None if record["status"] == "running" else record.get("attempt")
-                state = true_record(self.output_dir / id, record)["status"]
+                replaces = None if record.status == "running" else record.attempt
+                state = true_record(self.output_dir / id, record).status
                 changed = staleness.changes(self.output_dir / id, record, point.get(PARENT_KEY))
             is_pruned = state == "pruned"
             if state in SETTLED and changed and not (is_pruned and rerun == "pruned"):
@@ -112,8 +112,8 @@ class Planner:
                     ends[setting] = math.inf
             elif setting and record and not is_pruned:
                 ends[setting] = math.inf
-            elif setting and record and record["pruned"]["rule"] != "job":
-                ends.setdefault(setting, record["pruned"]["step"])
+            elif setting and record and record.pruned and record.pruned.rule != "job":
+                ends.setdefault(setting, record.pruned.step)
         if ends:
             plan.trials = [replace(trial, ends_at=ends.get(trial.setting)) for trial in plan.trials]
 

@@ -45,12 +45,12 @@ PRUNE = "--prune", "--minimize=val/loss", "--prune_after=4"
 def ending(folder, pruning, name, rows, setting=""):
     """The step at which a trial that logs `rows` is pruned, or None."""
     record, log = {}, Journal(folder / name)
-    judge = Judge(folder, Trial(name, {}, pruning=pruning, setting=setting), record, log)
+    judge = Judge(folder, Trial(name, {}, pruning=pruning, setting=setting), log, record.update)
     try:
         for step, value in rows:
             judge.after_log(step, log.log(step, loss=value))
     except Pruned:
-        return record["pruned"]["step"]
+        return record["pruned"].step
     finally:
         log.close()
     judge.finish()

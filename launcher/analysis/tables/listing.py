@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from launcher.analysis.load.columns import Column, Frame
+from launcher.analysis.load.quality import quality_of, tally
 from launcher.analysis.load.ranking import (
     Group,
     SortKey,
@@ -16,7 +17,6 @@ from launcher.analysis.load.ranking import (
     sort_keys,
     spread,
 )
-from launcher.analysis.load.trust import quality_of, tally
 from launcher.analysis.load.values import ABSENT, counted, is_finite, listing
 from launcher.errors import UsageError
 from launcher.runs.choice import GIN_FILE
@@ -121,7 +121,7 @@ def list_runs(frame: Frame, query: Query, rows: Sequence[int] | None = None) -> 
 
 def _step(frame: Frame) -> list[Column]:
     """The column of the running runs' steps, if any has logged one."""
-    return [frame.fact("step")] if any("step" in run._record for run in frame.runs) else []
+    return [frame.fact("step")] if any(run._step is not None for run in frame.runs) else []
 
 
 def _with_best(

@@ -149,7 +149,8 @@ class DaskBackend(Backend):
         self._events += [Started(trial.id) for trial in sent.task.trials[:1]]
 
     def _attempt_of(self, trial: Trial) -> str | None:
-        return (earlier_record(as_path(self._output_dir) / trial.id) or {}).get("attempt")
+        record = earlier_record(as_path(self._output_dir) / trial.id)
+        return record.attempt if record else None
 
     def poll(self, timeout: float) -> list[Event]:
         with contextlib.suppress(queue.Empty):
@@ -210,7 +211,7 @@ class DaskBackend(Backend):
         for trial in [trial for trial in task.trials if self._losses[trial.id] >= _MOST_LOSSES]:
             del self._losses[trial.id]  # A retry counts anew.
             record = record_lost(as_path(self._output_dir) / trial.id, "killed", cause)
-            if record and record.get("attempt") != trial.replaces:
+            if record and record.attempt != trial.replaces:
                 self._events.append(Finished.of(trial, record))
             else:
                 self._events.append(Finished(trial, "killed", trial.replaces, cause))

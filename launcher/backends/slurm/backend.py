@@ -106,7 +106,7 @@ class SlurmBackend(Backend):
         present = set(list_names(self._output_dir)).difference(states)
         for trial in trials:
             record = earlier_record(self._output_dir / trial.id) if trial.id in present else None
-            if record and record["status"] in SETTLED and record.get("attempt") != trial.replaces:
+            if record and record.status in SETTLED and record.attempt != trial.replaces:
                 states[trial.id] = "done"
         return states
 
@@ -262,7 +262,7 @@ class SlurmBackend(Backend):
         )
         folder = self._output_dir / trial.id
         record = record_lost(folder, "killed", cause) or earlier_record(folder)
-        if record and record.get("attempt") != trial.replaces:
+        if record and record.attempt != trial.replaces:
             event = Finished.of(trial, record)
             return replace(event, cause=event.cause or cause)
         return Finished(trial, "not run", cause=cause)

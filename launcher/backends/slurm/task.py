@@ -92,8 +92,8 @@ def _left(trials: Sequence[Trial], lines: list[dict[str, Any]], output_dir: Path
         if trial.id in ended:
             continue
         record = earlier_record(output_dir / trial.id) if trial.id in begun else None
-        if record and record["status"] not in SETTLED:
-            trial = trial.again(record.get("attempt"))
+        if record and record.status not in SETTLED:
+            trial = trial.again(record.attempt)
         left.append(trial)
     return left
 

@@ -138,7 +138,11 @@ class Process:
     ) -> "subprocess.Popen[bytes] | _Forked":
         if isinstance(origin, Process):
             return _Forked(origin.connection, [*descriptors, self._output.fileno()])
-        boot = [origin.path, origin.share.cores, [*descriptors, origin.shares_process, origin.cache_folder, time.monotonic()]]
+        boot = [
+            origin.path,
+            origin.share.cores,
+            [*descriptors, origin.shares_process, origin.cache_folder, time.monotonic()],
+        ]
         return subprocess.Popen(
             [sys.executable, "-P", "-u", "-c", _BOOT, json.dumps(boot)],
             stdin=subprocess.DEVNULL,

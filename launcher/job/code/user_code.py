@@ -199,7 +199,7 @@ class UserCode:
 
 def empty_modules(modules: Mapping[str, ModuleType]) -> None:
     """Frees their globals. Registries such as JAX's keep their classes, and through those all their data."""
-    for module in reversed(modules.values()):
+    for module in list(modules.values())[::-1]:
         namespace = vars(module) if type(module) is ModuleType else {}
         while namespace:  # The last first, so that a `__del__` still finds the imports above it.
             namespace.popitem()

@@ -72,8 +72,10 @@ def begin_together(loaded: LoadedJob, plan: Plan, trial: Trial | None = None) ->
     if board.index:
         [(outcome, detail)] = board.wait("begun", 1)
         board.post("heard")
+        if outcome == "ended":
+            raise AlreadyEnded(Record.from_json(detail.encode()))
         if outcome != "begun":
-            raise {"busy": Busy, "ended": AlreadyEnded, "error": UsageError}[outcome](detail)
+            raise Busy if outcome == "busy" else UsageError(detail)
         attempt = SharedAttempt(loaded, plan, contextlib.nullcontext())  # type: ignore[arg-type]
         attempt.resumes, attempt.trial = detail, trial or attempt.trial
     else:
@@ -82,9 +84,7 @@ def begin_together(loaded: LoadedJob, plan: Plan, trial: Trial | None = None) ->
         except (Busy, AlreadyEnded, OSError, UsageError) as error:
             kind = {Busy: "busy", AlreadyEnded: "ended"}.get(type(error), "error")
             detail = (
-                {"status": error.record["status"]}
-                if isinstance(error, AlreadyEnded)
-                else f"process 0: {error}"
+                error.record.to_json().decode() if isinstance(error, AlreadyEnded) else f"process 0: {error}"
             )
             board.post("begun", [kind, detail])
             board.exchange("heard", None, _after(_SECONDS_TO_LEAVE))
@@ -99,7 +99,7 @@ class SharedAttempt(Attempt):
 
     def note_process(self) -> None:
         super().note_process()
-        self.record["processes"] = distributed.membership()[2]
+        self.update(processes=distributed.membership()[2])
 
     def watch(self, board: Board) -> None:
         self._board, self._stop, self._ending = board, SharedStop(board), threading.Lock()
@@ -156,7 +156,7 @@ class SharedAttempt(Attempt):
         with self._ending:
             if self._ended.is_set():
                 return self.record
-            if "pruned" in self.record:  # The others may be waiting for this one.
+            if self.record.pruned:  # The others may be waiting for this one.
                 board.post("failed", [len(board.read("failed")), "the run was pruned"])
             elif isinstance(error, KeyboardInterrupt):
                 board.post("stop")
@@ -166,13 +166,12 @@ class SharedAttempt(Attempt):
             board.post("ended")
             try:
                 if board.index:
-                    self.record.update(board.wait("record", 1)[0])
+                    self.record = Record.from_json(board.wait("record", 1)[0].encode())
                 else:
                     super().end(error)
             finally:
-                fields = ("status", "error", "seconds", "ended", "attempt", "metrics", "non_finite", "pruned")
                 if board.index == 0:
-                    board.post("record", {name: self.record[name] for name in fields if name in self.record})
+                    board.post("record", self.record.to_json().decode())
                 # The store lives in process 0.
                 if any(board.exchange("left", self._is_stuck, _after(_SECONDS_TO_LEAVE))):
                     atexit.register(leave, self.record)  # JAX's exit handler would wait for the stuck one.
@@ -187,4 +186,4 @@ def leave(record: Record) -> None:
             stream.flush()
     if Board().index == 0:  # JAX aborts the others when their coordinator goes.
         time.sleep(2 * _SECONDS_BETWEEN_LOOKS)
-    os._exit({"interrupted": 130, "pruned": 0}.get(record["status"], 1))
+    os._exit({"interrupted": 130, "pruned": 0}.get(record.status, 1))

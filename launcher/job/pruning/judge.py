@@ -5,14 +5,14 @@ import contextlib
 import logging
 import math
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 from launcher.errors import UsageError
 from launcher.job.pruning.contest import MARK_RATIOS, Contest
 from launcher.runs import folder
-from launcher.runs.record import Record
+from launcher.runs.record import Verdict
 from launcher.runs.spec import Trial
 from launcher.storage.files.primary_process import is_first_process
 from launcher.storage.metrics.run_log import RunLog
@@ -30,14 +30,15 @@ def asks_to_prune(error: BaseException) -> bool:
 
 
 class Judge:
-    """Of one attempt, into whose `record` it writes the verdict.
+    """Of one attempt, whose record it changes through `update`.
 
     Trials are compared at *marks*, which are steps that grow by a constant ratio. Only there does `log` wait for
     the device or touch a file.
     """
 
-    def __init__(self, output_dir: Path, trial: Trial, record: Record, log: RunLog) -> None:
-        self._trial, self._record, self._log = trial, record, log
+    def __init__(self, output_dir: Path, trial: Trial, log: RunLog, update: Callable[..., None]) -> None:
+        self._trial, self._log, self._update = trial, log, update
+        self._is_pruned = False
         self._pruning = pruning = trial.pruning if is_first_process() else None
         self._rows: collections.deque[tuple[float, float]] = collections.deque()
         self._lock = threading.RLock()
@@ -50,7 +51,7 @@ class Judge:
         self._contest: Contest | None = None
         if pruning is None:
             return
-        record["last_step"] = None
+        update(prunable=True)
         log.on_row = self._hear
         if pruning.contest:
             place = folder.contest_folder(output_dir, pruning.contest)
@@ -92,9 +93,9 @@ class Judge:
                 self._unheard += 1
                 if self._may_decide_at(step):
                     self._log.fetch()
-            while self._rows and "pruned" not in self._record:
+            while self._rows and not self._is_pruned:
                 self._judge(*self._rows.popleft())
-            if "pruned" in self._record:
+            if self._is_pruned:
                 raise Pruned
 
     def _may_decide_at(self, step: Any) -> bool:
@@ -133,10 +134,10 @@ class Judge:
         return self._decide(rule, step, value, reason) if reason else None
 
     def _decide(self, rule: str, step: float | None, value: float | None, reason: str) -> None:
-        if rule == "job" or not self._trial.must_finish:
+        if not self._is_pruned and (rule == "job" or not self._trial.must_finish):
             metric = self._pruning.metric if self._pruning and value is not None else None
-            verdict = {"rule": rule, "step": step, "metric": metric, "value": value, "reason": reason}
-            self._record.setdefault("pruned", verdict)
+            self._update(pruned=Verdict(rule, step, metric, value, reason))
+            self._is_pruned = True
 
     def prune(self, reason: str) -> None:
         """For a job that prunes itself."""
@@ -152,7 +153,7 @@ class Judge:
         """For a job that has run to its end, once the log is closed."""
         if self._pruning is None:
             return
-        self._record["last_step"] = step = self._rows[-1][0] if self._rows else self._step
+        self._update(last_step=(step := self._rows[-1][0] if self._rows else self._step))
         if self._contest and step is not None:
             with _sparing_the_job():
                 self._contest.finish(step, self._curve)

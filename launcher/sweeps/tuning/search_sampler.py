@@ -16,9 +16,9 @@ from launcher.sweeps.announce import announce
 from launcher.sweeps.options import SweepOptions
 from launcher.sweeps.planner import Planner, Points
 from launcher.sweeps.sampler import Sampler
+from launcher.sweeps.tuning.optuna_proposer import OptunaProposer
 from launcher.sweeps.tuning.scores import Score, Scores
 from launcher.sweeps.tuning.search import Search, Setting
-from launcher.sweeps.tuning.study import Study
 
 _MOST_SETTINGS_WITHOUT_THE_METRIC = 3
 _SETTINGS_IN_A_BATCH = 16
@@ -56,7 +56,7 @@ class SearchSampler(Sampler):
     def __init__(self, planner: Planner, search: Search, points: Points) -> None:
         self._planner, self._search, self._points = planner, search, points
         self._output_dir = planner.output_dir
-        self._study, self._scores = Study(search), Scores(search.aim, self._output_dir)
+        self._proposer, self._scores = OptunaProposer(search), Scores(search.aim, self._output_dir)
         self._deadline = planner.deadline or math.inf
         self._owners: dict[str, Setting] = {}
         self._open: dict[Setting, set[str]] = {}
@@ -88,18 +88,16 @@ class SearchSampler(Sampler):
     def _rebuild(self) -> list[Trial]:
         """Takes up the settings that have runs in the folder, and returns their unfinished trials."""
         runs = scan(self._output_dir, warn) if list_names(self._output_dir) else []
-        runs = [run for run in runs if run._record["job"].get("name") == self._planner.job.name]
-        runs.sort(key=lambda run: run._record.get("started") or "")
+        runs = [run for run in runs if run._record.job.name == self._planner.job.name]
+        runs.sort(key=lambda run: run._record.started or "")
         present = {run.id for run in runs}
         points: list[Mapping[str, Any]] = []
         ids: list[str] = []
         judged: list[Mapping[str, Any]] = []
-        settings = (
-            each for run in runs for each in self._search.readings(_searchable(run._record["hparams"]))
-        )
+        settings = (each for run in runs for each in self._search.readings(_searchable(run._record.hparams)))
         for setting, own, own_ids in self._identified(list(dict.fromkeys(settings))):
             if present.intersection(own_ids) and self._add_setting(setting, own_ids):
-                self._study.add(setting)
+                self._proposer.add(setting)
                 points += own
                 ids += own_ids
                 judged += [self._search.point(setting)] * len(own)
@@ -108,7 +106,7 @@ class SearchSampler(Sampler):
             self._open.setdefault(self._owners[trial.id], set()).add(trial.id)
         for setting in dict.fromkeys(self._owners.values()):
             if setting not in self._open:
-                self._study.tell(setting, self._scores.score(setting))
+                self._proposer.tell(setting, self._scores.score(setting))
         if plan.points:  # First, as runs that lack the metric may be stale ones.
             announce(plan, self._planner)
         self._scores.check_metric(_MOST_SETTINGS_WITHOUT_THE_METRIC)
@@ -134,19 +132,19 @@ class SearchSampler(Sampler):
         """The trials to run for `count` more settings."""
         settings: list[Setting] = []
         while len(settings) < count and not self._exhausted:
-            if (setting := self._study.ask()) is None:
+            if (setting := self._proposer.ask()) is None:
                 self._exhausted = True
             else:
                 settings.append(setting)
         proposed = []
         for setting, points, ids in self._identified(settings):
             if not self._add_setting(setting, ids):
-                self._study.tell(setting, Score())
+                self._proposer.tell(setting, Score())
             elif trials := self._planner.plan(points, ids, [self._search.point(setting)] * len(ids)).trials:
                 self._open[setting] = {trial.id for trial in trials}
                 proposed += trials
             else:
-                self._study.tell(setting, self._scores.score(setting))
+                self._proposer.tell(setting, self._scores.score(setting))
         return proposed
 
     def ask(self, workers: int) -> list[Task]:
@@ -165,7 +163,7 @@ class SearchSampler(Sampler):
         self._open[setting].remove(id)
         if not self._open[setting]:
             del self._open[setting]
-            self._study.tell(setting, self._scores.score(setting))
+            self._proposer.tell(setting, self._scores.score(setting))
             self._scores.check_metric(_MOST_SETTINGS_WITHOUT_THE_METRIC)
 
     def conclusion(self) -> str:
