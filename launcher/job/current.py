@@ -1,6 +1,7 @@
 """`current_run()`: what a job can ask of the run that it is part of."""
 
 import contextlib
+import logging
 import os
 import sys
 import tempfile
@@ -11,6 +12,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO, TypeVar
 
 from launcher.errors import UsageError
+from launcher.jax_compat import internals
+from launcher.storage.metrics.run_log import wait_for_traced_rows
 from launcher.storage.run_outputs import Journal
 
 if TYPE_CHECKING:
@@ -36,6 +39,21 @@ class RunContext:
     stopping: Callable[[], bool] = lambda: False
     judge: "Judge | None" = None
     parent: "Run | None" = None
+    failure: BaseException | None = None
+    """What logging has raised inside a compiled computation, and the job has yet to get."""
+
+    def log(self, step: Any, values: dict[str, Any]) -> None:
+        names = self.journal.log(step, **values)
+        if self.judge:
+            self.judge.after_log(step, names)
+
+    def catch_up(self) -> None:
+        """Waits for the rows of compiled computations, and raises what logging them has raised."""
+        wait_for_traced_rows()
+        if (failure := self.failure) is not None:
+            self.failure = None
+            internals.forget_failed_effects()
+            raise failure from None
 
 
 class CurrentRun:
@@ -80,16 +98,23 @@ class CurrentRun:
         """Whether the run has been asked to stop. A job that reads this gets time to save and return."""
         return self._use("stopping").stopping()
 
-    def log(self, step: int | None = None, **values: Any) -> None:
-        """Adds a row to each named metric in `metrics.h5`. Under `--prune`, this is where a trial may end."""
+    def log(self, step: Any = None, **values: Any) -> None:
+        """Adds a row to each named metric in `metrics.h5`. Under `--prune`, this is where a trial may end.
+
+        Inside `jit`, `scan` and the like, the row is added each time that the compiled code gets here.
+        """
         context = self._use("log")
-        names = context.journal.log(step, **values)
-        if context.judge:
-            context.judge.after_log(step, names)
+        if internals.is_tracing():
+            from launcher.storage.metrics import traced
+
+            return traced.stage(_receive, step, values)
+        context.catch_up()
+        context.log(step, values)
 
     def prune(self, reason: str = "") -> None:
         """Ends the run here, as `pruned`. Under `--rerun pruned`, and outside the launcher, it does nothing."""
         if judge := self._use("prune").judge:
+            self._context.catch_up()
             judge.prune(str(reason))
 
     def progress(self, items: Iterable[T]) -> Iterator[T]:
@@ -122,6 +147,28 @@ def _with_lines(items: Iterable[T], total: int | None) -> Iterator[T]:
 _CURRENT = CurrentRun()
 
 
+def _receive(step: Any, values: dict[str, Any], can_end: bool) -> None:
+    """Logs a row of compiled code to the run in progress, which need not be the run that compiled it."""
+    from launcher.storage.metrics.traced import EndComputation
+
+    context = _CURRENT._context
+    if context.failure is None:
+        try:
+            return context.log(step, values)
+        except BaseException as error:
+            context.failure = error
+            if not can_end:
+                logging.getLogger("launcher").warning(
+                    "%s A computation on several devices cannot be ended from inside, so the job goes on until "
+                    "it returns or logs outside jit. Log between the calls, to end it sooner.",
+                    error if isinstance(error, Exception) else "This run is pruned.",
+                )
+    if can_end:
+        raise (
+            context.failure if isinstance(context.failure, Exception | KeyboardInterrupt) else EndComputation
+        )
+
+
 def current_run() -> CurrentRun:
     """The run in progress: `dir`, `key`, `log`, `checkpoints`, `parent`, `stopping`, `prune` and `progress`.
 
@@ -132,9 +179,16 @@ def current_run() -> CurrentRun:
 
 @contextlib.contextmanager
 def running(context: RunContext) -> Iterator[None]:
+    wait_for_traced_rows()  # They belong to whatever ran before.
     before, _CURRENT._context = _CURRENT._context, context
     try:
-        yield
+        try:
+            yield
+        except BaseException as error:
+            if not isinstance(error, KeyboardInterrupt):  # Ctrl-C does not wait for the device.
+                context.catch_up()
+            raise
+        context.catch_up()
     finally:
         _CURRENT._context = before
 

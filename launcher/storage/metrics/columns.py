@@ -56,6 +56,15 @@ class Columns:
             column.dtype, column.has_huge_integers = dtype, huge
             column.rows.append(value)
 
+    def extend(self, rows: Mapping[str, np.ndarray]) -> None:
+        """Adds one or more rows to each of these columns."""
+        plans = [self._widen(name, values) for name, values in rows.items()]
+        self.declare({name: values[0, ...] for name, values in rows.items()})
+        for (name, values), (dtype, huge) in zip(rows.items(), plans, strict=True):
+            column = self._columns[name]
+            column.dtype, column.has_huge_integers = dtype, huge
+            column.rows.extend(values)
+
     def set(self, row: Mapping[str, np.ndarray]) -> None:
         for name in row:
             if name in self._columns:

@@ -77,7 +77,7 @@ class History:
         self.last: dict[str, np.ndarray] = {}
         self.changed = False
         self.last_step: float | None = None
-        self.on_row: Callable[[str, float, np.ndarray], None] = lambda name, step, value: None
+        self.on_row: Callable[[str, float, np.ndarray], None] | None = None
         self._inherited = inherited
         self._not_continued: set[str] = set()
         self._covered: dict[str, int] = {}  # How many inherited rows of each metric are covered.
@@ -99,6 +99,22 @@ class History:
                 return
             self._release(name)
         self._append(name, step, value)
+
+    def extend(self, name: str, steps: np.ndarray | None, values: np.ndarray) -> None:
+        """Does what `add` would for each row, at far less cost."""
+        done = 0
+        while done < len(values) and (not done or name in self._not_continued or values.dtype.hasobject):
+            self.add(name, None if steps is None else steps[done, ...], values[done, ...])
+            done += 1
+        if not len(values := values[done:]):
+            return
+        steps = self._next_step[name] + np.arange(len(values)) if steps is None else steps[done:]
+        self.columns.extend({f"{name}/step": steps, f"{name}/value": values})
+        self.last_step = steps[-1].item()
+        self._next_step[name], self.last[name] = self.last_step + 1, values[-1, ...].copy()
+        if self.on_row:
+            for index, step in enumerate(steps.tolist()):
+                self.on_row(name, step, values[index, ...])
 
     def settle(self, saved_step: int | None) -> None:
         """Appends the held rows, unless they equal the covered ones or repeat the step being saved again."""
@@ -140,7 +156,8 @@ class History:
         self.columns.append({f"{name}/step": step, f"{name}/value": value})
         self.last_step = at = step.item()
         self._next_step[name], self.last[name] = at + 1, value
-        self.on_row(name, at, value)
+        if self.on_row:
+            self.on_row(name, at, value)
 
     def _reinstate(self, name: str) -> None:
         self._not_continued.add(name)

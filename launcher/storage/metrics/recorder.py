@@ -3,7 +3,6 @@
 import collections
 import functools
 import logging
-import math
 import sys
 import threading
 import time
@@ -20,7 +19,7 @@ from launcher.storage.files.primary_process import is_first_process
 from launcher.storage.metrics import history
 from launcher.storage.metrics.columns import Columns
 from launcher.storage.metrics.growing_file import Change, GrowingFile, keep_as_old
-from launcher.storage.metrics.rows import flatten, to_host
+from launcher.storage.metrics.rows import flatten, step_to_host, to_host
 
 FLUSH_SECONDS = 2.0
 _REST_FACTOR = 10  # An object store takes the whole file each time, so slow writes are spaced further apart.
@@ -28,10 +27,15 @@ _REST_FACTOR = 10  # An object store takes the whole file each time, so slow wri
 _warn = logging.getLogger("launcher").warning
 
 
+def rest_after(seconds: float) -> float:
+    """How long to wait for the next write, after one that took `seconds`."""
+    return max(FLUSH_SECONDS, min(_REST_FACTOR * seconds, 60))
+
+
 class Recorder:
     """The log of one attempt at a run."""
 
-    def __init__(self, path: Path | None, on_row: Callable[[str, float, np.ndarray], None]) -> None:
+    def __init__(self, path: Path | None, on_row: Callable[[str, float, np.ndarray], None] | None) -> None:
         self._path = path
         self._file = None if path is None else GrowingFile(path)
         self._unreadable: str | None = None
@@ -57,7 +61,7 @@ class Recorder:
 
     def log(self, step: Any, values: Mapping[str, Any]) -> Collection[str]:
         row = {name: _copy(name, value) for name, value in flatten(values).items()}
-        step = None if step is None else _copy_step(step)
+        step = None if step is None else step_to_host(step, _copy)
         with self._memory_lock:
             if self._path is not None:
                 history.declare(self._declared, row)
@@ -70,6 +74,15 @@ class Recorder:
         if is_urgent:
             self._flush()
         return row.keys()
+
+    def extend(self, name: str, steps: np.ndarray | None, values: np.ndarray) -> None:
+        with self._memory_lock:
+            self._fetch(wait=True)
+            self._apply_or_drop(self._history.extend, name, steps, values)
+
+    def flush(self) -> None:
+        if self._path is not None:
+            self._flush()
 
     @property
     def last_step(self) -> float | None:
@@ -157,7 +170,7 @@ class Recorder:
         while not self._closed.wait(rest):
             began = time.monotonic()
             self._flush(wait=False)
-            rest = max(FLUSH_SECONDS, min(_REST_FACTOR * (time.monotonic() - began), 60))
+            rest = rest_after(time.monotonic() - began)
 
     def _flush(self, wait: bool = True) -> None:
         with self._memory_lock:
@@ -231,12 +244,3 @@ def _is_ready(value: Any) -> bool:
         return not hasattr(value, "is_ready") or value.is_deleted() or value.is_ready()
     except RuntimeError:  # The error is reported when the value is fetched.
         return True
-
-
-def _copy_step(step: Any) -> Any:
-    if not isinstance(step, Mapping):
-        copy = _copy("step", step)
-        is_number = not copy.shape and copy.dtype.kind in "iuf"
-        if is_number and (not isinstance(copy, np.ndarray) or math.isfinite(copy)):
-            return copy
-    raise UsageError(f"step must be one finite number, not {step!r}. Write log(step=i, loss=loss).")

@@ -1,6 +1,7 @@
 """Turns what a job logs into flat rows of named NumPy arrays, with the names and types of `save_h5py`."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -75,7 +76,7 @@ def _is_array_literal(value: Any) -> bool:
 
 def to_host(name: str, value: Any) -> np.ndarray:
     """A NumPy copy of `value`, unaffected if the job later changes or deletes the original."""
-    if type(value) is float:
+    if type(value) is float or (type(value) is int and abs(value) < 2**63):
         return np.array(value)
     try:
         if isinstance(value, np.ma.MaskedArray):
@@ -91,6 +92,20 @@ def to_host(name: str, value: Any) -> np.ndarray:
         return to_host(name, np.char.decode(leaf.array, "utf-8", "backslashreplace"))
     native = leaf.dtype if leaf.dtype.isnative else leaf.dtype.newbyteorder("=")
     return np.array(leaf.array, native, order="C")
+
+
+def bad_step(step: Any) -> UsageError:
+    return UsageError(f"step must be one finite number, not {step!r}. Write log(step=i, loss=loss).")
+
+
+def step_to_host(step: Any, copy: Callable[[str, Any], Any] = to_host) -> Any:
+    """Checks `step`, and returns what `copy` makes of it."""
+    if not isinstance(step, Mapping):
+        array = copy("step", step)
+        is_number = not array.shape and array.dtype.kind in "iuf"
+        if is_number and (not isinstance(array, np.ndarray) or math.isfinite(array)):
+            return array
+    raise bad_step(step)
 
 
 def _from_list(name: str, items: Any) -> Leaf:

@@ -3,7 +3,9 @@
 Many jobs log nothing, so NumPy and h5py are imported only by those that do.
 """
 
+import contextlib
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Collection, Mapping
@@ -35,7 +37,7 @@ class RunLog:
         self._metrics = None if self._directory is None else self._directory / METRICS
         self._recorder: Recorder | None = None
         self._saved_step: int | None = None
-        self.on_row: Callable[[str, float, np.ndarray], None] = lambda name, step, value: None
+        self.on_row: Callable[[str, float, np.ndarray], None] | None = None
         """Hears of each value when it reaches the host, in any thread. Set it before the first `log`."""
         self._lock = threading.RLock()
         self._pid = os.getpid()
@@ -46,6 +48,17 @@ class RunLog:
         if self._directory is not None and self._pid != os.getpid():
             raise UsageError("A forked process cannot log to its parent's run. Send the parent the values.")
         return (self._recorder or self._start()).log(step, values)
+
+    def extend(self, name: str, steps: "np.ndarray | None", values: "np.ndarray") -> None:
+        """Adds many rows, as `to_host` gives them, to one metric. They are written by `flush` or `close`.
+
+        Unlike `log` this starts no thread, so one thread can serve a thousand logs.
+        """
+        (self._recorder or self._start()).extend(name, steps, values)
+
+    def flush(self) -> None:
+        if self._recorder is not None:
+            self._recorder.flush()
 
     def fetch(self) -> None:
         """Waits until the values that were logged are on the host."""
@@ -92,6 +105,13 @@ def read_history(path: Location) -> "dict[str, dict[str, np.ndarray]]":
     return read(as_path(path))
 
 
+def wait_for_traced_rows() -> None:
+    """Waits for the rows that this thread's compiled computations have yet to log."""
+    if "launcher.storage.metrics.traced" in sys.modules:
+        with contextlib.suppress(RuntimeError, ValueError):  # A failure shows where the result is read.
+            sys.modules["jax"].effects_barrier()
+
+
 def fetch_logged_arrays() -> None:
     """Copies logged values from the device to the host. Call it before deleting a job's device arrays."""
     for log in list(_open_logs):
@@ -100,6 +120,7 @@ def fetch_logged_arrays() -> None:
 
 def before_checkpoint(step: int) -> dict[str, dict[str, int]]:
     """Flushes every open log. Returns the row counts by run and metric, for the checkpoint to store."""
+    wait_for_traced_rows()
     rows = {directory.name: recorder.checkpoint(step) for directory, recorder in _recorders()}
     for log in list(_open_logs):
         log._saved_step = step
@@ -108,6 +129,7 @@ def before_checkpoint(step: int) -> dict[str, dict[str, int]]:
 
 def after_restore(rows: Mapping[str, Mapping[str, int]], checkpoint: Path) -> None:
     """Makes a resumed run's log continue from `rows`, the counts that its checkpoint stored."""
+    wait_for_traced_rows()
     for directory, recorder in _recorders():
         if directory.name in rows:
             recorder.restored(rows[directory.name])

@@ -1,0 +1,159 @@
+"""Takes the rows that a batch logs, all trials at a time, and deals them out to the trials' own logs."""
+
+import collections
+import contextlib
+import itertools
+import logging
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from launcher.fuse.vmap.result_template import refuse_tracer_text
+from launcher.storage.metrics import history, recorder, traced
+from launcher.storage.metrics.columns import Columns
+from launcher.storage.metrics.rows import to_host
+from launcher.storage.metrics.run_log import RunLog
+
+NO_TRIAL = np.int32(-1)
+_Block = tuple[np.ndarray, np.ndarray | None, np.ndarray]
+"""Rows of one metric: the trial, the step and the value of each."""
+
+_tickets = itertools.count()
+_open: dict[int, "BatchLog"] = {}
+"""By ticket. A program outlives its batch, and an interrupted one may still be running, so each call has its own."""
+_MOST_TRIALS = 2**16
+
+
+@dataclass(frozen=True)
+class LogSite:
+    """One call of `log` in the traced job."""
+
+    layout: traced.Layout
+    avals: Sequence[Any]
+
+
+def check_sites(sites: Sequence[LogSite]) -> None:
+    """Raises now what an ordinary run would raise when it logs."""
+    columns = Columns()
+    for site in sites:
+        zeros = [np.broadcast_to(np.zeros((), aval.dtype), aval.shape) for aval in site.avals]
+        row = {name: value for name, value in traced.unpacked(site.layout, zeros) if name is not None}
+        refuse_tracer_text(
+            [*row, *(value.tolist() for value in row.values() if value.dtype.hasobject)], "logs"
+        )
+        history.declare(columns, row)
+
+
+def _receive(operands: list[np.ndarray], can_end: bool, site: int) -> None:
+    trials, *values = operands
+    if not trials.ndim:  # A program for one trial on each device has no `vmap`.
+        trials, *values = (each[None] for each in operands)
+    if (batch := _open.get(int(trials.max()) // _MOST_TRIALS)) is not None:
+        batch.waiting.append((site, trials, values))
+
+
+_LOG_ROWS = traced.host_call("launcher_log_rows", _receive, broadcasts=True)
+
+
+def log_rows(site: int, trial: Any, operands: Sequence[Any]) -> None:
+    """For traced code. `trial` is one of `BatchLog.trials`, or `NO_TRIAL`."""
+    _LOG_ROWS.bind(trial, *operands, site=site)
+
+
+def _kind(block: _Block) -> Any:
+    _, steps, values = block
+    return None if steps is None else steps.dtype.str, values.dtype.name, values.shape[1:]
+
+
+def _with_one_step(block: _Block) -> _Block:
+    """Under the job's own `vmap`, each element has its step. NaN stands for steps that differ."""
+    trials, steps, values = block
+    if steps is None or steps.ndim == 1:
+        return block
+    steps = steps.reshape(len(steps), -1)
+    agree = (steps == steps[:, :1]).all(axis=1)
+    return trials, steps[:, 0] if agree.all() else np.where(agree, steps[:, 0], np.nan), values
+
+
+class BatchLog:
+    """The computation only queues its rows. One thread deals them out and writes them, many steps at a time."""
+
+    def __init__(self, sites: Sequence[LogSite], logs: Sequence[RunLog | None], size: int) -> None:
+        self._sites, self._logs = sites, logs
+        self._ticket = next(_tickets) % (2**31 // _MOST_TRIALS)
+        self.trials = np.full(size, NO_TRIAL)
+        """What the program is given to tell its trials apart."""
+        for index, log in enumerate(logs):
+            if log is not None:
+                self.trials[index] = self._ticket * _MOST_TRIALS + index
+        self.waiting: collections.deque[tuple[int, np.ndarray, list[np.ndarray]]] = collections.deque()
+        self._ended = threading.Event()
+        self._failure: Exception | None = None
+        self._has_warned = False
+
+    @contextlib.contextmanager
+    def receiving(self) -> Iterator[None]:
+        """After the block, every row that has arrived is in its log."""
+        writer = threading.Thread(target=self._keep_writing, name="launcher-log", daemon=True)
+        _open[self._ticket] = self
+        writer.start()
+        try:
+            yield
+        finally:
+            del _open[self._ticket]
+            self._ended.set()
+            writer.join()
+            self._deal()
+        if self._failure:
+            raise self._failure
+
+    def _keep_writing(self) -> None:
+        rest = recorder.FLUSH_SECONDS
+        try:
+            while not self._ended.wait(rest):
+                began = time.monotonic()
+                self._deal()
+                for log in self._logs:
+                    if log is not None and not self._ended.is_set():
+                        log.flush()
+                rest = recorder.rest_after(time.monotonic() - began)
+        except Exception as error:
+            self._failure = error
+
+    def _deal(self) -> None:
+        metrics: dict[str, list[_Block]] = {}
+        for _ in range(len(self.waiting)):
+            site, trials, operands = self.waiting.popleft()
+            row = dict(traced.unpacked(self._sites[site].layout, operands, trials.shape))
+            steps = row.pop(None, None)
+            for name, values in row.items():
+                metrics.setdefault(name, []).append(_with_one_step((trials, steps, values)))
+        for name, blocks in metrics.items():
+            for _, alike in itertools.groupby(blocks, _kind):
+                trials, steps, values = (
+                    None if parts[0] is None else np.concatenate(parts) for parts in zip(*alike, strict=True)
+                )
+                self._deal_metric(name, trials, steps, values)
+
+    def _deal_metric(self, name: str, trials: Any, steps: Any, values: Any) -> None:
+        rows = np.flatnonzero(trials != NO_TRIAL)
+        if steps is not None:
+            steps = to_host("step", steps)
+            if not (is_finite := np.isfinite(steps[rows])).all():
+                rows = rows[is_finite]
+                self._warn_once(f"A logged {name!r} was dropped, because its step is not one finite number.")
+        rows = rows[np.argsort(trials[rows], kind="stable")]
+        values = to_host(name, values)
+        for own in np.split(rows, np.flatnonzero(np.diff(trials[rows])) + 1) if len(rows) else ():
+            log = self._logs[trials[own[0]] % _MOST_TRIALS]
+            assert log is not None
+            log.extend(name, None if steps is None else steps[own], values[own])
+
+    def _warn_once(self, message: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            logging.getLogger("launcher").warning("%s", message)

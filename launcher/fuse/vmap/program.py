@@ -1,0 +1,220 @@
+"""A batch of trials as one compiled program."""
+
+import contextlib
+import functools
+import hashlib
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from launcher.config.configuration import Configuration
+from launcher.errors import UsageError
+from launcher.fuse.vmap.batch_log import NO_TRIAL, BatchLog, check_sites
+from launcher.fuse.vmap.evaluate import Evaluator, equations_in
+from launcher.fuse.vmap.inputs import find_inputs, places_of
+from launcher.fuse.vmap.memory import MOST_TRIALS, is_out_of_memory, trials_that_fit
+from launcher.fuse.vmap.refusals import cannot_trace, refusal
+from launcher.fuse.vmap.trace import trace_job
+from launcher.job.current import RunContext, running
+from launcher.storage.metrics import traced
+from launcher.storage.metrics.run_log import RunLog
+from launcher.storage.run_outputs import Journal
+
+if TYPE_CHECKING:
+    from launcher.runs.run import Run
+
+_MOST_EXECUTABLES = 8
+_executables: OrderedDict[bytes, Any] = OrderedDict()
+"""By the digest of the program's text. JAX's persistent cache does not keep a program that logs."""
+_NEED_ALL_DEVICES = ("shard_map", "sharding_constraint", "xla_pmap")
+_WIDE_TYPES = ("float64", "int64", "uint64", "complex128")
+
+
+def _has_x64() -> bool:
+    return jax.dtypes.canonicalize_dtype(float) == np.float64
+
+
+def _refuse_wrong_numbers(equations: Sequence[Any], had_x64: bool, is_vmapped: bool) -> None:
+    types = {str(getattr(each.aval, "dtype", "")) for equation in equations for each in equation.outvars}
+    if _has_x64() != had_x64 or (not had_x64 and types.intersection(_WIDE_TYPES)):
+        raise refusal(
+            "the job changes jax_enable_x64 while it runs, when its inputs have their precision already.",
+            "Set it at the top of the job's file",
+        )
+    if is_vmapped and (any("rbg" in each for each in types) or _uses(equations, ["rng_bit_generator"])):
+        raise refusal(
+            "the job uses an 'rbg' key. Under vmap, JAX would draw every trial's numbers from the first trial's key.",
+            "Use JAX's default keys",
+        )
+
+
+def _uses(equations: Sequence[Any], names: Sequence[str]) -> bool:
+    return any(equation.primitive.name in names for equation in equations)
+
+
+@contextlib.contextmanager
+def _computing() -> Iterator[None]:
+    """Refuses `current_run()` to the job's own callbacks, and keeps a failure from failing the next batch too."""
+
+    def refuse(attribute: str) -> None:
+        context.failure = refusal(
+            f"the job uses current_run().{attribute} in a callback, which cannot tell which trial has called it.",
+            "Call current_run().log directly in the traced code",
+        )
+        raise context.failure
+
+    with running(context := RunContext(None, 0, Journal(None), on_use=refuse)):
+        try:
+            yield
+        except Exception as error:  # `running` raises it, and has JAX forget the effects that failed with it.
+            context.failure = context.failure or error
+
+
+class BatchProgram:
+    """Traces `function`, which takes its arguments from Gin, for configurations of one `batch_label`.
+
+    The job must be newly imported, since a jitted function keeps the bindings that it was first traced with.
+    Raises `UsageError` for a job that cannot run this way.
+
+    Args:
+        inputs: Places that are inputs even if these trials agree on them. Give every batch of a sweep the same.
+        size: The number of trials to compile for, if more than there are. A short batch then reuses a program.
+        devices: How many of the local devices to use at most.
+        parent: What `current_run().parent` gives.
+        unsigned_seed: Whether the seed is a uint32. By default it is one only if an int32 cannot hold every seed.
+        opens_jits: See `Evaluator`.
+    """
+
+    def __init__(
+        self,
+        function: Callable[[], Any],
+        configurations: Sequence[Configuration],
+        inputs: Iterable[Sequence[Any]] | None = None,
+        *,
+        size: int | None = None,
+        devices: int | None = None,
+        parent: "Run | None" = None,
+        unsigned_seed: bool | None = None,
+        opens_jits: bool = True,
+    ) -> None:
+        self._inputs, self._count = find_inputs(configurations, inputs or ()), len(configurations)
+        had_x64 = _has_x64()
+        if unsigned_seed is None:
+            seeds = (seed for each in self._inputs if each.is_seed for seed in each.values)
+            unsigned_seed = not had_x64 and max(seeds, default=0) >= 2**31
+        self._unsigned_seed = unsigned_seed
+        self._trace = trace_job(function, configurations[0], self._inputs, unsigned_seed, parent)
+        self.usage, self.printed = self._trace.usage, self._trace.printed
+        self._evaluator = Evaluator(self._trace.jaxpr, opens_jits)
+        check_sites(self._evaluator.sites)
+
+        equations, wanted = equations_in(self._trace.jaxpr), max(size or 0, self._count)
+        # The job's own callbacks are Python functions, which the program's text does not show.
+        self._calls_back = any("callback" in each.params for each in equations)
+        has_effects = any(effect is not traced.EFFECT for effect in self._trace.jaxpr.effects)
+        can_split = not (self._calls_back or has_effects or _uses(equations, _NEED_ALL_DEVICES))
+        self._devices = jax.local_devices()[: min(devices or wanted, wanted) if can_split else 1]
+        self._per_device = math.ceil(wanted / len(self._devices))
+        _refuse_wrong_numbers(equations, had_x64, is_vmapped=self._per_device > 1)
+        try:
+            self._lowered = self._lower()
+        except Exception as error:
+            if isinstance(error, UsageError) or is_out_of_memory(error):
+                raise
+            raise cannot_trace(error) from error
+
+    @property
+    def size(self) -> int:
+        """How many trials the program computes, with the padding."""
+        return self._per_device * len(self._devices)
+
+    def description(self, trial: int) -> dict[str, Any]:
+        """For the `fusion` field of a trial's record: what `repeat_trial` needs to give the same bits."""
+        return {
+            "way": "vmap",
+            "inputs": list(map(list, places_of(self._inputs))),
+            "size": self.size,
+            "devices": len(self._devices),
+            "position": trial,
+            "unsigned_seed": self._unsigned_seed,
+        }
+
+    def largest_size(self, share: float = 1.0) -> int:
+        """How many trials a batch may have, up to 1,024, if this process has `share` of the machine's memory.
+
+        This compiles the program. An answer below 1,024 is a power of two for each device, or else this very size.
+        """
+        shared = sum(each.nbytes for each in self._constants)
+        most = trials_that_fit(self._compiled, self._devices, self._per_device, shared, share)
+        if most >= MOST_TRIALS:
+            return MOST_TRIALS
+        per_device = most // len(self._devices)
+        rounded = len(self._devices) * 2 ** (per_device.bit_length() - 1) if per_device else 1
+        return max(rounded, min(self.size, MOST_TRIALS)) if most >= self.size else rounded
+
+    def run(self, logs: Sequence[RunLog | None]) -> list[Any]:
+        """What the job returns in each trial. `logs` get the trials' rows, and are left for the caller to close."""
+        if len(logs) != self._count:
+            raise ValueError(f"There are {self._count} trials, but {len(logs)} logs.")
+        compiled, batch_log = self._compiled, BatchLog(self._evaluator.sites, logs, self.size)
+        with batch_log.receiving(), _computing():
+            on_device = compiled(self._constants, batch_log.trials, self._numbers())
+            outputs = list(map(np.asarray, jax.block_until_ready(on_device)))
+            jax.effects_barrier()
+        return [
+            self._trace.result(trial, [each[trial, ...] for each in outputs]) for trial in range(self._count)
+        ]
+
+    def _numbers(self) -> list[np.ndarray]:
+        """The padding repeats the last trial, so that it ends when that trial does."""
+        padding = self.size - self._count
+        with np.errstate(over="ignore"):
+            return [
+                np.array([*each.values, *each.values[-1:] * padding], aval.dtype)
+                for each, aval in zip(self._inputs, self._trace.jaxpr.in_avals, strict=True)
+            ]
+
+    @functools.cached_property
+    def _mesh(self) -> Mesh | None:
+        return Mesh(np.array(self._devices), "trials") if len(self._devices) > 1 else None
+
+    @functools.cached_property
+    def _constants(self) -> list[Any]:
+        everywhere = self._mesh and NamedSharding(self._mesh, PartitionSpec())
+        return jax.device_put(self._evaluator.constants, everywhere)
+
+    def _lower(self) -> Any:
+        # Not `self`, or the executable would keep the job's data alive.
+        evaluator, is_vmapped = self._evaluator, self._per_device > 1
+
+        def batch(constants: list[Any], trials: Any, numbers: list[Any]) -> list[Any]:
+            if is_vmapped:
+                return jax.vmap(evaluator, (None, 0, 0))(constants, trials, numbers)
+            outputs = evaluator(constants, trials[0], [each[0] for each in numbers])
+            return [jax.numpy.expand_dims(each, 0) for each in outputs]
+
+        function: Any = batch
+        if self._mesh:
+            split = PartitionSpec("trials")
+            specs = PartitionSpec(), split, split
+            function = jax.shard_map(batch, mesh=self._mesh, in_specs=specs, out_specs=split, check_vma=False)
+        trials = np.full(self.size, NO_TRIAL)
+        # With the unused arguments kept, two programs of the same text are also called in the same way.
+        return jax.jit(function, keep_unused=True).lower(self._constants, trials, self._numbers())
+
+    @functools.cached_property
+    def _compiled(self) -> Any:
+        if self._calls_back:
+            return self._lowered.compile()
+        arguments = [(jax.typeof(each), each.sharding) for each in self._constants]
+        settings = sorted(jax.config.values.items())
+        key = hashlib.sha256(f"{self._lowered.as_text()} {arguments} {settings}".encode()).digest()
+        _executables[key] = _executables.pop(key, None) or self._lowered.compile()
+        if len(_executables) > _MOST_EXECUTABLES:
+            _executables.popitem(last=False)
+        return _executables[key]
