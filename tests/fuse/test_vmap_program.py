@@ -220,11 +220,17 @@ def test_the_largest_size_follows_from_the_programs_needs(monkeypatch):
         assert [program.largest_size(share) for share in (1, 0.5, 0.001, 100)] == [16, 8, 1, 1024]
 
 
-def test_running_out_of_memory_is_told_from_other_errors():
-    with pytest.raises(Exception, match="(?i)memory") as caught:
-        jax.jit(lambda x: jax.numpy.full((2**24, 2**24), x))(1.0).block_until_ready()
+def test_running_out_of_memory_is_told_from_other_errors_and_the_next_batch_runs(tmp_path):
+    with loaded("needs_too_much", [{"x": x, "n": 2**23} for x in (1.0, 2.0)]) as job:
+        program = BatchProgram(*job)
+        with pytest.raises(Exception, match="(?i)memory") as caught:
+            program.run([None, None])
     assert is_out_of_memory(caught.value) and is_out_of_memory(MemoryError())
     assert not is_out_of_memory(ValueError("shapes differ"))
+    logs = journals(tmp_path, 2)
+    with loaded("needs_too_much", over("x", 1.0, 2.0)) as job:
+        BatchProgram(*job).run(logs)
+    assert [log.close() for log in logs] == [{"y": 1}, {"y": 2}]
 
 
 @pytest.mark.parametrize(
@@ -275,12 +281,19 @@ def test_logging_from_the_jobs_own_callback_fails_and_loses_nothing_silently():
         jax.effects_barrier()
 
 
-def test_a_trial_is_repeated_bit_for_bit():
-    points = [{"x": 1 + index / 7, "seed": index * 2**29} for index in range(5)]
+def test_a_batch_of_several_passes_keeps_its_trials_in_order():
+    with loaded("containers", over("x", *map(float, range(131)))) as job:
+        results = BatchProgram(*job).run([None] * 131)
+    np.testing.assert_allclose([each["outcome"].value for each in results], np.sin(range(131)), atol=1e-6)
+
+
+@pytest.mark.parametrize("count", [5, 67])
+def test_a_trial_is_repeated_bit_for_bit(count):
+    points = [{"x": 1 + index / 7, "seed": index * 2**25} for index in range(count)]
     with loaded("chaotic", points) as job:
         program = BatchProgram(*job)
-        results = program.run([None] * 5)
-    for index in (0, 4):
+        results = program.run([None] * count)
+    for index in (0, count - 1):
         with loaded("chaotic", [points[index]]) as (function, [configuration]):
             again = RepeatedTrial(function, configuration, program.description(index))
             assert again.run(Journal(None)).tobytes() == results[index].tobytes()
@@ -308,10 +321,10 @@ def test_several_devices_split_the_batch(project):
     code = f"""
 import pathlib, runpy
 tests = runpy.run_path({__file__!r})
-for values in (3.0, 0.0, 1.0), (2.0, 1.0):
+for name, values in ("logs_in_branches", (3.0, 0.0, 1.0)), ("shards_itself", (2.0, 1.0)):
     points = tests["over"]("x", *values)
-    program, *_ = tests["compare_with_ordinary"](pathlib.Path(str(len(values))), "logs_in_branches", points)
+    program, *_ = tests["compare_with_ordinary"](pathlib.Path(name), name, points)
     print(program.description(0)["devices"], program.size)
 """
     done = project.python("-c", code, env={"XLA_FLAGS": "--xla_force_host_platform_device_count=2"})
-    assert done.stdout == "2 4\n2 2\n"
+    assert done.stdout == "2 4\n1 2\n"

@@ -89,7 +89,7 @@ def models(x=1.0, seed=0):
 
     state = TrainState.create(apply_fn=jax.jit(jnp.sin), params={"w": jnp.ones(2)}, tx=optax.adam(x))
     return {
-        "nnx": nnx.Linear(2, 2, rngs=nnx.Rngs(seed)),
+        "nnx": nnx.Linear(2, 2, rngs=nnx.Rngs(jax.random.key(seed))),
         "equinox": equinox.nn.MLP(2, 2, 2, 1, key=run.key),
         "state": state.apply_gradients(grads=state.params),
     }
@@ -148,6 +148,19 @@ def closes_over_data(x=1.0):
 
 def needs_memory(x=1.0):
     return jnp.sin(jnp.arange(2.0**20) * x)
+
+
+def needs_too_much(x=1.0, n=1):
+    run.log(y=x)
+    return jnp.full((n, n), x)
+
+
+def shards_itself(x=1.0):
+    mesh = jax.sharding.Mesh(np.array(jax.devices()), "data")
+    by_row = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("data"))
+    total = lax.with_sharding_constraint(jnp.arange(4.0) * x, by_row).sum()
+    run.log(total=total)
+    return total
 
 
 def chaotic(x=1.0, n=2, seed=0):

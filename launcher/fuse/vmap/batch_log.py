@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from launcher.errors import UsageError
 from launcher.fuse.vmap.result_template import refuse_tracer_text
 from launcher.storage.metrics import history, recorder, traced
 from launcher.storage.metrics.columns import Columns
@@ -83,6 +84,8 @@ class BatchLog:
     """The computation only queues its rows. One thread deals them out and writes them, many steps at a time."""
 
     def __init__(self, sites: Sequence[LogSite], logs: Sequence[RunLog | None], size: int) -> None:
+        if size > _MOST_TRIALS:
+            raise UsageError(f"--vmap_size: a batch has at most {_MOST_TRIALS} trials, not {size}.")
         self._sites, self._logs = sites, logs
         self._ticket = next(_tickets) % (2**31 // _MOST_TRIALS)
         self.trials = np.full(size, NO_TRIAL)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from launcher.fuse.vmap.split import Split
 from launcher.job.process import cgroups
 
 MOST_TRIALS = 1024
@@ -16,19 +17,19 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or (is_xlas and any(word in str(error) for word in words))
 
 
-def trials_that_fit(
-    compiled: Any, devices: list[Any], per_device: int, shared_bytes: int, share: float
-) -> int:
-    """For a program that was compiled for `per_device` trials on each device, all of which read `shared_bytes`.
+def trials_that_fit(compiled: Any, split: Split, shared_bytes: int, share: float) -> int:
+    """For one device, going by a program that was compiled for `split`. All trials read the `shared_bytes`.
 
-    `share` is the part of the machine that this process may use. The answer may be more than the program takes.
+    `share` is the part of the machine's memory that this process may use.
     """
     if (needs := compiled.memory_analysis()) is None:
         return MOST_TRIALS
-    results = max(needs.output_size_in_bytes, 1) / per_device
-    each = results + needs.temp_size_in_bytes / per_device
-    host = cgroups.memory()[0] * _SHARE_OF_HOST * share / len(devices)
-    limits = [(device.memory_stats() or {}).get("bytes_limit") for device in devices]
+    results = max(needs.output_size_in_bytes, 1) / split.per_device
+    scratch = needs.temp_size_in_bytes / split.width
+    host = cgroups.memory()[0] * _SHARE_OF_HOST * share / len(split.devices)
+    limits = [(device.memory_stats() or {}).get("bytes_limit") for device in split.devices]
     # A CPU reports no limit. An accelerator's limit is this process's own part already.
-    room = min(limits) * _SHARE_OF_DEVICE if all(limits) else host
-    return max(int(min((room - shared_bytes) / each, host / results)), 0) * len(devices)
+    room = (min(limits) * _SHARE_OF_DEVICE if all(limits) else host) - shared_bytes
+    # Trials beyond the widest pass need room only for their results.
+    most = max(room / (results + scratch), (room - scratch * split.most_width) / results)
+    return max(int(min(most, host / results)), 0)

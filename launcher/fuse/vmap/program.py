@@ -3,9 +3,9 @@
 import contextlib
 import functools
 import hashlib
-import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -19,6 +19,7 @@ from launcher.fuse.vmap.evaluate import Evaluator, equations_in
 from launcher.fuse.vmap.inputs import find_inputs, places_of
 from launcher.fuse.vmap.memory import MOST_TRIALS, is_out_of_memory, trials_that_fit
 from launcher.fuse.vmap.refusals import cannot_trace, refusal
+from launcher.fuse.vmap.split import Split
 from launcher.fuse.vmap.trace import trace_job
 from launcher.job.current import RunContext, running
 from launcher.storage.metrics import traced
@@ -31,7 +32,6 @@ if TYPE_CHECKING:
 _MOST_EXECUTABLES = 8
 _executables: OrderedDict[bytes, Any] = OrderedDict()
 """By the digest of the program's text. JAX's persistent cache does not keep a program that logs."""
-_NEED_ALL_DEVICES = ("shard_map", "sharding_constraint", "xla_pmap")
 _WIDE_TYPES = ("float64", "int64", "uint64", "complex128")
 
 
@@ -46,15 +46,11 @@ def _refuse_wrong_numbers(equations: Sequence[Any], had_x64: bool, is_vmapped: b
             "the job changes jax_enable_x64 while it runs, when its inputs have their precision already.",
             "Set it at the top of the job's file",
         )
-    if is_vmapped and (any("rbg" in each for each in types) or _uses(equations, ["rng_bit_generator"])):
+    if is_vmapped and any("rbg" in each for each in types):
         raise refusal(
             "the job uses an 'rbg' key. Under vmap, JAX would draw every trial's numbers from the first trial's key.",
             "Use JAX's default keys",
         )
-
-
-def _uses(equations: Sequence[Any], names: Sequence[str]) -> bool:
-    return any(equation.primitive.name in names for equation in equations)
 
 
 @contextlib.contextmanager
@@ -117,21 +113,25 @@ class BatchProgram:
         # The job's own callbacks are Python functions, which the program's text does not show.
         self._calls_back = any("callback" in each.params for each in equations)
         has_effects = any(effect is not traced.EFFECT for effect in self._trace.jaxpr.effects)
-        can_split = not (self._calls_back or has_effects or _uses(equations, _NEED_ALL_DEVICES))
-        self._devices = jax.local_devices()[: min(devices or wanted, wanted) if can_split else 1]
-        self._per_device = math.ceil(wanted / len(self._devices))
-        _refuse_wrong_numbers(equations, had_x64, is_vmapped=self._per_device > 1)
-        try:
-            self._lowered = self._lower()
-        except Exception as error:
-            if isinstance(error, UsageError) or is_out_of_memory(error):
-                raise
-            raise cannot_trace(error) from error
+        most = 1 if self._calls_back or has_effects else min(devices or wanted, wanted)
+        self._split = Split(jax.local_devices()[:most], wanted, logs=bool(self._evaluator.sites))
+        _refuse_wrong_numbers(equations, had_x64, is_vmapped=self._split.width > 1)
+        while True:
+            try:
+                self._constants, self._lowered = self._lower()
+                break
+            except Exception as error:
+                if isinstance(error, UsageError) or is_out_of_memory(error):
+                    raise
+                if len(self._split.devices) == 1:
+                    raise cannot_trace(error) from error
+                # A job that shards its own arrays cannot also be split.
+                self._split = replace(self._split, devices=self._split.devices[:1])
 
     @property
     def size(self) -> int:
         """How many trials the program computes, with the padding."""
-        return self._per_device * len(self._devices)
+        return self._split.size
 
     def description(self, trial: int) -> dict[str, Any]:
         """For the `fusion` field of a trial's record: what `repeat_trial` needs to give the same bits."""
@@ -139,7 +139,7 @@ class BatchProgram:
             "way": "vmap",
             "inputs": list(map(list, places_of(self._inputs))),
             "size": self.size,
-            "devices": len(self._devices),
+            "devices": len(self._split.devices),
             "position": trial,
             "unsigned_seed": self._unsigned_seed,
         }
@@ -150,12 +150,10 @@ class BatchProgram:
         This compiles the program. An answer below 1,024 is a power of two for each device, or else this very size.
         """
         shared = sum(each.nbytes for each in self._constants)
-        most = trials_that_fit(self._compiled, self._devices, self._per_device, shared, share)
-        if most >= MOST_TRIALS:
-            return MOST_TRIALS
-        per_device = most // len(self._devices)
-        rounded = len(self._devices) * 2 ** (per_device.bit_length() - 1) if per_device else 1
-        return max(rounded, min(self.size, MOST_TRIALS)) if most >= self.size else rounded
+        per_device = trials_that_fit(self._compiled, self._split, shared, share)
+        devices = len(self._split.devices)
+        rounded = devices * 2 ** (per_device.bit_length() - 1) if per_device else 1
+        return min(max(rounded, self.size if per_device * devices >= self.size else 1), MOST_TRIALS)
 
     def run(self, logs: Sequence[RunLog | None]) -> list[Any]:
         """What the job returns in each trial. `logs` get the trials' rows, and are left for the caller to close."""
@@ -179,33 +177,32 @@ class BatchProgram:
                 for each, aval in zip(self._inputs, self._trace.jaxpr.in_avals, strict=True)
             ]
 
-    @functools.cached_property
-    def _mesh(self) -> Mesh | None:
-        return Mesh(np.array(self._devices), "trials") if len(self._devices) > 1 else None
-
-    @functools.cached_property
-    def _constants(self) -> list[Any]:
-        everywhere = self._mesh and NamedSharding(self._mesh, PartitionSpec())
-        return jax.device_put(self._evaluator.constants, everywhere)
-
-    def _lower(self) -> Any:
+    def _lower(self) -> tuple[list[Any], Any]:
+        """The constants on their devices, and the program that takes them."""
         # Not `self`, or the executable would keep the job's data alive.
-        evaluator, is_vmapped = self._evaluator, self._per_device > 1
+        evaluator, split = self._evaluator, self._split
 
         def batch(constants: list[Any], trials: Any, numbers: list[Any]) -> list[Any]:
-            if is_vmapped:
-                return jax.vmap(evaluator, (None, 0, 0))(constants, trials, numbers)
-            outputs = evaluator(constants, trials[0], [each[0] for each in numbers])
-            return [jax.numpy.expand_dims(each, 0) for each in outputs]
+            def one(own: Any) -> list[Any]:
+                return evaluator(constants, *own)
+
+            if split.passes > 1:
+                return jax.lax.map(one, (trials, numbers), batch_size=split.width)
+            if split.width > 1:
+                return jax.vmap(one)((trials, numbers))
+            return [
+                jax.numpy.expand_dims(each, 0) for each in one((trials[0], [each[0] for each in numbers]))
+            ]
 
         function: Any = batch
-        if self._mesh:
-            split = PartitionSpec("trials")
-            specs = PartitionSpec(), split, split
-            function = jax.shard_map(batch, mesh=self._mesh, in_specs=specs, out_specs=split, check_vma=False)
-        trials = np.full(self.size, NO_TRIAL)
+        everywhere = None
+        if len(split.devices) > 1:
+            mesh, by_trial = Mesh(np.array(split.devices), "trials"), PartitionSpec("trials")
+            everywhere, specs = NamedSharding(mesh, PartitionSpec()), (PartitionSpec(), by_trial, by_trial)
+            function = jax.shard_map(batch, mesh=mesh, in_specs=specs, out_specs=by_trial, check_vma=False)
+        constants, trials = jax.device_put(evaluator.constants, everywhere), np.full(self.size, NO_TRIAL)
         # With the unused arguments kept, two programs of the same text are also called in the same way.
-        return jax.jit(function, keep_unused=True).lower(self._constants, trials, self._numbers())
+        return constants, jax.jit(function, keep_unused=True).lower(constants, trials, self._numbers())
 
     @functools.cached_property
     def _compiled(self) -> Any:

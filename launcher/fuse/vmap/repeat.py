@@ -47,7 +47,9 @@ class RepeatedTrial:
         self.caveat = ""
         """For the user: why the last bits may differ from the stored ones."""
         if present < devices:
-            self.caveat = f"The run was computed on {devices} devices and now has {present}, so its last bits may differ."
+            self.caveat = (
+                f"The run was on {devices} devices and now has {present}, so its last bits may differ."
+            )
         elif not is_vmap and per_device > 1:
             self.caveat = "The run's position in its batch was not recorded, so its last bits may differ."
 

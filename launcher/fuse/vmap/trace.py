@@ -82,7 +82,8 @@ def _default_config_dicts(shape: Shape, value: Any) -> Iterator[Any]:
     """The default ConfigDicts in which the binding `value` sets fields."""
     if type(value) is dict:
         if shape.has_object and is_config_dict(shape.kind):
-            yield shape.default
+            is_frozen = hasattr(type(shape.default), "as_configdict")
+            yield shape.default.as_configdict() if is_frozen else shape.default
         for name, item in value.items():
             yield from _default_config_dicts(shape.field(name), item)
     elif type(value) in (list, tuple):
