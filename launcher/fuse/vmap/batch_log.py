@@ -137,10 +137,10 @@ class BatchLog:
                 metrics.setdefault(name, []).append(_with_one_step((trials, steps, values)))
         for name, blocks in metrics.items():
             for _, alike in itertools.groupby(blocks, _kind):
-                trials, steps, values = (
+                columns = (
                     None if parts[0] is None else np.concatenate(parts) for parts in zip(*alike, strict=True)
                 )
-                self._deal_metric(name, trials, steps, values)
+                self._deal_metric(name, *columns)
 
     def _deal_metric(self, name: str, trials: Any, steps: Any, values: Any) -> None:
         rows = np.flatnonzero(trials != NO_TRIAL)

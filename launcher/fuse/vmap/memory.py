@@ -27,7 +27,7 @@ def trials_that_fit(compiled: Any, split: Split, shared_bytes: int, share: float
     results = max(needs.output_size_in_bytes, 1) / split.per_device
     scratch = needs.temp_size_in_bytes / split.width
     host = cgroups.memory()[0] * _SHARE_OF_HOST * share / len(split.devices)
-    limits = [(device.memory_stats() or {}).get("bytes_limit") for device in split.devices]
+    limits = [(device.memory_stats() or {}).get("bytes_limit", 0) for device in split.devices]
     # A CPU reports no limit. An accelerator's limit is this process's own part already.
     room = (min(limits) * _SHARE_OF_DEVICE if all(limits) else host) - shared_bytes
     # Trials beyond the widest pass need room only for their results.

@@ -173,7 +173,7 @@ class BatchProgram:
         padding = self.size - self._count
         with np.errstate(over="ignore"):
             return [
-                np.array([*each.values, *each.values[-1:] * padding], aval.dtype)
+                np.array([*each.values, *[each.values[-1]] * padding], aval.dtype)
                 for each, aval in zip(self._inputs, self._trace.jaxpr.in_avals, strict=True)
             ]
 
