@@ -81,15 +81,18 @@ def _run_as_recorded(
     fusion, verdict = record.fusion or {}, record.pruned
 
     def replay(attempt: Attempt) -> Record:
-        from launcher.fuse.batch import replay
+        from launcher.fuse.batch import repeat
 
-        return replay(attempt, fusion)
+        return repeat(attempt, fusion, warn)
 
     is_batched = fusion.get("way") in ("vmap", "whole job")
     options = replace(request.options, fuse=bool(fusion) and not is_batched, processes=record.processes)
     request = replace(request, options=options)
     if is_batched:
-        return run_once(request, warn, parent=parent, replay=replay)
+        try:
+            return run_once(request, warn, parent=parent, replay=replay)
+        except UsageError as error:
+            warn(f"The job runs the ordinary way, since it can no longer be one program. {error}")
     trial = (
         Trial("", {}, pruning=Pruning(verdict.metric), ends_at=verdict.step)
         if verdict and verdict.metric

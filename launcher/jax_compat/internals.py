@@ -4,6 +4,7 @@ A plain run needs none of JAX's private names. Where one is missing, the check o
 """
 
 import contextlib
+import importlib
 import sys
 import weakref
 from collections.abc import Iterator
@@ -89,8 +90,19 @@ def shards(array: Any) -> list[Any]:
     return array._arrays
 
 
-def may_be_tracing() -> bool:
-    return is_imported() and not ((is_clean := optional("core.trace_state_clean")) and is_clean())
+def is_tracing() -> bool:
+    if not is_imported():
+        return False
+    if is_clean := optional("core.trace_state_clean"):  # It is quicker, and `log` asks at each call.
+        return not is_clean()
+    core = sys.modules["jax"].core
+    read = (
+        getattr(importlib.import_module("jax.extend.core"), "get_opaque_trace_state", None)
+        or core.get_opaque_trace_state
+    )
+    state = read("nnx")
+    with core.eval_context():
+        return state != read("nnx")
 
 
 def is_distributed() -> bool:

@@ -20,7 +20,7 @@ from launcher.config.names import Names
 from launcher.config.objects.shapes import forget_shapes
 from launcher.config.render import canonical_lines
 from launcher.errors import UsageError
-from launcher.jax_compat.internals import may_be_tracing
+from launcher.jax_compat.internals import is_tracing
 from launcher.job.code import caller_settings, importing
 from launcher.job.code.locate import BUILT_IN, locate, portable_place
 from launcher.job.code.provenance import git_state
@@ -209,7 +209,7 @@ def load_job(
     warn, caller = functools.cache(warn), resolved.request.caller
     prepare_process(resolved, sources, warn)
     traced: set[bool] = set()
-    with watching_reads(lambda *read: traced.add(may_be_tracing())):
+    with watching_reads(lambda *read: traced.add(is_tracing())):
         job, function = _function_of(resolved.job, function)
     on_import()
     # As under `app.run`, the flags override what the import has set.

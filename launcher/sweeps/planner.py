@@ -124,7 +124,8 @@ class Planner:
             return [Task((trial,)) for trial in (trials if in_order else _seed_by_seed(trials))]
         size = self.options.vmap_size or min(math.ceil(len(trials) / workers), MOST_IN_A_BATCH)
         alike = sorted(by_batch(trials), key=len, reverse=True)
-        return [task for each in alike for task in Task(tuple(each), vmap=True).split(size)]
+        batches = (Task(tuple(each), vmap=True, is_sized=bool(self.options.vmap_size)) for each in alike)
+        return [task for batch in batches for task in batch.split(size)]
 
 
 def by_batch(trials: Iterable[Trial]) -> list[list[Trial]]:

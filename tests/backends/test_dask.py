@@ -322,16 +322,17 @@ def test_the_job_runs_where_its_project_and_working_directory_are_not(project, c
     assert [run.metrics["value"] for run in launcher.load_runs(tmp_path / "runs")] == [10, 11]
 
 
-def test_a_fused_sweep_gives_the_results_of_an_ordinary_one(project, cluster, record):
+@pytest.mark.parametrize(("flag", "way"), [("fuse", "shared programs"), ("vmap", "vmap")])
+def test_a_fused_sweep_gives_the_results_of_an_ordinary_one(project, cluster, record, flag, way):
     job = """
         import jax.numpy as jnp
         def f(x=1.0):
             return {"y": jnp.arange(3.0) * x}
     """
-    project.write_job_to_fuse("job.py", job)
-    runs = cluster.sweep("job.py:f", grid={"x": [float(x) for x in range(12)]}, fuse=True)
+    project.write("job.py", job)
+    runs = cluster.sweep("job.py:f", grid={"x": [float(x) for x in range(12)]}, **{flag: True})
     assert [run.results["y"].tolist() for run in runs] == [[0, x, 2 * x] for x in range(12)]
-    assert sum(record(run)["fusion"]["way"] == "whole job" for run in runs) >= 8
+    assert [record(run)["fusion"]["way"] for run in runs] == [way] * 12
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")

@@ -86,7 +86,7 @@ def test_a_signal_to_one_process_stops_all_at_one_step(project, sharded):
     [step] = {re.search(r"stops at (\d)", sharded.log(index))[1] for index in range(2)}
     Path("fault").unlink()
     [run] = launcher.sweep("job.py:train", [{}], processes=2)
-    assert run._record["processes"] == 2
+    assert run._record.processes == 2
     sharded.assert_trained(int(step) + 1)
 
 

@@ -261,14 +261,16 @@ def test_options_that_slurm_refuses_are_a_usage_error(project):
     assert "nvalid partition" in errors and "Traceback" not in errors and not queue()
 
 
-def test_a_fused_group_is_one_task(project):
-    project.write_job_to_fuse(
+@pytest.mark.parametrize(("flag", "way"), [("--fuse", "shared programs"), ("--vmap", "vmap")])
+def test_trials_that_differ_only_in_floats_are_one_task(project, record, flag, way):
+    project.write(
         "job.py", "import jax.numpy as jnp\ndef f(x=1.0):\n    return {'y': jnp.float32(2) * x}"
     )
-    errors = finish(launch("--grid", "x: linspace(0, 7, 8)", "--fuse"), 0)
+    errors = finish(launch("--grid", "x: linspace(0, 7, 8)", flag), 0)
     runs = launcher.load_runs("runs")
     assert ": 1 task," in errors and [run.metrics["y"] for run in runs] == [2 * x for x in range(8)]
-    assert sum(run._record["fusion"]["way"] == "whole job" for run in runs) == 6
+    assert [record(run)["fusion"]["way"] for run in runs] == [way] * 8
+    assert len({record(run)["pid"] for run in runs}) == 1
 
 
 def test_a_search_keeps_a_few_tasks_queued_and_goes_on_as_a_local_one(project):

@@ -375,7 +375,7 @@ def test_fields_are_swept_and_shown_one_by_one(project, train):
     assert ["train.options.depth", "2"] in rows
 
 
-def test_fields_can_be_fused_and_searched(project, record):
+def test_fields_can_be_vmapped_and_searched(project, record):
     job = """
         import dataclasses, jax.numpy as jnp
 
@@ -387,9 +387,9 @@ def test_fields_can_be_fused_and_searched(project, record):
         def f(cfg=Config()):
             return {"y": (jnp.ones(cfg.size) * cfg.lr).sum()}
     """
-    project.write_job_to_fuse("job.py", job)
-    runs = launcher.sweep("job.py:f", grid="cfg.lr: range(5)", fuse=True, workers=1)
+    project.write("job.py", job)
+    runs = launcher.sweep("job.py:f", grid="cfg.lr: range(5)", vmap=True, workers=1)
     assert [run.metrics["y"] for run in runs] == [0, 3, 6, 9, 12]
-    assert record(runs[2])["fusion"]["way"] == "whole job"
+    assert record(runs[2])["fusion"]["size"] == 5
     found = launcher.sweep("job.py:f", search="cfg.lr: uniform(0, 9)", minimize="y", samples=5, dry_run=True)
     assert {run.id for run in found} == {run.id for run in runs}

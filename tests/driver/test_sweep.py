@@ -126,11 +126,10 @@ def test_an_interrupted_rerun_of_all_does_not_promise_to_go_on(project):
     assert "2 already done, 1 to run (1 interrupted)" in errors and "goes on from here" in errors
 
 
-def test_the_help_of_a_negated_flag_says_what_typing_it_does(project):
-    assert (
-        "--nofuse_check\n      With --fuse, run a whole job as one program without"
-        in project.launcher("sweep", "--help").stdout
-    )
+def test_the_check_of_fuse_is_gone_and_points_to_vmap(project):
+    assert "use --vmap" in project.launcher("sweep", "--fuse", "--nofuse_check", status=2).stderr
+    with pytest.raises(TypeError, match="use --vmap"):
+        launcher.sweep("job.py:f", fuse=True, fuse_check=False)
 
 
 def test_changed_code_is_reported_and_redone_on_request(project, job, capsys):

@@ -18,9 +18,9 @@ from launcher.fuse.vmap.memory import is_out_of_memory
 from launcher.fuse.vmap.program import BatchProgram
 from launcher.fuse.vmap.repeat import RepeatedTrial
 from launcher.job.current import RunContext, running
-from launcher.job.in_process import open_session
+from launcher.job.reimport.in_process import loaded_here
 from launcher.job.process import cgroups
-from launcher.runs.spec import Setup
+from launcher.runs.spec import Request
 from launcher.seeds import seed_generators
 from launcher.storage.metrics import recorder
 from launcher.storage.metrics.run_log import read_history
@@ -34,8 +34,8 @@ CASES = Path(__file__).with_name("vmap_cases.py")
 @contextlib.contextmanager
 def loaded(name, points, *bindings):
     """Imports a job anew, and yields its function and the configurations of `points`."""
-    with open_session(Setup(f"{CASES}:{name}", "unused", gin_bindings=bindings), pytest.fail) as session:
-        yield session.function, [session.plan(point).configuration for point in points]
+    with loaded_here(Request(f"{CASES}:{name}", "unused", gin_bindings=bindings), pytest.fail) as job:
+        yield job.function, [job.plan(point).configuration for point in points]
 
 
 def over(name, *values):

@@ -11,7 +11,7 @@ from launcher.driver.request import make_request
 from launcher.errors import UsageError
 from launcher.runs.code import Code
 from launcher.runs.events import Finished, Notice, Returned, Started
-from launcher.runs.record import write_record
+from launcher.runs.record import Record, RecordedJob, write_record
 from launcher.runs.spec import Job, Request, ResolvedJob
 from launcher.sweeps.backend import Backend
 from launcher.sweeps.loop import SweepLoop
@@ -29,16 +29,10 @@ def id_of(point):
 
 
 def write(project, point, status):
-    record = {
-        "format": 1,
-        "id": id_of(point),
-        "status": status,
-        "attempt": "first",
-        "job": {"name": "job.py:f"},
-    }
     code = Code(str(project.path), {"job.py": (project.path / "job.py").read_bytes()}).summary
     facts = {"hparams": dict(point), "metrics": {"y": point["x"]}, "code": code}
-    write_record(project.path / "runs" / id_of(point), {**record, **facts})
+    record = Record(id=id_of(point), status=status, attempt="first", job=RecordedJob("job.py:f"), **facts)
+    write_record(project.path / "runs" / id_of(point), record)
 
 
 class InMemory(Backend):
@@ -192,7 +186,7 @@ def test_the_plan_waits_for_queued_trials_and_drops_those_just_done(project, pla
     assert [trial.point["x"] for trial in planned.trials] == [0, 2]
 
 
-def test_trials_that_differ_only_in_numbers_share_a_task_and_its_part_of_the_workers(project):
+def test_trials_that_differ_only_in_floats_share_a_batch_and_its_part_of_the_workers(project):
     project.write("job.py", "def f(act, lr: list[float]): pass")
     points = [
         {"act": "tanh", "lr": [1.0]},
@@ -200,16 +194,20 @@ def test_trials_that_differ_only_in_numbers_share_a_task_and_its_part_of_the_wor
         *({"lr": [lr], "act": True} for lr in (0.1, 0.2)),
         {"act": True, "lr": [0.3]},
     ]
-    options = SweepOptions(fuse=True, fuse_check=False)
-    local = LocalBackend(local_workers(make_setup("job.py:f"), options, 1), pytest.fail)
+    options = SweepOptions(vmap=True)
+    local = LocalBackend.for_sweep(make_request("job.py:f", "runs", {}), options, 1, pytest.fail)
     try:
-        planner = Planner(local.resolve(), options, local.check, local)
-        ids = planner.identify(points)
+        checked = local.check(points)
     finally:
         local.close()
-    tasks = planner.tasks(list(map(Trial, ids, points)), 2)
-    numbers = ["".join(str(ids.index(trial.id)) for trial in task.trials) for task in tasks]
-    assert numbers == ["1234", "567", "0"]
-    assert [(task.fuse, task.check) for task in tasks[:2]] == [(True, False)] * 2
-    assert [len(task.trials) for task in planner.tasks(list(map(Trial, ids, points)), 4)] == [2, 2, 2, 1, 1]
-    assert not tasks[2].fuse
+
+    def batches(workers, **more):
+        planner = Planner(local.resolved, replace(options, **more), local.check, local)
+        ids = planner.note(checked)
+        tasks = planner.tasks(planner.plan(points, ids).trials, workers)
+        assert all(task.vmap for task in tasks)
+        return ["".join(str(ids.index(trial.id)) for trial in task.trials) for task in tasks]
+
+    assert batches(2) == ["1234", "567", "0"]
+    assert batches(4) == ["12", "34", "56", "7", "0"]
+    assert batches(1, vmap_size=3) == ["12", "34", "567", "0"]

@@ -128,7 +128,7 @@ def test_optax_takes_them_as_learning_rates(schedule, rates):
 
 
 def test_under_fuse_they_give_and_refuse_what_they_do_in_an_ordinary_run(project, record):
-    project.write_job_to_fuse(
+    project.write(
         "job.py",
         """
         import jax.numpy as jnp

@@ -48,7 +48,7 @@ def test_an_entry_that_does_not_exist_is_refused(shape, index, message):
 
 
 def test_under_fuse_an_entry_that_does_not_exist_fails_its_trial(project):
-    project.write_job_to_fuse(
+    project.write(
         "job.py",
         """
         import jax.numpy as jnp

@@ -1,0 +1,168 @@
+"""The runner of `--vmap`: it runs a batch of trials as one program, and gives each its own folder."""
+
+import contextlib
+import math
+import os
+import resource
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any
+
+from launcher.config.active import Usage
+from launcher.errors import UsageError
+from launcher.fuse.vmap.memory import is_out_of_memory
+from launcher.fuse.vmap.program import BatchProgram
+from launcher.fuse.vmap.repeat import RepeatedTrial
+from launcher.job.attempt import Attempt
+from launcher.job.code import tracebacks
+from launcher.job.loaded_job import LoadedJob
+from launcher.job.process import compile_clock, signals
+from launcher.job.runner import TrialRunner
+from launcher.runs.events import Finished, Returned, Task
+from launcher.runs.folder import LOG
+from launcher.runs.record import Record, read_record
+from launcher.runs.run import Run
+from launcher.runs.spec import ResolvedJob
+from launcher.storage.files.atomic import write_bytes
+from launcher.storage.files.paths import as_path, is_remote
+from launcher.storage.run_outputs import Journal
+
+_WRITERS = 4
+"""Much of a write is a wait for the disk, and these waits can overlap."""
+_FILES_OF_A_TRIAL = 4
+
+
+def _parent_of(loaded: LoadedJob) -> Run | None:
+    if loaded.parent is None:
+        return None
+    record = read_record(folder := as_path(loaded.parent.dir))
+    if record is None:
+        raise UsageError(f"The parent {loaded.parent.id} is no longer in {folder}")
+    return Run(folder, record)
+
+
+def _room_for_files() -> int:
+    """For how many trials this process can hold files open, once it has raised its own limit."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard % sys.maxsize, 10_240)), hard))
+    return max((resource.getrlimit(resource.RLIMIT_NOFILE)[0] % sys.maxsize - 128) // _FILES_OF_A_TRIAL, 1)
+
+
+def _share_of_machine() -> float:
+    """The workers of a machine are pinned to equal shares of its cores."""
+    return len(os.sched_getaffinity(0)) / (os.cpu_count() or 1) if hasattr(os, "sched_getaffinity") else 1
+
+
+def _end(
+    attempt: Attempt, log: Journal, usage: Usage, printed: str, result: Any, error: BaseException | None
+) -> Record:
+    attempt.close_log(log)
+    try:
+        attempt.note_usage(usage, returned=error is None)
+        if error is None:
+            attempt.save(result)
+    except Exception as failure:
+        error = failure
+    ending = (
+        ""
+        if error is None
+        else "Interrupted.\n"
+        if isinstance(error, KeyboardInterrupt)
+        else tracebacks.formatted(error)
+    )
+    text = "".join([printed, ending, *(f"{line}\n" for line in attempt.remarks())]).encode(
+        errors="backslashreplace"
+    )
+    with attempt.tolerating(LOG):  # An ordinary trial's log is not synced either.
+        write_bytes(attempt.folder / LOG, text) if is_remote(attempt.folder) else (
+            attempt.folder / LOG
+        ).write_bytes(text)
+    return attempt.end(error)
+
+
+def _computed(compute: Callable[[], Any]) -> tuple[Any, BaseException | None]:
+    try:
+        with signals.held(False):
+            return compute(), None
+    except BaseException as error:  # An interrupt inside one of JAX's callbacks comes out as another error.
+        number = signals.received()
+        return None, signals.Interrupted(number) if number else error
+
+
+def _halves(task: Task) -> Returned:
+    return Returned(replace(task, is_sized=True).split(math.ceil(len(task.trials) / 2)))
+
+
+def run_batch(runner: TrialRunner, resolved: ResolvedJob, task: Task) -> None:
+    """Raises `UsageError`, before any trial has begun, if the job cannot be one program."""
+    loaded, count = runner.load(resolved, task.trials[0].point), len(task.trials)
+    plans, clock = [runner.plan(loaded, trial) for trial in task.trials], compile_clock.read()
+    try:
+        with runner.around_job():
+            program = BatchProgram(
+                loaded.function, [plan.configuration for plan in plans], parent=_parent_of(loaded)
+            )
+            most = min(
+                count if task.is_sized else program.largest_size(_share_of_machine()), _room_for_files()
+            )
+    except Exception as failure:
+        if count > 1 and is_out_of_memory(failure):
+            return runner.send(_halves(task))
+        if isinstance(failure, UsageError):
+            raise
+        raise UsageError(f"--vmap: the job cannot be compiled as one program: {failure}") from failure
+    if most < count:
+        return runner.send(Returned(replace(task, is_sized=True).split(most)))
+
+    def begin(position: int) -> Attempt | None:
+        return (
+            None if signals.received() else runner.begin(loaded, task, task.trials[position], plans[position])
+        )
+
+    def end(position: int) -> None:
+        trial, attempt, log = task.trials[position], attempts[position], logs[position]
+        if attempt is None or log is None:
+            return
+        attempt.update(fused=True, fusion=program.description(position), compiled=compiled)
+        ending = KeyboardInterrupt() if is_divided else error
+        try:
+            record = _end(attempt, log, program.usage, program.printed, results and results[position], ending)
+        except OSError as failure:
+            return runner.send(
+                Finished(trial, "failed", trial.replaces, f"its record cannot be written: {failure}")
+            )
+        if not is_divided:
+            runner.send(Finished.of(trial, record, tuple(attempt.remarks())))
+
+    with signals.held(), ThreadPoolExecutor(_WRITERS) as writers:
+        attempts = list(writers.map(begin, range(count)))
+        logs = [Journal(attempt.folder) if attempt else None for attempt in attempts]
+        results, error = _computed(lambda: program.run(logs)) if any(attempts) else (None, None)
+        compiled = compile_clock.read().since(clock)
+        # Whether the batch was too large or one trial is at fault, smaller batches will tell.
+        is_divided = count > 1 and isinstance(error, Exception)
+        list(writers.map(end, range(count)))
+    if is_divided:
+        begun = ((trial, attempt) for trial, attempt in zip(task.trials, attempts, strict=True) if attempt)
+        runner.send(
+            _halves(task.with_trials(trial.again(each.record.attempt, resume=False) for trial, each in begun))
+        )
+
+
+def repeat(attempt: Attempt, fusion: Any, warn: Callable[[str], None]) -> Record:
+    """Runs a begun attempt as the trial of a batch was run, and ends it. `fusion` is from that trial's record."""
+    loaded, log = attempt.loaded, Journal(attempt.folder)
+    try:
+        with signals.held(False):
+            trial = RepeatedTrial(loaded.function, attempt.plan.configuration, fusion, _parent_of(loaded))
+    except BaseException as failure:
+        attempt.end(failure)
+        raise
+    if trial.caveat:
+        warn(trial.caveat)
+    attempt.update(fused=True, fusion=trial.description)
+    attempt.note_process()
+    return _end(attempt, log, trial.usage, trial.printed, *_computed(lambda: trial.run(log)))
