@@ -6,13 +6,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, overload
 
-from launcher.analysis.load.children import with_children
-from launcher.analysis.load.columns import Frame
-from launcher.analysis.load.quality import tally
-from launcher.analysis.load.ranking import warn_of_mixed_code
-from launcher.analysis.load.scan import scan
-from launcher.analysis.load.values import counted, is_finite, listing
-from launcher.analysis.load.where import Condition, parse_conditions, select
 from launcher.analysis.tables.export import flat_columns
 from launcher.analysis.tables.listing import Listing, Query, list_runs, list_settings
 from launcher.analysis.tables.render import table_html, table_text
@@ -21,6 +14,13 @@ from launcher.extras import require
 from launcher.runs.run import Run
 from launcher.runs.spec import Job
 from launcher.storage.files.paths import Location
+from launcher.study.children import with_children
+from launcher.study.columns import Frame
+from launcher.study.quality import tally
+from launcher.study.ranking import warn_of_mixed_code
+from launcher.study.scan import scan
+from launcher.study.values import counted, is_finite, listing
+from launcher.study.where import Condition, parse_conditions, select
 
 if TYPE_CHECKING:
     import matplotlib.figure

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 import xarray
 
-from launcher.analysis.load.columns import Column, Frame
-from launcher.analysis.load.ranking import distinct_runs
-from launcher.analysis.load.scan import Report
-from launcher.analysis.load.series import Series, collect, jobs_with, last_at_each_step, locate
-from launcher.analysis.load.values import ABSENT, counted, is_number
 from launcher.config.values import Text
 from launcher.errors import UsageError
 from launcher.storage.results.leaves import EXACT_IN_FLOAT64
+from launcher.study.columns import Column, Frame
+from launcher.study.ranking import distinct_runs
+from launcher.study.scan import Report
+from launcher.study.series import Series, collect, jobs_with, last_at_each_step, locate
+from launcher.study.values import ABSENT, counted, is_number
 
 _MAX_PADDING = 2**28
 """The most cells that may stay empty. More than this means that the runs are far from a grid."""

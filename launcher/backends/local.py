@@ -23,7 +23,7 @@ _SECONDS_BETWEEN_PRUNINGS = 60
 
 def _resolved(request: Request, found: Checked) -> ResolvedJob:
     """The job with all its files as they are now, from which every later process starts."""
-    job = replace(found.job, shipped=request.job.shipped) if isinstance(request.job, Job) else found.job
+    job = replace(found.job, pickled=request.job.pickled) if isinstance(request.job, Job) else found.job
     resolved = ResolvedJob(request, job, found.git, found.gin_texts, found.modules)
     now, sources = time.time(), read_sources(resolved, lambda message: None).files
     sources.update({os.path.realpath(file): text for file, text in found.sources.items()})

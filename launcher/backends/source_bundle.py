@@ -62,17 +62,17 @@ def pack(resolved: ResolvedJob, options: SweepOptions) -> bytes:
     return zlib.compress(pickle.dumps(bundle), 1)
 
 
-def _lay_out(sources: SourceFiles, mirror: str) -> None:
+def _lay_out(sources: SourceFiles, source_root: str) -> None:
     for file, content in sources.files.items():
-        os.makedirs(mirror + os.path.dirname(file), exist_ok=True)
-        Path(mirror + file).write_bytes(content)
+        os.makedirs(source_root + os.path.dirname(file), exist_ok=True)
+        Path(source_root + file).write_bytes(content)
     for link, target in sources.links.items():
-        if os.path.exists(mirror + target):
-            os.makedirs(mirror + os.path.dirname(link), exist_ok=True)
-            os.symlink(mirror + target, mirror + link)
+        if os.path.exists(source_root + target):
+            os.makedirs(source_root + os.path.dirname(link), exist_ok=True)
+            os.symlink(source_root + target, source_root + link)
     # Where this machine sees the project, a job finds the data beside its `__file__` as it would at home.
-    for copy in [folder for folder, _, _ in os.walk(mirror)]:
-        original = copy.removeprefix(mirror)
+    for copy in [folder for folder, _, _ in os.walk(source_root)]:
+        original = copy.removeprefix(source_root)
         if not any(Path(original).is_relative_to(top) for top in sources.tops):
             continue
         with contextlib.suppress(OSError), os.scandir(original) as entries:
@@ -82,27 +82,29 @@ def _lay_out(sources: SourceFiles, mirror: str) -> None:
                     os.symlink(entry.path, link)
 
 
-def _clear(sources: SourceFiles, mirror: str) -> None:
+def _clear(sources: SourceFiles, source_root: str) -> None:
     """Removes the copy, but not a file that a job wrote beside its code, which may be its only one."""
-    for folder, folders, files in os.walk(mirror, topdown=False):
+    for folder, folders, files in os.walk(source_root, topdown=False):
         if os.path.basename(folder) == "__pycache__":
             shutil.rmtree(folder, ignore_errors=True)
         for path in (os.path.join(folder, name) for name in folders + files):
-            if os.path.islink(path) or path.removeprefix(mirror) in sources.files:
+            if os.path.islink(path) or path.removeprefix(source_root) in sources.files:
                 with contextlib.suppress(OSError):
                     os.unlink(path)
         with contextlib.suppress(OSError):
             os.rmdir(folder)
 
 
-def _relocated(job: Job, mirror: str) -> Job:
+def _relocated(job: Job, source_root: str) -> Job:
     if job.file is None or is_user_file(job.file):
-        return job.under(mirror)
+        return job.under(source_root)
     # An installed job is not sent, and this machine may have it in another place.
     place = os.path.relpath(job.file, job.root)
     for root in (os.path.realpath(entry) for entry in [job.root, PACKAGE + os.pardir, *sys.path]):
         if os.path.isfile(file := os.path.join(root, place)):
-            return replace(job, root=root, file=file, import_root=job.import_root and root, mirror=mirror)
+            return replace(
+                job, root=root, file=file, import_root=job.import_root and root, source_root=source_root
+            )
     raise UsageError(
         f"{job.module} is installed where the sweep was launched, but not here. Install it here too."
     )
@@ -116,20 +118,20 @@ def unpacked(packed: bytes, scratch: str | None = None, *, whole_group: bool = T
     """
     bundle: Bundle = pickle.loads(zlib.decompress(packed))
     resolved, sources, processes = bundle.resolved, bundle.sources, bundle.resolved.request.options.processes
-    mirror = os.path.realpath(tempfile.mkdtemp(prefix="launcher-sources-", dir=scratch))
+    source_root = os.path.realpath(tempfile.mkdtemp(prefix="launcher-sources-", dir=scratch))
     try:
-        _lay_out(sources, mirror)
+        _lay_out(sources, source_root)
         cwd = bundle.cwd
         if not os.access(cwd, os.X_OK):
-            os.makedirs(cwd := mirror + cwd, exist_ok=True)
+            os.makedirs(cwd := source_root + cwd, exist_ok=True)
         copied = {*sources.before, *sources.after, resolved.job.import_root}
         own = [entry for entry in sys.path if os.path.realpath(entry) not in copied or _is_ours(entry)]
-        before, after = ([mirror + entry for entry in part] for part in (sources.before, sources.after))
+        before, after = ([source_root + entry for entry in part] for part in (sources.before, sources.after))
         is_split = whole_group and processes > 1
         shares = machine.shares(1, 1, None, processes) if is_split else [MachineShare()]
         environment = {**compilation_cache.environment(), **bundle.environment}
         yield make_worker(
-            replace(resolved, job=_relocated(resolved.job, mirror)),
+            replace(resolved, job=_relocated(resolved.job, source_root)),
             [replace(share, environment={**share.environment, **environment}) for share in shares],
             timeout=bundle.timeout,
             isolate=bundle.isolate,
@@ -137,7 +139,7 @@ def unpacked(packed: bytes, scratch: str | None = None, *, whole_group: bool = T
             cwd=cwd,
         )
     finally:
-        _clear(sources, mirror)
+        _clear(sources, source_root)
 
 
 def _is_ours(entry: str) -> bool:

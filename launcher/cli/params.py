@@ -25,7 +25,7 @@ def _rows(configuration: "Configuration") -> Iterator[tuple[str, str, str, str]]
     from launcher.config import registry
     from launcher.config.convert.annotations import describe
     from launcher.config.literals import gin_text
-    from launcher.config.objects.shapes import EMPTY, shape_of
+    from launcher.config.objects.parameter_types import EMPTY, parameter_type
     from launcher.config.values import DEFAULT
 
     names, bindings = configuration.names, configuration.bindings
@@ -37,7 +37,7 @@ def _rows(configuration: "Configuration") -> Iterator[tuple[str, str, str, str]]
     for key in dict.fromkeys(keys):
         if key == registry.Key.macro("seed"):
             continue
-        shape = shape_of(key)
+        shape = parameter_type(key)
         value = bindings[key].value if key in bindings and not configuration.is_seed(key) else DEFAULT
         whole = [((), shape, value)]
         fields = (

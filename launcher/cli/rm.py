@@ -7,9 +7,9 @@ import sys
 
 from absl import flags
 
-from launcher.analysis.load.values import counted, printable, size_text
 from launcher.cli.flags.run_flags import define_where, named_runs
 from launcher.driver.upkeep.remove import PARTS, delete, plan_deletions
+from launcher.study.values import counted, printable, size_text
 
 
 def define(values: flags.FlagValues) -> None:

@@ -5,9 +5,9 @@ Usage: launcher tag DIR_OR_RUN [--where CONDITIONS] [--add NAMES] [--remove NAME
 
 from absl import flags
 
-from launcher.analysis.load.values import counted
 from launcher.cli.flags.run_flags import define_where, named_runs
 from launcher.driver.upkeep.tag import tag
+from launcher.study.values import counted
 
 
 def define(values: flags.FlagValues) -> None:

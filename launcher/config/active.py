@@ -15,7 +15,7 @@ from launcher.config import registry
 from launcher.config.configuration import Configuration
 from launcher.config.gin_files import DYNAMIC, Statement
 from launcher.config.literals import Unstorable, stored
-from launcher.config.objects.shapes import Shape, shape_of
+from launcher.config.objects.parameter_types import ParameterType, parameter_type
 from launcher.config.registry import Key
 from launcher.config.values import DEFAULT, Macro, Reference, leaves, map_leaves
 from launcher.errors import UsageError
@@ -44,7 +44,7 @@ def to_gin(value: Any) -> Any:
 class Unbuilt:
     """Gin copies a bound value for each call, and so evaluates its references. This one becomes its object then."""
 
-    shape: Shape
+    shape: ParameterType
     value: Any
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
@@ -69,7 +69,7 @@ class Unavailable:
 
 def installed_value(key: Key, value: Any) -> Any:
     """What Gin's table holds for a binding."""
-    shape = shape_of(key)
+    shape = parameter_type(key)
     has_fields = shape.holds_objects and type(value) in (dict, list, tuple, Macro)
     if has_fields or any(leaf is DEFAULT for leaf in leaves(value)):
         return Unbuilt(shape, to_gin(value))
@@ -285,7 +285,7 @@ def activated(configuration: Configuration) -> Iterator[Usage]:
     }
     # The job gets a copy of a default config object, so that it cannot change the next run's.
     own = (Key("", configuration.job, name) for name in registry.parameters(configuration.job))
-    values = {key: DEFAULT for key in own if shape_of(key).has_object}
+    values = {key: DEFAULT for key in own if parameter_type(key).has_object}
     values.update({key: binding.value for key, binding in configuration.bindings.items()})
     for key, value in values.items():
         table.put(key, installed_value(key, value))

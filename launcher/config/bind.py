@@ -9,7 +9,7 @@ from launcher.config.configuration import Configuration
 from launcher.config.hparams import Binding, Resolver
 from launcher.config.macros import convert_macro, uses_of_macros
 from launcher.config.names import Names
-from launcher.config.objects.shapes import forget_shapes
+from launcher.config.objects.parameter_types import forget_parameter_types
 from launcher.config.text.parse import as_typed
 from launcher.config.values import map_leaves, untyped
 from launcher.seeds import seed_generators
@@ -22,7 +22,7 @@ def bind_hparams(hparams: Mapping[str, Any] | str) -> None:
     one configurable with that parameter. Values are converted by their parameters' annotations. `seed` also
     seeds the global generators. It works after `gin.finalize()` too, and leaves the configuration locked.
     """
-    forget_shapes()
+    forget_parameter_types()
     messages: list[str] = []
     names = Names()
     names.dynamic = ambient_contexts()

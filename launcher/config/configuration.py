@@ -19,7 +19,7 @@ from launcher.config.hparams import (
 )
 from launcher.config.macros import convert_macro, uses_of_macros
 from launcher.config.names import Names, links
-from launcher.config.objects.shapes import shape_of
+from launcher.config.objects.parameter_types import parameter_type
 from launcher.config.registry import Key
 from launcher.config.text.gin_syntax import MAX_NESTING
 from launcher.config.values import Macro, Reference, is_plain, map_leaves
@@ -176,7 +176,8 @@ class Configuration:
         missing = list(self._missing("", self.job, ()))
         for key, binding in self.bindings.items():
             missing += (
-                ".".join([self.names.spell(key), *path]) for path in shape_of(key).missing(binding.value)
+                ".".join([self.names.spell(key), *path])
+                for path in parameter_type(key).missing(binding.value)
             )
             for name in macros_in(binding.value):
                 if name == REQUIRED.name:

@@ -16,7 +16,7 @@ from launcher.config.gin_files import INHERITED
 from launcher.config.literals import stored
 from launcher.config.names import Names, links
 from launcher.config.objects.fields import assignments, converted_to, with_field
-from launcher.config.objects.shapes import Path, Shape, shape_of
+from launcher.config.objects.parameter_types import ParameterType, Path, parameter_type
 from launcher.config.registry import Key
 from launcher.config.values import DEFAULT, Macro, Reference, Typed, is_plain, map_leaves, untyped
 from launcher.errors import UsageError
@@ -75,12 +75,12 @@ def converted(value: Any, key: Key, names: Names, warn: Warn) -> Any:
         member = registry.constant_value(untyped(value).name)
         if isinstance(member, enum.Enum) and type(member) in (parameter.annotation, type(parameter.default)):
             return member
-    return converted_to(shape_of(key), value, names.spell(key), warn)
+    return converted_to(parameter_type(key), value, names.spell(key), warn)
 
 
 def sets_fields(key: Key, path: Path, value: Any) -> bool:
     """Whether `value` changes a part of the parameter, and leaves the rest as it is."""
-    return bool(path) or (shape_of(key).kind is not None and type(raw_value(value)) is dict)
+    return bool(path) or (parameter_type(key).kind is not None and type(raw_value(value)) is dict)
 
 
 @contextlib.contextmanager
@@ -117,7 +117,7 @@ class Resolver:
         for text, value in self._flattened(hparams, macros, origin):
             with _locating(value, origin):
                 for key, start in self._places(text, macros):
-                    for path, item in assignments(shape_of(key), value, start):
+                    for path, item in assignments(parameter_type(key), value, start):
                         if (key, path) in given:
                             other = given[key, path][0]
                             raise UsageError(f"'{other}' and '{text}' are the same binding. Keep one.")
@@ -138,7 +138,7 @@ class Resolver:
         """The binding `before`, with `value` at `path` in it."""
         if key.is_macro:
             raise UsageError(f"a macro has no fields. Bind all of {self.names.spell(key)}.")
-        shape, current = shape_of(key), before.value if before else DEFAULT
+        shape, current = parameter_type(key), before.value if before else DEFAULT
         current = DEFAULT if isinstance(current, Macro) and current == REQUIRED else current
         whole = before.whole if before and before.fields else current
         for inner, item in assignments(shape, value, path):
@@ -152,7 +152,7 @@ class Resolver:
         for key in sorted((key for key in bindings if key.scope), key=lambda key: len(key.scope)):
             own = bindings[key]
             outer = applying(result, key._replace(scope=key.scope.rpartition("/")[0]))
-            if own.fields and outer and (own.whole is DEFAULT or shape_of(key).kind):
+            if own.fields and outer and (own.whole is DEFAULT or parameter_type(key).kind):
                 merged = result[outer]
                 for path, value in own.fields:
                     with _locating(value, own.origin):
@@ -200,7 +200,7 @@ class Resolver:
     ) -> Binding:
         given = value
         if not isinstance(value, Typed):
-            shape = shape_of(key).at(path)
+            shape = parameter_type(key).at(path)
             given = map_leaves(lambda leaf: self._from_python(leaf, key, shape, macros), value)
             if self._recorded or is_plain(given):
                 given = stored(given)
@@ -218,7 +218,7 @@ class Resolver:
             )
         return Binding(result, origin, given if key.is_macro else None)
 
-    def _from_python(self, leaf: Any, key: Key, shape: Shape, macros: Collection[str]) -> Any:
+    def _from_python(self, leaf: Any, key: Key, shape: ParameterType, macros: Collection[str]) -> Any:
         """Interprets a value given from Python, where `@relu` and `%LR` can only be written as strings.
 
         Such a string is a reference or a macro if one of that name exists and the parameter is not a `str`.

@@ -9,7 +9,7 @@ from typing import Any
 from gin import config as internals
 
 from launcher.config import registry
-from launcher.config.objects.shapes import Path, shape_of
+from launcher.config.objects.parameter_types import Path, parameter_type
 from launcher.config.registry import Key
 from launcher.config.values import DEFAULT, Macro, Reference, leaves
 from launcher.errors import UsageError, did_you_mean
@@ -128,7 +128,7 @@ class Names:
         found = (
             ".".join([self.spell(key), *path[: path.index(name) + 1]])
             for key in keys
-            for path, _, _ in shape_of(key).leaves(DEFAULT)
+            for path, _, _ in parameter_type(key).leaves(DEFAULT)
             if name in path
         )
         return list(dict.fromkeys(found))
@@ -162,7 +162,7 @@ class Names:
                 return found
             bare = f"{scope}{slash}{first}"
             candidates = self.candidates(bare, macros)
-            if candidates and (not self.find(first) or shape_of(candidates[0]).fields):
+            if candidates and (not self.find(first) or parameter_type(candidates[0]).fields):
                 return self.key(bare, macros), tuple(path)
             if self.find(first):
                 if path[1:]:
@@ -172,7 +172,7 @@ class Names:
             raise
 
     def _is_near_object(self, name: str) -> bool:
-        objects = [key.parameter for key in self._all_keys("") if shape_of(key).fields]
+        objects = [key.parameter for key in self._all_keys("") if parameter_type(key).fields]
         return bool(difflib.get_close_matches(name, objects))
 
     def _all_keys(self, scope: str) -> list[Key]:

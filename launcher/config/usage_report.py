@@ -10,7 +10,7 @@ from launcher.config.active import Usage, as_it_is_now, outline
 from launcher.config.configuration import Configuration
 from launcher.config.hparams import SEED, macros_in
 from launcher.config.literals import Unstorable, gin_text, recorded_value
-from launcher.config.objects.shapes import EMPTY, shape_of
+from launcher.config.objects.parameter_types import EMPTY, parameter_type
 from launcher.config.registry import Key
 from launcher.config.render import gin_file
 from launcher.config.values import DEFAULT, is_plain, marked, without_addresses
@@ -27,7 +27,7 @@ def _unbound_fields(configuration: Configuration, usage: Usage) -> dict[str, Any
     return {
         ".".join([configuration.names.spell(key), *path]): field.default
         for key, value in values.items()
-        if (shape := shape_of(key)).kind or (shape.fields and not is_plain(shape.default))
+        if (shape := parameter_type(key)).kind or (shape.fields and not is_plain(shape.default))
         for path, field, bound in shape.leaves(value)
         if path and bound is DEFAULT and field.default is not EMPTY
     }

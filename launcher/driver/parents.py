@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from launcher.errors import UsageError, warn
-from launcher.runs.family import note_children
 from launcher.runs.folder import CONFIG, study_of
+from launcher.runs.parent_links import note_children
 from launcher.runs.record import DamagedRecord
 from launcher.runs.run import Run
 from launcher.runs.spec import Parent
@@ -21,7 +21,7 @@ def _older_configs(run: Run) -> tuple[str, ...]:
 
 
 def as_parent(run: Run) -> Parent:
-    from launcher.analysis.load.defaults import defaults_of
+    from launcher.study.defaults import defaults_of
 
     record = run._record
     if run.status == "running":
@@ -56,9 +56,9 @@ def read_parents(
                 "--where, --sort and --top choose among the runs of --parent. Add it, or leave them out."
             )
         return []
-    from launcher.analysis.load.choose import choose, is_study
-    from launcher.analysis.load.ranking import best_first, warn_of_mixed_code
-    from launcher.analysis.load.values import counted
+    from launcher.study.named_runs import choose, is_study
+    from launcher.study.ranking import best_first, warn_of_mixed_code
+    from launcher.study.values import counted
 
     if top and not sort:
         raise UsageError("--top needs an order. Add --sort METRIC, or --sort=-METRIC for the highest first.")

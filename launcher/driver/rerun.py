@@ -11,8 +11,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from launcher.analysis.load.result_leaves import result_leaves
-from launcher.analysis.load.values import listing, printable
 from launcher.analysis.reports.compare import (
     SAME_INPUTS,
     compare_inputs,
@@ -33,6 +31,8 @@ from launcher.runs.folder import CONFIG
 from launcher.runs.record import SETTLED, Record
 from launcher.runs.run import Run
 from launcher.runs.spec import Job, Parent, Pruning, Request, Trial
+from launcher.study.result_leaves import result_leaves
+from launcher.study.values import listing, printable
 
 NOTHING_COMPARED = "The job returns and logs nothing, so nothing was compared."
 

@@ -29,10 +29,10 @@ from launcher.sweeps.loop import SweepLoop
 from launcher.sweeps.options import SpaceOptions, SweepOptions
 from launcher.sweeps.planner import Planner
 from launcher.sweeps.progress import Progress
+from launcher.sweeps.repeated_trials import remark_on_repeats
 from launcher.sweeps.sampler import FixedSampler, Sampler
 from launcher.sweeps.tuning.pruned_sampler import PrunedSampler
 from launcher.sweeps.tuning.search import Search
-from launcher.sweeps.wasted import remark_on_repeats
 
 if TYPE_CHECKING:
     from launcher.analysis.study import Runs

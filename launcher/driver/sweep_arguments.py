@@ -84,5 +84,5 @@ def pruning_of(resolved: ResolvedJob, sweep: SweepRequest) -> Pruning | None:
         request.gin_bindings,
         request.caller.ambient,
     )
-    shared = repr([resolved.job.name, resolved.job.sent, code, layers, gin, pruning])
+    shared = repr([resolved.job.name, resolved.job.globals_digest, code, layers, gin, pruning])
     return replace(pruning, contest=hashlib.sha256(shared.encode(errors="backslashreplace")).hexdigest()[:16])

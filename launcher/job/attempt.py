@@ -24,7 +24,7 @@ from launcher.config.usage_report import (
 )
 from launcher.job.code.provenance import process_facts
 from launcher.job.loaded_job import LoadedJob, Plan
-from launcher.runs import family, folder
+from launcher.runs import folder, parent_links
 from launcher.runs.code import OLDER_CODE, Code
 from launcher.runs.record import Record, RecordedError, RecordedJob, now, point_of, to_json, write_record
 from launcher.runs.spec import Parent, Trial
@@ -75,7 +75,7 @@ def _first_record(loaded: LoadedJob, plan: Plan) -> Record:
         point=point_of(plan.swept, hparams, loaded.gin_choice),
         by_field=sorted({*parent.by_field, *fields}) if parent else fields,
         gin_files=[*request.gin_files, *loaded.gin_choice],
-        parent=family.parent_field(loaded.output_dir, parent) if parent else None,
+        parent=parent_links.parent_link(loaded.output_dir, parent) if parent else None,
         started=now(),
         storage={"compression": request.options.compression, "keep_bits": request.options.keep_bits},
         git=loaded.resolved.git,
@@ -159,7 +159,7 @@ class Attempt:
     def _build_on(self, parent: Parent) -> None:
         """Before the record is written, so that a copy which is cut short is set aside by the next attempt."""
         if parent.job == self.loaded.job.name and not self.resumes:
-            self.resumes = family.take_over_progress(as_path(parent.dir), self.folder)
+            self.resumes = parent_links.take_over_progress(as_path(parent.dir), self.folder)
             if not self.resumes:
                 self._remarks.append("The parent has no checkpoints, so the job started from the beginning.")
 

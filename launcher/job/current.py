@@ -17,7 +17,7 @@ from launcher.storage.metrics.run_log import wait_for_traced_rows
 from launcher.storage.run_outputs import Journal
 
 if TYPE_CHECKING:
-    from launcher.job.pruning.judge import Judge
+    from launcher.job.pruning.pruner import Pruner
     from launcher.runs.run import Run
     from launcher.storage.checkpoints import Checkpoints
 
@@ -37,15 +37,15 @@ class RunContext:
     """Where a live bar can be drawn without ending up in the log."""
     on_use: Callable[[str], None] = lambda attribute: None
     stopping: Callable[[], bool] = lambda: False
-    judge: "Judge | None" = None
+    pruner: "Pruner | None" = None
     parent: "Run | None" = None
     failure: BaseException | None = None
     """What logging has raised inside a compiled computation, and the job has yet to get."""
 
     def log(self, step: Any, values: dict[str, Any]) -> None:
         names = self.journal.log(step, **values)
-        if self.judge:
-            self.judge.after_log(step, names)
+        if self.pruner:
+            self.pruner.after_log(step, names)
 
     def catch_up(self) -> None:
         """Waits for the rows of compiled computations, and raises what logging them has raised."""
@@ -113,9 +113,9 @@ class CurrentRun:
 
     def prune(self, reason: str = "") -> None:
         """Ends the run here, as `pruned`. Under `--rerun pruned`, and outside the launcher, it does nothing."""
-        if judge := self._use("prune").judge:
+        if pruner := self._use("prune").pruner:
             self._context.catch_up()
-            judge.prune(str(reason))
+            pruner.prune(str(reason))
 
     def progress(self, items: Iterable[T]) -> Iterator[T]:
         """Yields `items`, with a bar on a terminal and an occasional line in a log."""

@@ -20,7 +20,7 @@ from launcher.job.process import compile_clock, cpu_fallback, signals
 from launcher.job.process.buffers import job_buffers
 from launcher.job.process.output import captured
 from launcher.job.process.pending_work import BackgroundWork
-from launcher.job.pruning.judge import Judge, Pruned, asks_to_prune
+from launcher.job.pruning.pruner import Pruned, Pruner, asks_to_prune
 from launcher.runs import folder
 from launcher.runs.record import Record
 from launcher.runs.run import Run
@@ -78,13 +78,13 @@ def _call(attempt: Attempt, terminal: TextIO | None, guard: Guard, on_wait: Call
 
     journal, background = Journal(attempt.folder), BackgroundWork(sources.owns, sources.runs_in)
     stopping = attempt.stopping if isinstance(attempt, SharedAttempt) else signals.stopping
-    judge = Judge(attempt.loaded.output_dir, attempt.trial, journal, attempt.update)
+    pruner = Pruner(attempt.loaded.output_dir, attempt.trial, journal, attempt.update)
     if attempt.trial.pruning and attempt.resumes:
         with contextlib.suppress(OSError):
-            judge.resume(read_history(attempt.folder / folder.METRICS))
+            pruner.resume(read_history(attempt.folder / folder.METRICS))
     parent = Run(attempt.folder, attempt.record).parent
     context = RunContext(
-        attempt.folder, configuration.seed, journal, terminal, on_use, stopping, judge, parent
+        attempt.folder, configuration.seed, journal, terminal, on_use, stopping, pruner, parent
     )
     usage, returned, clock = Usage(), False, compile_clock.read()
     try:
@@ -103,7 +103,7 @@ def _call(attempt: Attempt, terminal: TextIO | None, guard: Guard, on_wait: Call
                     _wait_for(result)
             except (Exception, SystemExit, Pruned) as error:
                 if asks_to_prune(error):
-                    judge.note_pruned(str(tracebacks.original(error)))
+                    pruner.note_pruned(str(tracebacks.original(error)))
                 finish_background()  # The next attempt can go on from a checkpoint that is still on its way.
                 raise
             finish_background()
@@ -117,7 +117,7 @@ def _call(attempt: Attempt, terminal: TextIO | None, guard: Guard, on_wait: Call
             attempt.note_usage(usage, returned=returned)
             attempt.note_process()
     if not attempt.record.pruned and not signals.received():
-        judge.finish()
+        pruner.finish()
     return result
 
 

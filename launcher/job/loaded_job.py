@@ -17,7 +17,7 @@ from launcher.config.gin_files import GinReader
 from launcher.config.hparams import Resolver, Warn
 from launcher.config.literals import Unstorable
 from launcher.config.names import Names
-from launcher.config.objects.shapes import forget_shapes
+from launcher.config.objects.parameter_types import forget_parameter_types
 from launcher.config.render import canonical_lines
 from launcher.errors import UsageError
 from launcher.jax_compat.internals import is_tracing
@@ -114,12 +114,12 @@ def _chooses_files(selector: str) -> bool:
 
 
 def _function_of(job: Job, given: Callable[..., Any] | None) -> tuple[Job, Callable[..., Any]]:
-    if given is None and job.shipped is None:
+    if given is None and job.pickled is None:
         return importing.load(job)
     if given is None:
         from launcher.job.code.pickling import unpack
 
-        given = unpack(job.shipped or b"")
+        given = unpack(job.pickled or b"")
     elif inspect.unwrap(given).__module__ == "__main__":
         # A Gin file that imports the script by name must find this module, and not run it again.
         sys.modules.setdefault(job.module, sys.modules["__main__"])
@@ -221,7 +221,7 @@ def load_job(
     name = re.sub(r"\W", "", job.attribute.partition("#")[0].rpartition(".")[2])
     selector, configured = registry.register(function, name, job.module)
     _check_signature(job, selector)
-    forget_shapes()
+    forget_parameter_types()
     gin_choice, parent = chosen_files(point) if _chooses_files(selector) else (), point.get(PARENT_KEY)
     resolved = replace(resolved, job=job)
     with registry.redefinable():

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from launcher.config.values import unmarked
 from launcher.runs import folder
-from launcher.runs.family import parent_folder
 from launcher.runs.labels import read_labels
+from launcher.runs.parent_links import parent_folder
 from launcher.runs.record import Record, read_record
 
 if TYPE_CHECKING:

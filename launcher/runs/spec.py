@@ -27,27 +27,27 @@ class Job:
     file: str | None = None
     import_root: str | None = None
     """The entry of `sys.path` from which `module` imports."""
-    session: str | None = None
+    notebook_source: str | None = None
     """The text of a job that has no file."""
-    shipped: bytes | None = field(default=None, repr=False)
+    pickled: bytes | None = field(default=None, repr=False)
     """The pickled function, for one that another process cannot import."""
-    mirror: str = ""
+    source_root: str = ""
     """On a cluster, the folder that holds a copy of the sources by their absolute paths. The paths above are in it."""
-    sent: str | None = field(default=None, repr=False)
+    globals_digest: str | None = field(default=None, repr=False)
     """For a function that cannot be imported, JSON with a digest of each object that it uses."""
 
-    def under(self, mirror: str) -> "Job":
+    def under(self, source_root: str) -> "Job":
         """The same job in another copy of its sources, or with `""` in the project itself."""
 
         def moved(path: str) -> str:
-            return mirror + path.removeprefix(self.mirror).rstrip("/") or "/"
+            return source_root + path.removeprefix(self.source_root).rstrip("/") or "/"
 
         return replace(
             self,
             root=moved(self.root),
             file=self.file and moved(self.file),
             import_root=self.import_root and moved(self.import_root),
-            mirror=mirror,
+            source_root=source_root,
         )
 
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from launcher.runs.code import OLDER_CODE, SENT, SESSION, digest, meaning, stored_source
-from launcher.runs.family import parent_folder
 from launcher.runs.folder import study_of
+from launcher.runs.parent_links import parent_folder
 from launcher.runs.project import Project, project_of
 from launcher.runs.record import CodeSummary, DamagedRecord, Record, read_record
 from launcher.runs.spec import Job, Parent
@@ -121,8 +121,8 @@ def _lacks_digests(code: CodeSummary) -> bool:
 def _changed_globals(folder: Path, code: CodeSummary, job: Job) -> list[str]:
     if _lacks_digests(code):
         return [NO_DIGESTS]
-    if job.sent is None or code.files.get(SENT) in (None, digest(job.sent.encode())):
+    if job.globals_digest is None or code.files.get(SENT) in (None, digest(job.globals_digest.encode())):
         return []
     # What the job has stopped using has changed the job itself too.
-    then, now = _sent(folder, code), {SENT: "", **json.loads(job.sent)}
+    then, now = _sent(folder, code), {SENT: "", **json.loads(job.globals_digest)}
     return sorted(name for name in then.keys() & now.keys() if then[name] != now[name])

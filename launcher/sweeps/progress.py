@@ -8,11 +8,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from launcher.analysis.load.values import as_text, printable
 from launcher.config.values import untyped
 from launcher.runs.events import Finished
 from launcher.runs.folder import LOG
 from launcher.runs.live import latest
+from launcher.study.values import as_text, printable
 
 _SECONDS_BETWEEN_LINES = 5
 _SECONDS_BETWEEN_LOOKS = 2

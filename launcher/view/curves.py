@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from launcher.analysis.load.result_leaves import read_leaf, result_leaves
-from launcher.analysis.load.series import Series, last_at_each_step
 from launcher.runs.folder import METRICS
 from launcher.runs.run import Run
 from launcher.storage.metrics.run_log import read_history
+from launcher.study.result_leaves import read_leaf, result_leaves
+from launcher.study.series import Series, last_at_each_step
 
 BUCKETS = 300
 _MOST_CURVES = 64

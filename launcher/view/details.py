@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from launcher.analysis.load.scan import Report
 from launcher.analysis.reports.compare import source_changes
 from launcher.analysis.reports.describe import sections_of
 from launcher.errors import UsageError
@@ -16,6 +15,7 @@ from launcher.runs.record import RECORD
 from launcher.runs.run import Run
 from launcher.storage.files.paths import is_remote
 from launcher.storage.files.trees import file_sizes
+from launcher.study.scan import Report
 
 _FILES = (RECORD, folder.CONFIG, folder.OPERATIVE_CONFIG, folder.LOG, folder.RESULTS, folder.METRICS)
 _IMAGE_TYPES = {"png": "png", "jpg": "jpeg", "jpeg": "jpeg", "gif": "gif", "webp": "webp", "svg": "svg+xml"}

@@ -4,10 +4,10 @@ import itertools
 from pathlib import Path
 from typing import Any
 
-from launcher.analysis.load.columns import Frame
-from launcher.analysis.load.ranking import warn_of_mixed_code
 from launcher.errors import UsageError
 from launcher.runs.record import now
+from launcher.study.columns import Frame
+from launcher.study.ranking import warn_of_mixed_code
 from launcher.view.curves import BUCKETS, read_curves, thinned
 from launcher.view.details import details, source_diff
 from launcher.view.page import page

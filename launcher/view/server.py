@@ -17,9 +17,9 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
-from launcher.analysis.load.scan import find_run
 from launcher.errors import UsageError
 from launcher.runs.run import Run
+from launcher.study.scan import find_run
 from launcher.view.curves import read_curves, thinned
 from launcher.view.details import check_run, details, source_diff
 from launcher.view.page import page, scripts

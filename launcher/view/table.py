@@ -7,14 +7,14 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from launcher.analysis.load.columns import Column, Frame
-from launcher.analysis.load.ranking import warn_of_mixed_code
-from launcher.analysis.load.scan import find_run, scan, without_collections
-from launcher.analysis.load.values import ABSENT, as_text, result_digits
-from launcher.analysis.load.where import parse_conditions, select
 from launcher.errors import UsageError
 from launcher.runs.run import Run
 from launcher.storage.files.paths import list_names
+from launcher.study.columns import Column, Frame
+from launcher.study.ranking import warn_of_mixed_code
+from launcher.study.scan import find_run, scan, without_collections
+from launcher.study.values import ABSENT, as_text, result_digits
+from launcher.study.where import parse_conditions, select
 from launcher.view.details import kept_inside
 
 _ID = re.compile(r"[0-9a-f]{16}")

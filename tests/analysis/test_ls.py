@@ -16,7 +16,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from launcher import load_runs
-from launcher.analysis.load.where import parse_conditions
 from launcher.analysis.tables.listing import Field, Listing
 from launcher.analysis.tables.render import print_summary, table_text
 from launcher.config.values import untyped
@@ -24,6 +23,7 @@ from launcher.errors import UsageError
 from launcher.storage.files.atomic import write_bytes
 from launcher.storage.files.locks import try_lock
 from launcher.storage.files.paths import as_path
+from launcher.study.where import parse_conditions
 
 QUICK = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from launcher import load_runs
-from launcher.analysis.load.columns import Frame
 from launcher.analysis.plots.axes import setting_scale, wants_log
 from launcher.analysis.plots.chart import chart
 from launcher.analysis.plots.draw import figure
+from launcher.study.columns import Frame
 
 
 def drawn(y=(), x=(), by=(), over=("seed",), notes=None):

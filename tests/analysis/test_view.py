@@ -15,7 +15,7 @@ from selenium import webdriver
 from selenium.webdriver import Keys
 from selenium.webdriver.chrome.service import Service
 
-from launcher.analysis.load.series import Series
+from launcher.study.series import Series
 from launcher.view.curves import thinned
 from launcher.view.table import LiveTable
 

@@ -263,9 +263,7 @@ def test_options_that_slurm_refuses_are_a_usage_error(project):
 
 @pytest.mark.parametrize(("flag", "way"), [("--fuse", "shared programs"), ("--vmap", "vmap")])
 def test_trials_that_differ_only_in_floats_are_one_task(project, record, flag, way):
-    project.write(
-        "job.py", "import jax.numpy as jnp\ndef f(x=1.0):\n    return {'y': jnp.float32(2) * x}"
-    )
+    project.write("job.py", "import jax.numpy as jnp\ndef f(x=1.0):\n    return {'y': jnp.float32(2) * x}")
     errors = finish(launch("--grid", "x: linspace(0, 7, 8)", flag), 0)
     runs = launcher.load_runs("runs")
     assert ": 1 task," in errors and [run.metrics["y"] for run in runs] == [2 * x for x in range(8)]

@@ -18,8 +18,8 @@ from launcher.fuse.vmap.memory import is_out_of_memory
 from launcher.fuse.vmap.program import BatchProgram
 from launcher.fuse.vmap.repeat import RepeatedTrial
 from launcher.job.current import RunContext, running
-from launcher.job.reimport.in_process import loaded_here
 from launcher.job.process import cgroups
+from launcher.job.reimport.in_process import loaded_here
 from launcher.runs.spec import Request
 from launcher.seeds import seed_generators
 from launcher.storage.metrics import recorder

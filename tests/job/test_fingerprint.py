@@ -114,7 +114,7 @@ def test_the_modules_of_a_pickled_job_are_known_without_importing_them(project, 
         from launcher.job.code.pickling import portable
         things = [has_function.function, as_module, has_class.Class()]
         def train(): return things
-        pathlib.Path("job").write_bytes(portable(train).shipped)
+        pathlib.Path("job").write_bytes(portable(train).pickled)
     """
     load = """if True:
         import pathlib, sys, numpy.random

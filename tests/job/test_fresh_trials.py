@@ -247,14 +247,28 @@ class Layer:
     made = 0
 """
 IN_A_LIBRARY = {
-    "swapped_function": "import library\ndef f(x):\n    if x == 1: library.relu = library.gelu\n    return library.relu(-1)",
+    "swapped_function": """
+        import library
+        def f(x):
+            if x == 1: library.relu = library.gelu
+            return library.relu(-1)
+    """,
     "cached_array": "import library\ndef f(x):\n    images = library.load()\n    images /= 255\n    return images",
     "library_constant": "import library\ndef f(x):\n    library.SCALE *= x + 1\n    return library.SCALE",
-    "library_array": "import library, numpy\ndef f(x):\n    numpy.random.shuffle(library.TABLE)\n    return library.TABLE",
+    "library_array": """
+        import library, numpy
+        def f(x):
+            numpy.random.shuffle(library.TABLE)
+            return library.TABLE
+    """,
     "library_registry": "import library\ndef f(x): return library.REGISTRY.setdefault('model', x)",
     "library_counter": "import library\ndef f(x): return next(library.IDS)",
     "library_class": "import library\ndef f(x):\n    library.Layer.made += 1\n    return library.Layer.made",
-    "subclasses": "import library\nclass Own(library.Layer): pass\ndef f(x): return len(library.Layer.__subclasses__())",
+    "subclasses": """
+        import library
+        class Own(library.Layer): pass
+        def f(x): return len(library.Layer.__subclasses__())
+    """,
     "variable_of_a_late_import": """
         import os
         def f(x):

@@ -70,7 +70,8 @@ def test_run_imports_a_named_job_anew_and_calls_a_function_as_it_is_with_empty_c
     [
         (
             "def get(): return 1",
-            "import library\nlibrary.get = (lambda old: lambda: 2 * old())(library.get)\ndef f(x): return library.get()",
+            "import library\nlibrary.get = (lambda old: lambda: 2 * old())(library.get)\n"
+            "def f(x): return library.get()",
             [2, 2, 2],
         ),
         (

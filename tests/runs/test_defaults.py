@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 
 import launcher
-from launcher.analysis.load.defaults import defaults_of
 from launcher.analysis.study import Runs
 from launcher.config.values import Text
+from launcher.study.defaults import defaults_of
 
 JOB = """
 import dataclasses, math

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from launcher.analysis.load.values import identity
 from launcher.config.literals import recorded_value
 from launcher.config.text.scalars import read_scalar
 from launcher.config.values import Macro, Reference, Text, is_link, map_leaves
 from launcher.runs.record import DamagedRecord, Record, RecordedJob, read_record, write_record
 from launcher.runs.run import Run
+from launcher.study.values import identity
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 STORED = sorted(GOLDEN.rglob("run.json"))

@@ -13,8 +13,8 @@ import optuna
 import pytest
 
 import launcher
-from launcher.job.pruning.contest import MOST_ENTRIES, Contest
-from launcher.job.pruning.judge import Judge, Pruned
+from launcher.job.pruning.pruner import Pruned, Pruner
+from launcher.job.pruning.state import MOST_ENTRIES, PruningState
 from launcher.runs.spec import Pruning, Trial
 from launcher.storage.run_outputs import Journal
 from launcher.sweeps.tuning.importance import importances
@@ -45,15 +45,15 @@ PRUNE = "--prune", "--minimize=val/loss", "--prune_after=4"
 def ending(folder, pruning, name, rows, setting=""):
     """The step at which a trial that logs `rows` is pruned, or None."""
     record, log = {}, Journal(folder / name)
-    judge = Judge(folder, Trial(name, {}, pruning=pruning, setting=setting), log, record.update)
+    pruner = Pruner(folder, Trial(name, {}, pruning=pruning, setting=setting), log, record.update)
     try:
         for step, value in rows:
-            judge.after_log(step, log.log(step, loss=value))
+            pruner.after_log(step, log.log(step, loss=value))
     except Pruned:
         return record["pruned"].step
     finally:
         log.close()
-    judge.finish()
+    pruner.finish()
 
 
 @pytest.mark.parametrize("maximize", [False, True])
@@ -108,10 +108,10 @@ def test_a_steps_files_stay_small_and_damaged_ones_stop_nothing(tmp_path):
     (tmp_path / "mark-0.json").write_text(
         json.dumps({"format": 1, "entries": dict.fromkeys(range(999), 0.0)})
     )
-    assert Contest(tmp_path, pruning, "late").objection("id", 0, 1, 1.0, 1.0)
+    assert PruningState(tmp_path, pruning, "late").objection("id", 0, 1, 1.0, 1.0)
     assert len(json.loads((tmp_path / "mark-0.json").read_text())["entries"]) == MOST_ENTRIES
     (tmp_path / "mark-0.json").write_text("{")
-    assert Contest(tmp_path, pruning, "later").objection("id", 0, 1, 1.0, 1.0) is None
+    assert PruningState(tmp_path, pruning, "later").objection("id", 0, 1, 1.0, 1.0) is None
 
 
 def test_a_grid_is_pruned_by_setting_resumed_shown_and_taken_to_its_end(project, record):
@@ -346,4 +346,6 @@ def test_a_pruned_run_and_its_contest_of_the_stored_formats_are_read(project):
     assert run.status == "pruned" and np.array_equal(run.history["val/loss"]["step"], range(5))
     assert "at step 4, with val/loss = 1.2: it was number 2 of 2" in project.launcher("show", run.id).stdout
     [folder] = Path("runs/.launcher/pruning").iterdir()
-    assert "number 3 of 3" in Contest(folder, Pruning("val/loss", after=4), "new").objection("id", 0, 4, 9, 9)
+    assert "number 3 of 3" in PruningState(folder, Pruning("val/loss", after=4), "new").objection(
+        "id", 0, 4, 9, 9
+    )

@@ -9,11 +9,11 @@ import numpy as np
 from matplotlib import ticker
 from matplotlib.axes import Axes
 
-from launcher.analysis.load.columns import Column
-from launcher.analysis.load.values import is_finite, is_number, printable
 from launcher.analysis.plots.names import short_texts
 from launcher.analysis.plots.options import AxisOptions
 from launcher.errors import UsageError
+from launcher.study.columns import Column
+from launcher.study.values import is_finite, is_number, printable
 
 MAX_TICKS = 9
 _MAX_NAMED_TICKS = 24

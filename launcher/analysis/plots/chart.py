@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from launcher.analysis.load.columns import Column, Frame, NoSuchColumn
-from launcher.analysis.load.ranking import distinct_runs, groups, warn_of_mixed_code
-from launcher.analysis.load.scan import Report
-from launcher.analysis.load.series import SeriesInfo, available_series, jobs_with, locate
-from launcher.analysis.load.values import ABSENT, counted, listing
 from launcher.analysis.plots.lines import Line, LineMaker
 from launcher.analysis.plots.names import Naming, name_rows
 from launcher.errors import UsageError
+from launcher.study.columns import Column, Frame, NoSuchColumn
+from launcher.study.ranking import distinct_runs, groups, warn_of_mixed_code
+from launcher.study.scan import Report
+from launcher.study.series import SeriesInfo, available_series, jobs_with, locate
+from launcher.study.values import ABSENT, counted, listing
 
 _MAX_PANELS = 16
 _MAX_LINES_OF_POINTS = 12

@@ -12,7 +12,6 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from launcher.analysis.load.values import as_text, result_digits
 from launcher.analysis.plots.axes import (
     MAX_TICKS,
     is_log,
@@ -29,6 +28,7 @@ from launcher.analysis.plots.axes import (
 from launcher.analysis.plots.chart import Chart, Panel
 from launcher.analysis.plots.lines import Line
 from launcher.analysis.plots.options import AxisOptions, Limits, PlotOptions
+from launcher.study.values import as_text, result_digits
 
 _STYLE: dict[Any, Any] = {
     "axes.spines.top": False,

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from launcher.analysis.load.columns import Column, Frame
-from launcher.analysis.load.ranking import Group, groups, spread
-from launcher.analysis.load.scan import Report
-from launcher.analysis.load.series import Series, SeriesInfo, collect, last_at_each_step
-from launcher.analysis.load.values import ABSENT, counted
 from launcher.analysis.plots.names import Naming
 from launcher.errors import UsageError
+from launcher.study.columns import Column, Frame
+from launcher.study.ranking import Group, groups, spread
+from launcher.study.scan import Report
+from launcher.study.series import Series, SeriesInfo, collect, last_at_each_step
+from launcher.study.values import ABSENT, counted
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from launcher.analysis.load.columns import Column
-from launcher.analysis.load.values import ABSENT, as_text, is_number, setting_text
+from launcher.study.columns import Column
+from launcher.study.values import ABSENT, as_text, is_number, setting_text
 
 _MOST_TYPED = 9
 """More values than this were drawn or computed, and their last digits mean nothing to a reader."""

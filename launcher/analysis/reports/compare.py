@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from launcher.analysis.load.columns import Frame
-from launcher.analysis.load.result_leaves import read_leaf, result_leaves, type_text
-from launcher.analysis.load.series import Series, last_at_each_step
-from launcher.analysis.load.values import ABSENT, as_text, distinct_texts, identity, printable
 from launcher.analysis.reports.recover_sources import recorded_source
 from launcher.runs.code import SENT
 from launcher.runs.run import Run
+from launcher.study.columns import Frame
+from launcher.study.result_leaves import read_leaf, result_leaves, type_text
+from launcher.study.series import Series, last_at_each_step
+from launcher.study.values import ABSENT, as_text, distinct_texts, identity, printable
 
 _MAX_DIFF_LINES = 60
 _MAX_LEAVES = 40

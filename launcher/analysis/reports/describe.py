@@ -6,17 +6,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from launcher.analysis.load.columns import Frame
-from launcher.analysis.load.defaults import inherited_from
-from launcher.analysis.load.result_leaves import read_leaf, result_leaves, type_text
-from launcher.analysis.load.values import as_text, listing, printable
 from launcher.analysis.reports.compare import Sections, sections_text
 from launcher.analysis.reports.recover_sources import recovery
 from launcher.runs import folder
-from launcher.runs.family import parent_folder
+from launcher.runs.parent_links import parent_folder
 from launcher.runs.record import Record
 from launcher.runs.run import Run
 from launcher.storage.files.paths import list_names, read_text
+from launcher.study.columns import Frame
+from launcher.study.defaults import inherited_from
+from launcher.study.result_leaves import read_leaf, result_leaves, type_text
+from launcher.study.values import as_text, listing, printable
 
 _LOG_LINES = 25
 _LOG_BYTES = 1 << 15

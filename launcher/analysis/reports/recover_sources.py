@@ -4,11 +4,11 @@ import re
 import shlex
 from pathlib import Path
 
-from launcher.analysis.load.values import printable
 from launcher.runs.code import sources_folder, stored_name
 from launcher.runs.folder import study_of
 from launcher.runs.run import Run
 from launcher.storage.files.paths import is_remote, read_text
+from launcher.study.values import printable
 
 _DIGEST = re.compile(r"[0-9a-f]+")
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from decimal import Decimal
 from typing import NamedTuple
 
-from launcher.analysis.load.ranking import Spread
-from launcher.analysis.load.values import ABSENT, result_digits
+from launcher.study.ranking import Spread
+from launcher.study.values import ABSENT, result_digits
 
 _SMALLEST, _LARGEST = 1e-4, 1e6
 """Outside this range, a number is written with a power of ten."""

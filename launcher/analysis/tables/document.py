@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from launcher.analysis.load.ranking import Spread
-from launcher.analysis.load.values import ABSENT, as_text, factorize, is_finite, is_number, listing, printable
 from launcher.analysis.tables.digits import Rounded, rounded
 from launcher.analysis.tables.listing import Field, Listing
 from launcher.analysis.tables.render import field_texts
 from launcher.errors import UsageError
+from launcher.study.ranking import Spread
+from launcher.study.values import ABSENT, as_text, factorize, is_finite, is_number, listing, printable
 
 
 @dataclass(frozen=True)

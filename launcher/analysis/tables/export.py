@@ -5,10 +5,10 @@ import json
 import types
 from typing import Any
 
-from launcher.analysis.load.values import ABSENT
 from launcher.analysis.tables.listing import Listing
 from launcher.config.values import Text, unmarked
 from launcher.runs.record import to_json
+from launcher.study.values import ABSENT
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
 

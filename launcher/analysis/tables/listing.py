@@ -5,9 +5,11 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from launcher.analysis.load.columns import Column, Frame
-from launcher.analysis.load.quality import quality_of, tally
-from launcher.analysis.load.ranking import (
+from launcher.errors import UsageError
+from launcher.runs.choice import GIN_FILE
+from launcher.study.columns import Column, Frame
+from launcher.study.quality import quality_of, tally
+from launcher.study.ranking import (
     Group,
     SortKey,
     best_first,
@@ -17,9 +19,7 @@ from launcher.analysis.load.ranking import (
     sort_keys,
     spread,
 )
-from launcher.analysis.load.values import ABSENT, counted, is_finite, listing
-from launcher.errors import UsageError
-from launcher.runs.choice import GIN_FILE
+from launcher.study.values import ABSENT, counted, is_finite, listing
 
 _SOUND = quality_of("done", False, False).tier
 

@@ -9,9 +9,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TextIO
 
-from launcher.analysis.load.columns import Frame
-from launcher.analysis.load.ranking import Spread
-from launcher.analysis.load.values import (
+from launcher.analysis.tables.listing import Field, Listing, Query, list_runs
+from launcher.runs.run import Run
+from launcher.study.columns import Frame
+from launcher.study.ranking import Spread
+from launcher.study.values import (
     ABSENT,
     as_text,
     counted,
@@ -22,8 +24,6 @@ from launcher.analysis.load.values import (
     result_digits,
     size_text,
 )
-from launcher.analysis.tables.listing import Field, Listing, Query, list_runs
-from launcher.runs.run import Run
 
 _GAP = "  "
 _SHORT_ID = 8

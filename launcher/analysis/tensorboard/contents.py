@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from launcher.analysis.load.columns import Column, Frame
-from launcher.analysis.load.result_leaves import read_leaf, result_leaves
-from launcher.analysis.load.series import Series, last_at_each_step
-from launcher.analysis.load.values import ABSENT, is_number, printable, setting_text
 from launcher.runs.folder import METRICS, RESULTS
 from launcher.runs.run import Run
 from launcher.storage.metrics.run_log import read_history
+from launcher.study.columns import Column, Frame
+from launcher.study.result_leaves import read_leaf, result_leaves
+from launcher.study.series import Series, last_at_each_step
+from launcher.study.values import ABSENT, is_number, printable, setting_text
 
 _LONGEST_NAME = 80
 

@@ -12,8 +12,6 @@ from dataclasses import asdict, dataclass, field
 from datetime import datetime
 from pathlib import Path
 
-from launcher.analysis.load.columns import Frame
-from launcher.analysis.load.scan import Report
 from launcher.analysis.tensorboard import events
 from launcher.analysis.tensorboard.contents import Curve, Settings, curves_of, hparams_of, names_of
 from launcher.errors import UsageError
@@ -21,6 +19,8 @@ from launcher.runs.run import Run
 from launcher.storage.files.atomic import write_bytes
 from launcher.storage.files.locks import try_lock
 from launcher.storage.files.paths import list_names, read_text
+from launcher.study.columns import Frame
+from launcher.study.scan import Report
 
 FORMAT = 1
 _STATE = "exported.json"

@@ -237,7 +237,7 @@ class DaskBackend(Backend):
 
     def _admit(self, addresses: list[str]) -> None:
         answers = self._client.run(
-            host.obstacle, self._output_dir, self._token.name, workers=addresses, on_error="return"
+            host.output_dir_problem, self._output_dir, self._token.name, workers=addresses, on_error="return"
         )
         for address, answer in answers.items():
             if answer is None:

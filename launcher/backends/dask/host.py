@@ -136,7 +136,7 @@ def hurry(sweep: str, dask_worker: Any) -> None:
     _hosts.setdefault(dask_worker.address, _Host()).hurried.add(sweep)
 
 
-async def obstacle(output_dir: str, token: str) -> str | None:
+async def output_dir_problem(output_dir: str, token: str) -> str | None:
     """Why this worker cannot write the caller's run folders, if it cannot. The caller has left `token` there."""
 
     def look() -> str | None:

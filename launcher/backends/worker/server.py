@@ -69,7 +69,7 @@ def _check(runner: TrialRunner, resolved: ResolvedJob, request: Check) -> Checke
             f"{batch_label(plan.configuration)}{loaded.gin_choice}{loaded.parent}" if request.batches else ""
         )
         points.append((plan.id, batch))
-    found, job = loaded.resolved, replace(loaded.job, shipped=None)
+    found, job = loaded.resolved, replace(loaded.job, pickled=None)
     return Checked(points, job, found.git, found.gin_texts, found.modules, loaded.sources.texts())
 
 

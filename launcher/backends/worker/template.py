@@ -57,7 +57,7 @@ def preload(runner: TrialRunner, work: Work) -> str | None:
             work = ResolvedJob(work, locate(work.job) if isinstance(work.job, str) else work.job)
         prepare_process(work, runner.code, lambda text: None)
         importing.extend_path(work.job)
-        modules = None if work.job.shipped is None else modules_in(work.job.shipped)
+        modules = None if work.job.pickled is None else modules_in(work.job.pickled)
         # HDF5 reads its variables when it is imported, so this may come first only if the job's import sets none.
         if import_libraries(work.job, runner.code, modules):
             importlib.import_module("launcher.storage.results.save_load")

@@ -34,7 +34,7 @@ def parents(values: flags.FlagValues) -> "list[Parent]":
 
 
 def named_runs(args: list[str], values: flags.FlagValues, command: str) -> "Sequence[Run]":
-    from launcher.analysis.load.choose import choose
+    from launcher.study.named_runs import choose
 
     if len(args) != 1:
         raise UsageError(

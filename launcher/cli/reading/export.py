@@ -7,12 +7,12 @@ Usage: launcher export [DIR] --tensorboard OUT [--where CONDITIONS]
 
 from absl.flags import DEFINE_string, FlagValues
 
-from launcher.analysis.load.values import counted
 from launcher.cli.flags.run_flags import define_where
 from launcher.cli.reading.ls import chosen_runs, report
 from launcher.errors import UsageError
 from launcher.extras import require
 from launcher.storage.files.paths import as_path
+from launcher.study.values import counted
 
 
 def define(flags: FlagValues) -> None:

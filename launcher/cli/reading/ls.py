@@ -22,17 +22,17 @@ from absl.flags import (
     FlagValues,
 )
 
-from launcher.analysis.load.children import with_children
-from launcher.analysis.load.columns import Frame, NoSuchColumn
-from launcher.analysis.load.ranking import sort_keys, warn_of_mixed_code
-from launcher.analysis.load.scan import scan, without_collections
-from launcher.analysis.load.values import counted, is_finite
-from launcher.analysis.load.where import parse_conditions, select
 from launcher.analysis.tables.export import csv_text, json_text
 from launcher.analysis.tables.listing import Listing, Query, list_runs, list_settings
 from launcher.analysis.tables.render import print_table, write
 from launcher.cli.flags.run_flags import define_where
 from launcher.errors import UsageError
+from launcher.study.children import with_children
+from launcher.study.columns import Frame, NoSuchColumn
+from launcher.study.ranking import sort_keys, warn_of_mixed_code
+from launcher.study.scan import scan, without_collections
+from launcher.study.values import counted, is_finite
+from launcher.study.where import parse_conditions, select
 
 _DOCUMENTS = ("markdown", "latex")
 

@@ -7,12 +7,12 @@ It holds the runs' configurations, commands, curves, images, source diffs and th
 
 from absl import flags
 
-from launcher.analysis.load.choose import choose
 from launcher.cli.flags.run_flags import define_where
 from launcher.errors import UsageError, say
 from launcher.extras import require
 from launcher.storage.files.atomic import write_bytes
 from launcher.storage.files.paths import absolute, as_path
+from launcher.study.named_runs import choose
 
 
 def define(values: flags.FlagValues) -> None:
@@ -31,7 +31,7 @@ def main(args: list[str], values: flags.FlagValues) -> int:
     if not study.is_dir():
         raise UsageError(f"{study} is not a folder. Name the folder that was the runs' --output_dir.")
     require("plotly", "view")
-    from launcher.analysis.load.columns import Frame
+    from launcher.study.columns import Frame
     from launcher.view.details import kept_inside
     from launcher.view.report import report
 

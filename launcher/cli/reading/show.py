@@ -9,10 +9,10 @@ import sys
 
 from absl.flags import FlagValues
 
-from launcher.analysis.load.scan import find_run
 from launcher.analysis.reports.describe import describe
 from launcher.analysis.tables.render import write
 from launcher.errors import UsageError
+from launcher.study.scan import find_run
 
 
 def main(args: list[str], flags: FlagValues) -> int:

@@ -7,12 +7,12 @@ from typing import Any
 from launcher.config.convert.annotations import alternatives, describe
 from launcher.config.convert.converters import raw_value
 from launcher.config.convert.to_parameter import Warn, convert
-from launcher.config.objects.shapes import EMPTY, Path, Shape
+from launcher.config.objects.parameter_types import EMPTY, ParameterType, Path
 from launcher.config.values import DEFAULT, Macro, Reference, untyped
 from launcher.errors import UsageError
 
 
-def assignments(shape: Shape, value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def assignments(shape: ParameterType, value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     """Splits a mapping for a config object into its innermost fields. `path` leads to where `value` goes."""
     raw = raw_value(value)
     if shape.at(path).kind is None or type(raw) is not dict or not raw:
@@ -23,7 +23,7 @@ def assignments(shape: Shape, value: Any, path: Path = ()) -> Iterator[tuple[Pat
         yield from assignments(shape, item, (*path, *parts))
 
 
-def converted_to(shape: Shape, value: Any, name: str, warn: Warn) -> Any:
+def converted_to(shape: ParameterType, value: Any, name: str, warn: Warn) -> Any:
     """`value` as a binding holds it: converted, but with dicts for its config objects."""
     raw = raw_value(value)
     if type(raw) is Macro and raw == DEFAULT:
@@ -46,7 +46,7 @@ def converted_to(shape: Shape, value: Any, name: str, warn: Warn) -> Any:
     return result
 
 
-def _unknown_field(shape: Shape, known: list[str], path: Path, name: str) -> UsageError:
+def _unknown_field(shape: ParameterType, known: list[str], path: Path, name: str) -> UsageError:
     nested = [".".join(each) for each, _, _ in shape.leaves(DEFAULT) if each[1:] and each[-1] == path[-1]]
     close = difflib.get_close_matches(str(path[0]), known, n=2, cutoff=0.5)
     offers = " or ".join(f"'{name}.{each}'" for each in nested[:2] or close)
@@ -56,7 +56,7 @@ def _unknown_field(shape: Shape, known: list[str], path: Path, name: str) -> Usa
     return UsageError(f"{name}, a {shape.kind.__name__}, has no field '{path[0]}'. {hint}")
 
 
-def _check_scalar(shape: Shape, value: Any, name: str) -> None:
+def _check_scalar(shape: ParameterType, value: Any, name: str) -> None:
     """A field that takes a config object and nothing else is not given a word or a number."""
     others = [each for each in alternatives(shape.annotation) if each not in (shape.kind, type(None), EMPTY)]
     if shape.kind and not others and type(raw := raw_value(value)) in (str, int, float, bool):
@@ -66,7 +66,9 @@ def _check_scalar(shape: Shape, value: Any, name: str) -> None:
         )
 
 
-def with_field(shape: Shape, current: Any, whole: Any, path: Path, value: Any, name: str, warn: Warn) -> Any:
+def with_field(
+    shape: ParameterType, current: Any, whole: Any, path: Path, value: Any, name: str, warn: Warn
+) -> Any:
     """The bound value `current` with `value` at `path`. `DEFAULT` stands for what is not bound.
 
     `whole` is what `current` was when it was last bound as a whole. It says which entries a dict may have.

@@ -8,8 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from launcher.analysis.load.choose import choose
-from launcher.analysis.load.values import counted
 from launcher.analysis.reports.compare import source_changes
 from launcher.driver.rerun import NOTHING_COMPARED, recorded_request
 from launcher.errors import UsageError, say, warn
@@ -22,6 +20,8 @@ from launcher.runs.run import Run
 from launcher.runs.spec import Job
 from launcher.runs.staleness import Staleness
 from launcher.storage.files.locks import try_lock
+from launcher.study.named_runs import choose
+from launcher.study.values import counted
 
 
 def _write_acceptance(run: Run, accepted: Acceptance | None) -> None:

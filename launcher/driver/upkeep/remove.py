@@ -7,19 +7,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from launcher.analysis.load.choose import choose
-from launcher.analysis.load.scan import scan
-from launcher.analysis.load.values import counted, listing
 from launcher.errors import UsageError, warn
-from launcher.runs.family import studies_of_children
 from launcher.runs.folder import CHECKPOINTS, LOCK, PREVIOUS, earlier_record, study_of
 from launcher.runs.labels import Labels, write_labels
+from launcher.runs.parent_links import studies_of_children
 from launcher.runs.record import RECORD
 from launcher.runs.run import Run
 from launcher.storage.files import atomic
 from launcher.storage.files.locks import try_lock
 from launcher.storage.files.paths import is_remote, list_names
 from launcher.storage.files.trees import file_sizes
+from launcher.study.named_runs import choose
+from launcher.study.scan import scan
+from launcher.study.values import counted, listing
 
 PARTS = ("attempts", "checkpoints")
 

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from launcher.analysis.load.choose import choose
 from launcher.errors import UsageError, warn
 from launcher.runs.folder import study_of
 from launcher.runs.labels import Labels, read_labels, write_labels
+from launcher.study.named_runs import choose
 
 
 def _names(given: str | Iterable[str]) -> set[str]:

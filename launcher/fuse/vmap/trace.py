@@ -16,7 +16,7 @@ from jax.extend.core import Literal
 from launcher.config.active import Usage, activated
 from launcher.config.configuration import Configuration
 from launcher.config.objects.instances import is_config_dict
-from launcher.config.objects.shapes import Shape, shape_of
+from launcher.config.objects.parameter_types import ParameterType, parameter_type
 from launcher.errors import UsageError
 from launcher.fuse.vmap.inputs import Input, filled
 from launcher.fuse.vmap.memory import is_out_of_memory
@@ -78,7 +78,7 @@ class _Refusals(Journal):
             )
 
 
-def _default_config_dicts(shape: Shape, value: Any) -> Iterator[Any]:
+def _default_config_dicts(shape: ParameterType, value: Any) -> Iterator[Any]:
     """The default ConfigDicts in which the binding `value` sets fields."""
     if type(value) is dict:
         if shape.has_object and is_config_dict(shape.kind):
@@ -96,7 +96,7 @@ def _fields_taking_tracers(configuration: Configuration) -> Iterator[None]:
     """A ConfigDict refuses a tracer for a float. The values that the tracers stand for have been checked already."""
     with contextlib.ExitStack() as stack:
         for key, binding in configuration.bindings.items():
-            for default in _default_config_dicts(shape_of(key), binding.value):
+            for default in _default_config_dicts(parameter_type(key), binding.value):
                 stack.enter_context(default.ignore_type())
         yield
 

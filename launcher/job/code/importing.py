@@ -116,7 +116,7 @@ def load(job: Job) -> tuple[Job, Callable[..., Any]]:
     inner = inspect.unwrap(function)
     home = sys.modules.get(getattr(inner, "__module__", ""))
     attribute = getattr(inner, "__qualname__", "")
-    if not job.mirror and (file := module_file(home)) and lookup(home, attribute) is function:
+    if not job.source_root and (file := module_file(home)) and lookup(home, attribute) is function:
         # Only the name changes. Other processes import the module that was typed, which may register configurables.
         job = replace(job, name=job_in_file(file, attribute).name if home is not module else job.name)
     return job, function

@@ -191,10 +191,10 @@ def job_of(function: Callable[..., Any]) -> tuple[Job, bool]:
         spec = getattr(module, "__spec__", None)
         job = job_in_file(file, attribute, spec.name if spec else None)
         is_sent = not importable or not imports_safely(job, function)
-        return replace(job, sent=sent_with(function).digests if is_sent else None), importable
+        return replace(job, globals_digest=sent_with(function).digests if is_sent else None), importable
     job = Job(f"__main__:{attribute}", "__main__", attribute, os.path.realpath(os.getcwd()))
     sent = sent_with(function)
-    return replace(job, session=sent.text, sent=sent.digests), False
+    return replace(job, notebook_source=sent.text, globals_digest=sent.digests), False
 
 
 def imports_safely(job: Job, function: Callable[..., Any]) -> bool:

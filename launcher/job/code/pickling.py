@@ -101,7 +101,7 @@ def portable(function: Callable[..., Any]) -> Job:
         ) from None
     needed = [name for name in dict.fromkeys([*own, *pickler.modules]) if name != "__main__"]
     # Two pickles, so that `modules_in` need not read the large one.
-    return replace(job, shipped=pickle.dumps(needed) + pickle.dumps((own, cells, payload.getvalue())))
+    return replace(job, pickled=pickle.dumps(needed) + pickle.dumps((own, cells, payload.getvalue())))
 
 
 def modules_in(pickled: bytes) -> list[str]:
@@ -109,9 +109,9 @@ def modules_in(pickled: bytes) -> list[str]:
     return pickle.load(io.BytesIO(pickled))
 
 
-def unpack(shipped: bytes) -> Callable[..., Any]:
+def unpack(pickled: bytes) -> Callable[..., Any]:
     """The function that `portable` packed. The pickle comes from this sweep's launcher, never from stored results."""
-    pickle.load(file := io.BytesIO(shipped))  # The list for `modules_in`.
+    pickle.load(file := io.BytesIO(pickled))  # The list for `modules_in`.
     modules, cells, payload = pickle.load(file)
     linecache.cache.update(cells)
     seed_generators(0)  # As for any import of a job.

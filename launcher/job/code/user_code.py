@@ -184,10 +184,10 @@ class UserCode:
         assert job is not None
         if (key := tuple(texts.items())) not in self._codes:
             root = job.under("").root
-            contents = {SESSION: job.session.encode()} if job.session else {}
-            contents.update({SENT: job.sent.encode()} if job.sent else {})
+            contents = {SESSION: job.notebook_source.encode()} if job.notebook_source else {}
+            contents.update({SENT: job.globals_digest.encode()} if job.globals_digest else {})
             for file, text in texts.items():
-                contents[place(os.path.realpath(file).removeprefix(job.mirror), root)] = text
+                contents[place(os.path.realpath(file).removeprefix(job.source_root), root)] = text
             self._codes[key] = Code(root, contents)
         return self._codes[key]
 

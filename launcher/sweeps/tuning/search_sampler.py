@@ -5,13 +5,13 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from launcher.analysis.load.scan import scan
 from launcher.config.values import blurred, entries_of
 from launcher.errors import UsageError, say, warn
 from launcher.runs.choice import GIN_FILE, merged
 from launcher.runs.events import Task
 from launcher.runs.spec import Trial
 from launcher.storage.files.paths import list_names
+from launcher.study.scan import scan
 from launcher.sweeps.announce import announce
 from launcher.sweeps.options import SweepOptions
 from launcher.sweeps.planner import Planner, Points

@@ -32,7 +32,7 @@ def _follow(source: Path, relative: str | None, recorded: str, sign: str) -> Pat
     return as_path(recorded)
 
 
-def parent_field(output_dir: Path, parent: Parent) -> ParentLink:
+def parent_link(output_dir: Path, parent: Parent) -> ParentLink:
     """The `parent` of a child's record."""
     folder = as_path(parent.dir)
     return ParentLink(parent.id, parent.attempt, str(folder), _relative(output_dir, folder), parent.code)

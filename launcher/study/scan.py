@@ -9,7 +9,6 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from launcher.analysis.load.values import listing
 from launcher.errors import UsageError
 from launcher.runs.folder import HIDDEN, LOCK, RESULTS, true_record
 from launcher.runs.live import latest
@@ -18,6 +17,7 @@ from launcher.runs.run import Run
 from launcher.storage.files.locks import is_locked
 from launcher.storage.files.paths import Location, absolute, as_path, is_remote, list_names
 from launcher.storage.files.stale_handles import retrying_stale
+from launcher.study.values import listing
 
 Report = Callable[[str], None]
 """A callback that warns the user, for instance of a run that was skipped."""

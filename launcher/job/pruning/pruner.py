@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.errors import UsageError
-from launcher.job.pruning.contest import MARK_RATIOS, Contest
+from launcher.job.pruning.state import MARK_RATIOS, PruningState
 from launcher.runs import folder
 from launcher.runs.record import Verdict
 from launcher.runs.spec import Trial
@@ -29,7 +29,7 @@ def asks_to_prune(error: BaseException) -> bool:
     )
 
 
-class Judge:
+class Pruner:
     """Of one attempt, whose record it changes through `update`.
 
     Trials are compared at *marks*, which are steps that grow by a constant ratio. Only there does `log` wait for
@@ -48,14 +48,14 @@ class Judge:
         self._least = math.inf
         self._curve: dict[int, float] = {}
         self._mark, self._due = -1, math.inf
-        self._contest: Contest | None = None
+        self._contest: PruningState | None = None
         if pruning is None:
             return
         update(prunable=True)
         log.on_row = self._hear
         if pruning.contest:
             place = folder.contest_folder(output_dir, pruning.contest)
-            self._contest = Contest(place, pruning, trial.setting or trial.id)
+            self._contest = PruningState(place, pruning, trial.setting or trial.id)
         self._due = self._step_of(0)
 
     def _step_of(self, mark: int) -> float:

@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from launcher.analysis.load.columns import Frame
-from launcher.analysis.load.scan import Report, scan
-from launcher.analysis.load.values import counted
 from launcher.runs.run import Run
 from launcher.storage.files.paths import Location
+from launcher.study.columns import Frame
+from launcher.study.scan import Report, scan
+from launcher.study.values import counted
 
 
 def _prefixes(frame: Frame) -> list[str]:

@@ -42,11 +42,11 @@ def _names_config_class(annotation: Any, outer: tuple[Any, ...] = ()) -> bool:
     )
 
 
-class Shape:
+class ParameterType:
     """A parameter, or a part of one. `kind` is its class, if it takes a config object."""
 
     def __init__(
-        self, annotation: Any = EMPTY, default: Any = EMPTY, outer: tuple["Shape", ...] = ()
+        self, annotation: Any = EMPTY, default: Any = EMPTY, outer: tuple["ParameterType", ...] = ()
     ) -> None:
         self.annotation, self.default, self._outer = annotation, default, outer
         self._members = () if annotation is EMPTY else alternatives(annotation)
@@ -59,8 +59,8 @@ class Shape:
         elif len(classes) == 1 and (default is None or default is EMPTY):
             self.kind = classes[0]
 
-    def _part(self, annotation: Any, default: Any = EMPTY) -> "Shape":
-        return Shape(annotation, default, (*self._outer, self))
+    def _part(self, annotation: Any, default: Any = EMPTY) -> "ParameterType":
+        return ParameterType(annotation, default, (*self._outer, self))
 
     @property
     def _is_inside_itself(self) -> bool:
@@ -94,7 +94,7 @@ class Shape:
         return EMPTY if registry.is_required(parameter) else parameter.default
 
     @functools.cached_property
-    def fields(self) -> dict[str, "Shape"]:
+    def fields(self) -> dict[str, "ParameterType"]:
         """The fields of the object, or the entries of the default dict."""
         if is_config_dict(self.kind):
             items = self.default.items() if self.has_object else ()
@@ -123,14 +123,14 @@ class Shape:
                 return arguments[index if is_fixed else 0]
         return EMPTY
 
-    def field(self, name: Any) -> "Shape":
-        return self.fields.get(name) or Shape(self._item_type())
+    def field(self, name: Any) -> "ParameterType":
+        return self.fields.get(name) or ParameterType(self._item_type())
 
-    def at(self, path: Path) -> "Shape":
-        return functools.reduce(Shape.field, path, self)
+    def at(self, path: Path) -> "ParameterType":
+        return functools.reduce(ParameterType.field, path, self)
 
-    def item(self, index: int) -> "Shape":
-        return Shape(self._item_type(index))
+    def item(self, index: int) -> "ParameterType":
+        return ParameterType(self._item_type(index))
 
     @functools.cached_property
     def holds_objects(self) -> bool:
@@ -160,7 +160,7 @@ class Shape:
             name: each.default if is_plain(each.default) else DEFAULT for name, each in self.fields.items()
         }
 
-    def leaves(self, value: Any, path: Path = ()) -> Iterator[tuple[Path, "Shape", Any]]:
+    def leaves(self, value: Any, path: Path = ()) -> Iterator[tuple[Path, "ParameterType", Any]]:
         """Each innermost field, with its part of the binding `value`, or `DEFAULT`."""
         has_fields = value is DEFAULT and self.default is not None and not self._is_inside_itself
         if type(value) is not dict and not (has_fields and self.fields):
@@ -231,14 +231,14 @@ def _checked_type(config: Any, name: str) -> Any:
     return kind | None if config.is_type_safe and kind in (int, float, bool, str) else EMPTY
 
 
-_NONE = Shape()
-_shapes: dict[int, tuple[inspect.Parameter, Shape]] = {}
-forget_shapes = _shapes.clear
+_NONE = ParameterType()
+_shapes: dict[int, tuple[inspect.Parameter, ParameterType]] = {}
+forget_parameter_types = _shapes.clear
 """A shape remembers what its default object held, which a program may change between runs."""
-registry.CACHES.append(forget_shapes)
+registry.CACHES.append(forget_parameter_types)
 
 
-def shape_of(key: Key) -> Shape:
+def parameter_type(key: Key) -> ParameterType:
     parameter = None if key.is_macro else registry.signature(key.selector).get(key.parameter)
     if parameter is None:
         return _NONE
@@ -246,5 +246,5 @@ def shape_of(key: Key) -> Shape:
         if len(_shapes) > 4096:
             _shapes.clear()
         default = EMPTY if registry.is_required(parameter) else parameter.default
-        _shapes[id(parameter)] = parameter, Shape(parameter.annotation, default)
+        _shapes[id(parameter)] = parameter, ParameterType(parameter.annotation, default)
     return _shapes[id(parameter)][1]

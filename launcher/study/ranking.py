@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from launcher.analysis.load.columns import Column, Frame
-from launcher.analysis.load.values import ABSENT, factorize, is_finite, listing
+from launcher.study.columns import Column, Frame
+from launcher.study.values import ABSENT, factorize, is_finite, listing
 
 
 @dataclass(frozen=True)

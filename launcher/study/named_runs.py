@@ -4,13 +4,13 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from launcher.analysis.load.columns import Frame
-from launcher.analysis.load.scan import Report, find_run, scan
-from launcher.analysis.load.where import parse_conditions, select
 from launcher.errors import UsageError
 from launcher.runs.record import RECORD
 from launcher.runs.run import Run
 from launcher.storage.files.paths import Location, as_path
+from launcher.study.columns import Frame
+from launcher.study.scan import Report, find_run, scan
+from launcher.study.where import parse_conditions, select
 
 
 def is_study(given: Any) -> bool:

@@ -5,11 +5,11 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from launcher.analysis.load.defaults import defaults_of_each, inherited_from
-from launcher.analysis.load.values import ABSENT, identity
 from launcher.config.values import DEFAULT, entries_of
 from launcher.runs.record import SETTLED, Record
 from launcher.runs.run import Run, fields_in, followed
+from launcher.study.defaults import defaults_of_each, inherited_from
+from launcher.study.values import ABSENT, identity
 
 
 class BoundValues:

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from launcher.analysis.load.values import ABSENT
 from launcher.runs.choice import GIN_FILE
 from launcher.runs.folder import study_of
 from launcher.runs.labels import labels_folder
 from launcher.runs.run import Run
 from launcher.storage.files.paths import list_names
 from launcher.storage.files.trees import file_sizes
+from launcher.study.values import ABSENT
 
 
 def _gin_files(runs: Sequence[Run], study: Sequence[Run]) -> list[Any]:

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
-from launcher.analysis.load.bound import BoundValues
-from launcher.analysis.load.facts import fact_values
-from launcher.analysis.load.quality import Quality, quality_of
-from launcher.analysis.load.values import ABSENT, distinct_texts, factorize, listing
 from launcher.errors import UsageError, did_you_mean
 from launcher.runs.choice import GIN_FILE
 from launcher.runs.run import Run, readings
 from launcher.runs.spec import Job
 from launcher.runs.staleness import Staleness
+from launcher.study.bound import BoundValues
+from launcher.study.facts import fact_values
+from launcher.study.quality import Quality, quality_of
+from launcher.study.values import ABSENT, distinct_texts, factorize, listing
 
 Kind = Literal["hparams", "metrics", "run"]
 

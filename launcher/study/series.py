@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from launcher.analysis.load.columns import Frame
-from launcher.analysis.load.result_leaves import read_leaf, result_leaves
-from launcher.analysis.load.scan import Report
-from launcher.analysis.load.values import listing
 from launcher.errors import UsageError, did_you_mean
 from launcher.runs.folder import METRICS
 from launcher.runs.run import Run
 from launcher.storage.metrics.run_log import read_history
+from launcher.study.columns import Frame
+from launcher.study.result_leaves import read_leaf, result_leaves
+from launcher.study.scan import Report
+from launcher.study.values import listing
 
 _RUNS_TO_SEARCH = 200
 

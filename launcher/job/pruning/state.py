@@ -31,7 +31,7 @@ _SHARE_BEFORE_HALVING = 0.01
 _SECONDS_FOR_THE_LOCK = 30
 
 
-class Contest:
+class PruningState:
     """The part that the trials of one `setting` take in it."""
 
     def __init__(self, folder: Path, pruning: Pruning, setting: str) -> None:

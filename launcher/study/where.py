@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from launcher.analysis.load.columns import Column, Frame
-from launcher.analysis.load.values import ABSENT, SETTING_DIGITS, identity, is_number, listing, setting_text
 from launcher.config.values import Macro, Reference, Text, Typed, blurred, leaves, marked, unmarked
 from launcher.errors import UsageError, did_you_mean
 from launcher.runs.choice import GIN_FILE
 from launcher.runs.record import STATUSES
+from launcher.study.columns import Column, Frame
+from launcher.study.values import ABSENT, SETTING_DIGITS, identity, is_number, listing, setting_text
 
 _ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _CONDITION = re.compile(r"""("[^"]+"|'[^']+'|[^<>=!:]+)\s*(<=|>=|==|!=|<|>|=|:)(.*)""", re.DOTALL)
