@@ -115,7 +115,8 @@ def test_a_trial_ends_as_a_program_does(project):
         FILES = []
         def f(x):
             folder = launcher.current_run().dir
-            FILES.extend([open(folder / "text", "w"), gzip.open(folder / "zipped", "wt"), h5py.File(folder / "h5", "w")])
+            FILES.extend([open(folder / "text", "w"), gzip.open(folder / "zipped", "wt")])
+            FILES.append(h5py.File(folder / "h5", "w"))
             FILES[0].write("unflushed"), FILES[1].write("unclosed"), FILES[2].create_dataset("x", data=x)
             atexit.register((folder / "handled").touch)
             threading.kept = open(folder / "kept", "w")
