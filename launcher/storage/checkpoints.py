@@ -2,6 +2,8 @@
 
 Each checkpoint is one file, and its name holds its serial number, step and metric. Choosing and pruning thus
 need only a listing of the folder, even on an object store, and there is no index that could go stale.
+
+Before the metric, the name has `min` or `max`. Format 2 of the names added `any`, for a save without a mode.
 """
 
 import collections
@@ -11,7 +13,9 @@ import functools
 import math
 import operator
 import re
+import uuid
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -23,6 +27,7 @@ from launcher.storage.files import atomic
 from launcher.storage.files.hdf5 import BadFile, open_h5
 from launcher.storage.files.paths import Location, absolute, list_names
 from launcher.storage.files.primary_process import is_first_process
+from launcher.storage.files.trees import file_sizes
 from launcher.storage.gathering import Gathered, with_gathered
 from launcher.storage.metrics import run_log
 from launcher.storage.pytrees import encoding
@@ -31,8 +36,14 @@ from launcher.storage.pytrees.templates import fill
 
 Mode = Literal["min", "max"]
 
-_NAME = re.compile(r"(\d+)_step(-?\d+)(?:_(min|max)(nan|-?inf|-?\d+(?:\.\d+)?(?:e[+-]\d+)?))?\.h5")
+_NAME = re.compile(r"(\d+)_step(-?\d+)(?:_(min|max|any)(nan|-?inf|-?\d+(?:\.\d+)?(?:e[+-]\d+)?))?\.h5")
 _UNFINISHED = re.compile(r"\.\d+_step.*\.tmp")
+_ENDS: dict[str, tuple[Mode, ...]] = {"min": ("min",), "max": ("max",), "any": ("min", "max")}
+"""For the mode in a name, the ends of the ranking that are kept."""
+_INHERITED = ".inherited-"
+"""Begins the name of an empty file that says that the folder's checkpoints are copies of another run's."""
+_continued: set[str] = set()
+"""The names of those files in the folders that this process has restored from."""
 # The files that process 0 restored last, which it does not prune until the other processes have read them.
 # Only a few are kept, because in a program where process 0 restores alone, the others never reply.
 _announced: collections.deque[tuple[Path, Exchange]] = collections.deque(maxlen=4)
@@ -64,6 +75,7 @@ class Checkpoints:
         directory: Where they are kept. It is made by the first save.
         keep: How many of the most recently saved to keep, besides the best.
         mode: Whether the best metric is the lowest, 'min', or the highest, 'max'. By default, what `save` is told.
+            Without any mode, both the lowest and the highest are kept.
     """
 
     def __init__(self, directory: Location | None, keep: int = 3, mode: Mode | None = None) -> None:
@@ -91,53 +103,59 @@ class Checkpoints:
         """
         step = _whole_number(step, "step")
         metric = None if metric is None else _real_number(metric)
-        if _checked_mode(mode) and self._mode not in (None, mode):
-            raise UsageError(
-                f"These checkpoints have mode={self._mode!r}, not {mode!r}. Give it in one place."
-            )
+        mode = self._agreed(mode)
         if self._directory is None:
             run_log.before_checkpoint(step)
             return
         encoder = encoding.Encoder(tree=state, metadata=metadata)
         with_gathered(
             encoder.split,
-            functools.partial(
-                self._write, self._directory, step, metric, mode or self._mode or "min", encoder
-            ),
+            functools.partial(self._write, self._directory, step, metric, mode, encoder),
         )
+
+    def _agreed(self, mode: Mode | None) -> Mode | None:
+        if _checked_mode(mode) and self._mode not in (None, mode):
+            raise UsageError(
+                f"These checkpoints have mode={self._mode!r}, not {mode!r}. Give it in one place."
+            )
+        return mode or self._mode
 
     def _write(
         self,
         directory: Path,
         step: int,
         metric: float | None,
-        mode: Mode,
+        mode: Mode | None,
         encoder: encoding.Encoder,
         gathered: Gathered,
     ) -> None:
         if not is_first_process():
             return
         rows = run_log.before_checkpoint(step)
-        names = list_names(directory)
+        names = _own_names(directory)
         entries = _parse(names)
         if metric is not None:
-            self._check_mode(entries, mode)
+            self._check_mode(entries, mode or "min")
         for name in filter(_UNFINISHED.fullmatch, names):  # Temporary files of a killed save.
             atomic.remove(directory / name)
         serial = entries[-1].serial + 1 if entries else 0
-        name = f"{serial:06d}_step{step}{'' if metric is None else f'_{mode}{metric!r}'}.h5"
+        ranking = "" if metric is None else f"_{mode or 'any'}{metric!r}"
+        name = f"{serial:06d}_step{step}{ranking}.h5"
         encoder.add(checkpoint={"step": step, "metric": metric, "rows": rows})
         encoder.write(directory / name, gathered)
 
         undamaged = [entry for entry in entries if entry.name not in self._damaged]
         readable = _newest_per_step(undamaged + _parse([name]))
-        kept = {*readable[-self._keep :], *_ranked(readable)[:1]}
+        kept = set(readable[-self._keep :])
+        for named, ends in _ENDS.items():
+            for end in ends:
+                kept.update(_ranked([entry for entry in readable if entry.mode == named], end)[:1])
         for entry in entries:
             if entry not in kept and not _is_being_restored(directory / entry.name):
                 atomic.remove(directory / entry.name)
 
     def restore(
-        self, which: Literal["latest", "best"] | int = "latest", like: Any = None
+        self, which: Literal["latest", "best"] | int = "latest", like: Any = None, mode: Mode | None = None
     ) -> Checkpoint | None:
         """Loads a checkpoint, or returns None if nothing has been saved.
 
@@ -146,7 +164,9 @@ class Checkpoints:
         Args:
             which: 'latest', 'best' or a step. If the latest or best is damaged, warns and loads the next.
             like: A template for the state, as in `load_pytree`.
+            mode: Whether 'best' is the lowest or the highest. By default as it was saved, or else the lowest.
         """
+        mode = self._agreed(mode)
         if not isinstance(which, str):
             which = _whole_number(which, "which")
         elif which not in ("latest", "best"):
@@ -157,28 +177,34 @@ class Checkpoints:
         if not is_first_process():
             return _load_announced(self._directory, exchange, like)
         with exchange.announcing_failure():
-            name, checkpoint = self._choose(self._directory, which, like) or (None, None)
+            name, checkpoint = self._choose(self._directory, which, like, mode) or (None, None)
         exchange.announce(name)
         if name and exchange.awaits_replies():
             _announced.append((self._directory / name, exchange))
         return checkpoint
 
-    def _choose(self, directory: Path, which: str | int, like: Any) -> tuple[str, Checkpoint] | None:
-        while entries := _parse(list_names(directory)):
+    def _choose(
+        self, directory: Path, which: str | int, like: Any, mode: Mode | None
+    ) -> tuple[str, Checkpoint] | None:
+        while entries := _parse(names := list_names(directory)):
             try:
-                return self._first_readable(directory, self._candidates(entries, which), like)
+                found = self._first_readable(directory, self._candidates(entries, which, mode), like)
+                _continued.update(_marks(names))
+                return found
             except FileNotFoundError:
                 if entries == _parse(list_names(directory)):  # If not, it was just pruned: retry.
                     raise
         return None
 
-    def _candidates(self, entries: list[_CheckpointFile], which: str | int) -> list[_CheckpointFile]:
+    def _candidates(
+        self, entries: list[_CheckpointFile], which: str | int, mode: Mode | None
+    ) -> list[_CheckpointFile]:
         if which == "latest":
             return entries[::-1]
         if which == "best":
-            if self._mode:
-                self._check_mode(entries, self._mode)
-            if ranked := _ranked(_newest_per_step(entries)):
+            mode = mode or ("max" if any(entry.mode == "max" for entry in entries) else "min")
+            self._check_mode(entries, mode)
+            if ranked := _ranked(_newest_per_step(entries), mode):
                 return ranked
             raise UsageError(
                 f"No checkpoint in {self._directory} is best: none has a metric other than NaN. "
@@ -208,7 +234,7 @@ class Checkpoints:
         )
 
     def _check_mode(self, entries: list[_CheckpointFile], wanted: Mode) -> None:
-        if other := {entry.mode for entry in entries} - {None, wanted}:
+        if other := {entry.mode for entry in entries} - {None, "any", wanted}:
             mode = other.pop()
             raise UsageError(
                 f"The checkpoints in {self._directory} were ranked with mode={mode!r}, not {wanted!r}. "
@@ -223,6 +249,28 @@ class ReadOnlyCheckpoints(Checkpoints):
         raise UsageError(
             "Another run's checkpoints are read-only. Save with launcher.current_run().checkpoints."
         )
+
+
+def mark_inherited(paths: Iterable[Path]) -> None:
+    """Marks the checkpoints at or below `paths` as another run's, which stay only if the job goes on from them."""
+    files = (path / name for path in paths for name in file_sizes(path) if name)
+    for directory in {file.parent for file in files if _NAME.fullmatch(file.name)}:
+        atomic.write_bytes(directory / f"{_INHERITED}{uuid.uuid4().hex}", b"")
+
+
+def _marks(names: list[str]) -> list[str]:
+    return [name for name in names if name.startswith(_INHERITED)]
+
+
+def _own_names(directory: Path) -> list[str]:
+    """Lists the folder for a save. Inherited checkpoints become the job's own, or else are deleted."""
+    names = list_names(directory)
+    if not (marks := _marks(names)):
+        return names
+    unused = [] if _continued.issuperset(marks) else [entry.name for entry in _parse(names)]
+    for name in [*unused, *marks]:
+        atomic.remove(directory / name)
+    return list_names(directory)
 
 
 def _checked_mode(mode: Mode | None) -> Mode | None:
@@ -276,10 +324,10 @@ def _newest_per_step(entries: list[_CheckpointFile]) -> list[_CheckpointFile]:
     return [entry for entry in entries if newest[entry.step] is entry]
 
 
-def _ranked(entries: list[_CheckpointFile]) -> list[_CheckpointFile]:
+def _ranked(entries: list[_CheckpointFile], mode: Mode) -> list[_CheckpointFile]:
     """The entries that have a metric, best first. The earlier one wins a tie."""
     scores = {
-        entry: entry.metric if entry.mode == "min" else -entry.metric
+        entry: entry.metric if mode == "min" else -entry.metric
         for entry in entries
         if entry.metric is not None and not math.isnan(entry.metric)
     }

@@ -57,6 +57,15 @@ def test_the_last_few_and_the_best_are_kept_and_nan_is_never_best(tmp_path, mode
     assert [reopened.restore(which).state["w"][0] for which in ("best", "latest", 6)] == [best, 7, 6]
 
 
+def test_without_a_mode_both_ends_are_kept_and_restore_chooses(tmp_path):
+    checkpoints = saved(tmp_path, [0.5, 0.1, 0.95, 0.8, 0.7, None], keep=1)
+    assert steps(tmp_path) == [1, 2, 5]
+    assert [checkpoints.restore("best", mode=mode).step for mode in (None, "min", "max")] == [1, 1, 2]
+    checkpoints.save(6, 0, metric=0.6, mode="max")
+    checkpoints.save(7, 0)
+    assert checkpoints.restore("best").step == 2
+
+
 def test_saving_a_step_again_replaces_it_and_an_earlier_step_becomes_the_latest(tmp_path):
     checkpoints = saved(tmp_path, [3, 1, 2, 4])
     checkpoints.save(1, "again", metric=5)
@@ -122,6 +131,8 @@ def test_a_wrong_template_or_a_newer_format_is_not_taken_for_damage(tmp_path):
         (lambda folder: Checkpoints(folder).restore("best"), "none has a metric"),
         (lambda folder: Checkpoints(folder, mode="max").restore("best"), "ranked with mode='min'"),
         (lambda folder: Checkpoints(folder, 1, "max").save(2, 0, metric=1), "ranked with mode='min'"),
+        (lambda folder: Checkpoints(folder).restore("best", mode="max"), "ranked with mode='min'"),
+        (lambda folder: Checkpoints(folder).restore("best", mode="high"), "'min' or 'max'"),
         (lambda folder: Checkpoints(folder).save({"w": 1}, 2), "step must be an integer"),
         (lambda folder: Checkpoints(folder).save(2.5, 0), "step must be an integer"),
         (lambda folder: Checkpoints(folder).save(2, 0, metric=np.ones(2)), "one real number"),
@@ -129,7 +140,7 @@ def test_a_wrong_template_or_a_newer_format_is_not_taken_for_damage(tmp_path):
     ],
 )
 def test_a_mistake_is_explained_and_loses_nothing(tmp_path, mistake, message):
-    saved(tmp_path, [math.nan, None])
+    saved(tmp_path, [math.nan, None], mode="min")
     with pytest.raises(UsageError, match=message):
         mistake(tmp_path)
     assert steps(tmp_path) == [0, 1]
@@ -138,6 +149,15 @@ def test_a_mistake_is_explained_and_loses_nothing(tmp_path, mistake, message):
 def test_the_golden_checkpoint_still_loads(tmp_path):
     found = Checkpoints(shutil.copytree(GOLDEN, tmp_path / "copy")).restore("best")
     assert (found.step, found.state["w"].tolist(), found.metric, found.metadata) == (1, [1, 2], 0.5, {"a": 1})
+
+
+def test_a_save_without_a_mode_goes_on_from_the_names_of_both_formats(tmp_path):
+    first = Checkpoints(shutil.copytree(GOLDEN, tmp_path / "first"), keep=1)
+    first.save(2, 0, metric=0.75)
+    assert first.restore("best").step == 1
+    second = Checkpoints(shutil.copytree(GOLDEN.parents[1] / "checkpoints_v2", tmp_path / "second"), keep=1)
+    second.save(3, 3, metric=0.5)
+    assert [second.restore("best", mode=mode).state for mode in ("min", "max")] == [0, 1]
 
 
 def test_checkpoints_on_an_object_store(s3_url):
