@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from launcher.storage.files import object_store
+from launcher.storage.files import fences, object_store
 from launcher.storage.files.paths import Location, as_path, is_remote
 
 _CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.ENOTTY)
@@ -45,6 +45,7 @@ def _replacing(path: Path) -> Iterator[tuple[str, int]]:
     try:
         with errors_naming(path, instead_of=temporary):
             yield temporary, open_creating_parents(temporary, os.O_WRONLY | os.O_EXCL)
+            fences.check(path)
             os.replace(temporary, target)
     except BaseException:
         with contextlib.suppress(OSError):
@@ -102,6 +103,7 @@ def move(source: Location, target: Location) -> None:
         object_store.move(source, target)
     else:
         os.lstat(source)
+        fences.check(source)
         target.parent.mkdir(parents=True, exist_ok=True)
         os.replace(source, target)
 
@@ -111,7 +113,9 @@ def remove(path: Location) -> None:
     path = as_path(path)
     if is_remote(path):
         object_store.remove(path)
-    elif os.path.isdir(path) and not os.path.islink(path):
+        return
+    fences.check(path)
+    if os.path.isdir(path) and not os.path.islink(path):
         while os.path.lexists(path):  # rmtree gives up at an entry that another process deleted first.
             with contextlib.suppress(FileNotFoundError):
                 shutil.rmtree(path)

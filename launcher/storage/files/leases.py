@@ -4,14 +4,14 @@ import contextlib
 import dataclasses
 import json
 import os
-import sys
 import threading
 import time
 import typing
+from collections.abc import Callable
 from pathlib import Path
 
 from launcher.errors import UsageError
-from launcher.storage.files import atomic, object_store
+from launcher.storage.files import atomic, fences, object_store
 from launcher.storage.files.paths import is_remote
 from launcher.storage.files.stale_handles import retrying_stale
 
@@ -48,28 +48,43 @@ class Lease:
     def __init__(self, path: Path, holder: _Holder) -> None:
         self._path, self._holder = path, holder
         self._released = threading.Event()
+        self._is_lost = False
+        self._on_loss: Callable[[], None] | None = None
         self._renewer = threading.Thread(target=self._keep_renewing, name="launcher-lease", daemon=True)
         self._renewer.start()
 
+    def guard(self, on_loss: Callable[[], None]) -> None:
+        """Lets this process change the lease's folder only while it holds the lease."""
+        self._on_loss = on_loss
+        fences.put_up(self._path.parent, self._check)
+
+    def _check(self) -> None:
+        if self._is_lost or not _is_held_by(self._path, self._holder):
+            self._is_lost = True
+            raise OSError(
+                f"this process has lost its lock on {self._path.parent}, as happens after {EXPIRY_SECONDS:.0f} s "
+                "of being suspended or cut off, and writes there no more. See with launcher ls whether another "
+                "process has finished the run"
+            )
+
     def _keep_renewing(self) -> None:
-        while not self._released.wait(HEARTBEAT_SECONDS):
+        while not self._is_lost and not self._released.wait(HEARTBEAT_SECONDS):
             with contextlib.suppress(OSError):  # The store may be back by the next renewal.
-                if not _is_held_by(self._path, self._holder):
-                    print(
-                        f"Warning: lost the lock {self._path}; another process may write there.",
-                        file=sys.stderr,
-                    )
-                    return
+                self._check()
                 renewed = dataclasses.replace(self._holder, renewed=time.time())
                 atomic.write_bytes(self._path, renewed.encode())
+        if self._on_loss and not self._released.is_set():
+            self._on_loss()
 
     def release(self) -> None:
         self._released.set()
         self._renewer.join()
         # Do not fail a finished job over this. The lease expires anyway once this process ends.
         with contextlib.suppress(OSError):
-            if _is_held_by(self._path, self._holder):
-                atomic.remove(self._path)
+            self._check()
+            atomic.remove(self._path)
+        if self._on_loss and not self._is_lost:  # After a loss, the job's threads may still try to write.
+            fences.take_down(self._path.parent)
 
 
 def acquire(path: Path) -> Lease | None:
@@ -77,11 +92,12 @@ def acquire(path: Path) -> Lease | None:
     pid = os.getpid()
     me = _Holder(os.urandom(8).hex(), time.time(), _this_host(), pid, _start_time(pid) or 0.0, str(path))
     holder = _read(path)
+    if holder and holder.is_alive(path):
+        return None
+    fences.take_down(path.parent)  # This process may have lost an earlier lease here.
     if holder is None:
         with contextlib.suppress(FileExistsError):
             _create(path, me.encode())
-    elif holder.is_alive(path):
-        return None
     else:
         # Deleting the expired lease could delete a new one that a faster process has just written. So the
         # processes compete for a second lease, and only the winner overwrites the expired one.

@@ -42,9 +42,14 @@ os.register_at_fork(
 class Lock:
     """A held lock."""
 
-    def __init__(self, release: Callable[[], None]) -> None:
-        self._pending = [release]
+    def __init__(self, release: Callable[[], None], lease: leases.Lease | None = None) -> None:
+        self._pending, self._lease = [release], lease
         self._pid = os.getpid()
+
+    def guard(self, on_loss: Callable[[], None]) -> None:
+        """If the lock is ever lost, writes in its folder fail, and a thread calls `on_loss`. Only a lease can be."""
+        if self._lease:
+            self._lease.guard(on_loss)
 
     def release(self) -> None:
         """Frees the lock. Does nothing a second time, or in a forked child."""
@@ -79,6 +84,18 @@ def try_lock(path: Location) -> Lock | None:
     return lock
 
 
+def wait_for_lock(path: Location) -> Lock:
+    """Takes a lock that others hold only briefly."""
+    deadline = time.monotonic() + leases.EXPIRY_SECONDS + _PATIENCE_SECONDS
+    while (lock := try_lock(path)) is None:
+        if time.monotonic() > deadline:
+            raise TimeoutError(
+                errno.ETIMEDOUT, "Another process holds this lock. Let it end first", str(path)
+            )
+        time.sleep(random.SystemRandom().uniform(0, 0.05))
+    return lock
+
+
 def is_locked(path: Location) -> bool:
     """Whether a live process holds the lock. Writes nothing."""
     path = absolute(path)
@@ -108,7 +125,7 @@ def _lease_path(path: Path) -> Path:
 
 def _try_lease(path: Path) -> Lock | None:
     lease = leases.acquire(path)
-    return None if lease is None else Lock(lease.release)
+    return None if lease is None else Lock(lease.release, lease)
 
 
 def _try_flock(path: Path) -> Lock | None:

@@ -3,9 +3,11 @@
 import contextlib
 import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+
+from launcher.storage.files import fences
 
 _PARALLEL_PARTS = 8
 
@@ -74,9 +76,34 @@ def sizes(path: Path) -> dict[str, int]:
     return {key.removeprefix(key_of(path)).lstrip("/"): found[key]["size"] for key in found if key[-1] != "/"}
 
 
-def put(path: Path, data: bytes) -> None:
+def _write(path: Path, send: Callable[..., object]) -> None:
+    """Calls `send` with the file system, and with the keywords of a conditional write if a lease guards `path`.
+
+    The lease can be lost between its check and the end of a slow upload. So the store is told to refuse the upload
+    if the object has changed since before the check.
+    """
+    if check := fences.around(path):
+        condition = _if_unchanged(path)
+        check()
+        with contextlib.suppress(OSError), connect(path) as fs:
+            send(fs, **condition)
+            return
+        check()  # If the lease is still held, the request was repeated, or the store has no conditional writes.
     with connect(path) as fs:
-        fs.pipe_file(str(path), data)
+        send(fs)
+
+
+def _if_unchanged(path: Path) -> dict[str, str]:
+    try:
+        with connect(path) as fs:
+            tag = fs.info(str(path)).get("ETag")
+    except FileNotFoundError:
+        return {"mode": "create"}
+    return {"IfMatch": tag} if tag and _on_s3(path) else {}
+
+
+def put(path: Path, data: bytes) -> None:
+    _write(path, lambda fs, **condition: fs.pipe_file(str(path), data, **condition))
 
 
 def create(path: Path, data: bytes) -> None:
@@ -95,8 +122,14 @@ def create(path: Path, data: bytes) -> None:
 
 def upload(source: Path, target: Path) -> None:
     options = {"max_concurrency": _PARALLEL_PARTS} if _on_s3(target) else {}
+    _write(target, lambda fs, **condition: fs.put_file(str(source), str(target), **options, **condition))
+
+
+def copy(source: Path, target: Path) -> None:
+    """Copies one object within the store, without downloading it."""
+    fences.check(target)
     with connect(target) as fs:
-        fs.put_file(str(source), str(target), **options)
+        fs.cp_file(str(source), str(target))
 
 
 def download(source: Path, target: Path) -> None:
@@ -119,9 +152,10 @@ def move(source: Path, target: Path) -> None:
         return
     if keys != [key_of(source)] and (source in target.parents or _objects(target)):
         raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), str(target))
-    with connect(target) as fs:
-        for key in keys:
-            if not key.endswith("/"):
+    for key in keys:
+        if not key.endswith("/"):
+            fences.check(target)
+            with connect(target) as fs:
                 fs.cp_file(key, key_of(target) + key.removeprefix(key_of(source)))
     _delete(source, keys)
 
@@ -132,5 +166,6 @@ def remove(path: Path) -> None:
 
 def _delete(path: Path, keys: list[str]) -> None:
     for key in keys:
+        fences.check(path)
         with contextlib.suppress(FileNotFoundError), connect(path) as fs:
             fs.rm_file(key)

@@ -1,10 +1,24 @@
 """The path class for s3:// and gs:// URLs. It needs etils, so it is imported only once a URL is seen."""
 
+import functools
 from typing import Any
 
 from etils.epath import backend, gpath
 
+from launcher.storage.files import fences
 from launcher.storage.files.object_store import connect, filesystem, key_of, kind_of
+
+
+@functools.cache
+def _fenced(kind: Any) -> type:
+    """The file class `kind`, with a check at the flush that makes the object. That can be hours after the opening."""
+
+    def flush(file: Any, force: bool = False) -> None:
+        if force:
+            fences.check(file.fenced_url)
+        kind.flush(file, force)
+
+    return type(kind.__name__, (kind,), {"flush": flush})
 
 
 class _Backend(backend._FileSystemSpecBackend):
@@ -15,7 +29,11 @@ class _Backend(backend._FileSystemSpecBackend):
 
     def open(self, path: Any, mode: str) -> Any:
         with connect(path) as fs:
-            return fs.open(path, mode)
+            file = fs.open(path, mode)
+        if "r" not in mode and fences.around(path):
+            binary = file if "b" in mode else file.buffer
+            binary.__class__, binary.fenced_url = _fenced(binary.__class__), path
+        return file
 
     def exists(self, path: Any) -> bool:
         return kind_of(path) is not None
@@ -37,6 +55,26 @@ class _Backend(backend._FileSystemSpecBackend):
     def stat(self, path: Any) -> Any:
         with connect(path):
             return super().stat(path)
+
+    def remove(self, path: Any) -> None:
+        fences.check(path)
+        super().remove(path)
+
+    def rmtree(self, path: Any) -> None:
+        fences.check(path)
+        super().rmtree(path)
+
+    def rename(self, path: Any, dst: Any) -> None:
+        fences.check(dst)
+        super().rename(path, dst)
+
+    def replace(self, path: Any, dst: Any) -> None:
+        fences.check(dst)
+        super().replace(path, dst)
+
+    def copy(self, path: Any, dst: Any, overwrite: bool) -> None:
+        fences.check(dst)
+        super().copy(path, dst, overwrite)
 
     def mkdir(self, path: Any, **options: Any) -> None:
         """Does nothing. Stores have no folders, and s3fs would create a bucket whose name is mistyped."""

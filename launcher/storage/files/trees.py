@@ -1,13 +1,14 @@
-"""Measures a folder and copies a file, on a disk or an object store."""
+"""Measures a folder and copies it, on a disk or an object store."""
 
 import contextlib
 import os
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 
 from launcher.storage.files import object_store
-from launcher.storage.files.atomic import atomic_write, local_copy
-from launcher.storage.files.paths import is_remote
+from launcher.storage.files.atomic import atomic_write, local_copy, sync_directory
+from launcher.storage.files.paths import is_remote, list_names
 
 
 def file_sizes(path: Path) -> dict[str, int]:
@@ -25,11 +26,53 @@ def file_sizes(path: Path) -> dict[str, int]:
     return sizes
 
 
-def copy_file(source: Path, target: Path, *, may_link: bool = False) -> None:
-    """Copies atomically. With `may_link`, a hard link stands for a copy where there can be one."""
-    if may_link and not is_remote(source) and not is_remote(target):
+def copy_tree(source: Path, target: Path, *, may_link: bool = False) -> dict[Path, Path]:
+    """Copies a file or a folder, each file atomically, and overwrites nothing.
+
+    Symbolic links are left to the caller: this returns the place for the copy of each, and where the link leads.
+    With `may_link` both are on one disk or store, and a hard link stands for a copy where there can be one.
+    """
+    links: dict[Path, Path] = {}
+    if is_remote(source):
+        for name in object_store.sizes(source):
+            _copy_file(*((source / name, target / name) if name else (source, target)), may_link)
+    elif source.is_symlink():
+        links[target] = Path(os.path.realpath(source))
+    elif source.is_dir():
+        target.mkdir(parents=True, exist_ok=True)
+        for name in list_names(source):
+            links.update(copy_tree(source / name, target / name, may_link=may_link))
+        if not is_remote(target):
+            _copy_permissions(source, target, 0o700)
+            sync_directory(target)
+    elif source.is_file():  # A pipe or a socket holds no data.
+        _copy_file(source, target, may_link)
+    return links
+
+
+def _copy_file(source: Path, target: Path, may_link: bool) -> None:
+    if target.exists():
+        return
+    if may_link and is_remote(source):
+        return object_store.copy(source, target)
+    if may_link:
         with contextlib.suppress(OSError):
-            target.parent.mkdir(parents=True, exist_ok=True)
             return os.link(source, target)
     with local_copy(source) as original, atomic_write(target) as temporary:
+        if not is_remote(source):
+            _copy_permissions(source, temporary, 0o600)
         shutil.copyfile(original, temporary)
+
+
+def _copy_permissions(source: Path, target: Path, owners: int) -> None:
+    with contextlib.suppress(OSError):  # Some mounts have no permissions.
+        target.chmod(source.stat().st_mode | owners)
+
+
+def link_within(link: Path, real: Path, copied: Mapping[Path, Path]) -> bool:
+    """Makes `link` lead to the copy of `real`. False if `real` is in none of the folders that were `copied`."""
+    for old, new in copied.items():
+        if real.is_relative_to(old := old.resolve()):
+            link.symlink_to(os.path.relpath(new / real.relative_to(old), link.parent))
+            return True
+    return False
