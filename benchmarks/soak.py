@@ -48,8 +48,9 @@ def sharded(x):
     return checkpointed(x, lambda y: jax.device_put(y, rows))
 """
 KINDS = {  # The share of the kills, the most trials or checkpoints that begin before one, and the command.
-    "plain": (0.4, 8, ["plain", "--grid=x: range(60)", "--workers=2"]),
+    "plain": (0.3, 8, ["plain", "--grid=x: range(60)", "--workers=2"]),
     "checkpointed": (0.4, 12, ["checkpointed", "--grid=x: range(4)", "--workers=1"]),
+    "second attempts": (0.1, 12, ["checkpointed", "--grid=x: range(4)", "--workers=1", "--rerun=all"]),
     "fused": (0.1, 100, ["fused", "--grid=x: linspace(0, 299, 300)", "--workers=1", "--fuse"]),
     "two processes": (0.1, 12, ["sharded", "--grid=x: range(2)", "--workers=1", "--processes=2"]),
 }
@@ -60,23 +61,26 @@ PARTS = 2
 class Study:
     """The runs of one sweep, and what they must still hold after the next kill."""
 
-    def __init__(self, runs: Path, has_steps: bool) -> None:
-        self.runs, self._has_steps = runs, has_steps
+    def __init__(self, runs: Path, has_steps: bool, is_redone: bool) -> None:
+        self.runs, self._has_steps, self._is_redone = runs, has_steps, is_redone
         self._finished: dict[str, str] = {}
         self._saved_steps: Counter[str] = Counter()
 
     def check(self, *, again: bool = False) -> list:
         """Raises if anything is corrupt, wrong or lost. The files of a finished run are read once, or `again`."""
         found = list(launcher.load_runs(self.runs))
-        assert len(found) == len(list(self.runs.glob("*/run.json"))), "a record is damaged"
+        folders = {file.parts[len(self.runs.parts)] for file in self.runs.rglob("run.json")}
+        assert len(found) == len(folders), "a record is damaged"
         done = {
-            run.id: json.loads((run.dir / "run.json").read_text())["attempt"]
+            run.id: json.loads((run.dir / "run.json").read_text())["started"]
             for run in found
             if run.status == "done"
         }
-        assert self._finished.items() <= done.items(), "a finished result is lost"
+        for id, started in self._finished.items():
+            is_replaced = self._is_redone and done.get(id, "") > started
+            assert done.get(id) == started or is_replaced, "a finished result is lost"
         for run in found:
-            if again or run.id not in self._finished:
+            if again or self._is_redone or run.id not in self._finished:
                 self._check_files(run)
         self._finished = done
         return found
@@ -146,10 +150,14 @@ def soak(kind: str, kills: int, seed: int) -> Counter[str]:
     while counts["kills"] < kills:
         with scratch() as folder:
             (folder / "job.py").write_text(JOB)
-            study, left = Study(folder / "runs", job in ("checkpointed", "sharded")), set[Path]()
+            is_redone, left = "--rerun=all" in flags, set[Path]()
+            study = Study(folder / "runs", job in ("checkpointed", "sharded"), is_redone)
+            if is_redone:
+                timed(command, folder)
+                study.check()
             try:
                 while counts["kills"] < kills and kill_once(command, study, most, rng):
-                    unfinished = any(run.status != "done" for run in study.check())
+                    unfinished = any(run.status != "done" or run.dir.name != run.id for run in study.check())
                     counts.update(kills=1, unfinished=unfinished, in_write=bool(study.half_written() - left))
                     left = study.half_written()
                 timed(command, folder)

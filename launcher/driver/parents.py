@@ -31,7 +31,7 @@ def as_parent(run: Run) -> Parent:
     return Parent(
         id=run.id,
         attempt=record.attempt or "",
-        dir=str(run.dir),
+        dir=str(run._folder),
         job=record.job.name,
         code=record.code.fingerprint,
         config=config,
@@ -80,9 +80,9 @@ def read_parents(
         warn_of_mixed_code(frame, warn)
     rows = best_first(frame, sort)[:top]
     runs = [frame.runs[row] for row in rows]
-    if inside := next((run for run in runs if absolute(output_dir).is_relative_to(run.dir)), None):
+    if inside := next((run for run in runs if absolute(output_dir).is_relative_to(run._folder)), None):
         raise UsageError(
-            f"--output_dir is inside the parent {inside.dir}, and would go with it. Choose another."
+            f"--output_dir is inside the parent {inside._folder}, and would go with it. Choose another."
         )
     if stale := sum(frame.qualities[row].stale for row in rows):
         warn(

@@ -24,6 +24,7 @@ from launcher.config.usage_report import (
 )
 from launcher.job.code.provenance import process_facts
 from launcher.job.loaded_job import LoadedJob, Plan
+from launcher.job.process import signals
 from launcher.runs import folder, parent_links
 from launcher.runs.code import OLDER_CODE, Code
 from launcher.runs.record import Record, RecordedError, RecordedJob, now, point_of, to_json, write_record
@@ -124,6 +125,7 @@ class Attempt:
         lock = try_lock(path / folder.LOCK)
         if lock is None:
             raise Busy
+        lock.guard(signals.request_stop)
         try:
             earlier = folder.earlier_record(path)
             ended = earlier and earlier.status in _ENDED and not folder.is_void(earlier)
@@ -159,7 +161,12 @@ class Attempt:
     def _build_on(self, parent: Parent) -> None:
         """Before the record is written, so that a copy which is cut short is set aside by the next attempt."""
         if parent.job == self.loaded.job.name and not self.resumes:
-            self.resumes = parent_links.take_over_progress(as_path(parent.dir), self.folder)
+            self._remarks += [
+                f"The parent's link '{name}' leads to what cannot be copied for each child, and is left out. "
+                f"Read it as current_run().parent.dir / '{name}'."
+                for name in parent_links.take_over_progress(as_path(parent.dir), self.folder)
+            ]
+            self.resumes = folder.has_progress(self.folder)
             if not self.resumes:
                 self._remarks.append("The parent has no checkpoints, so the job started from the beginning.")
 

@@ -1,14 +1,17 @@
 """A run's folder: its files, its lock, and its earlier attempts."""
 
+import contextlib
 import os
 import re
 import uuid
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from launcher.errors import UsageError
 from launcher.runs.record import (
     RECORD,
+    SETTLED,
     DamagedRecord,
     NewerRecord,
     Record,
@@ -17,9 +20,10 @@ from launcher.runs.record import (
     read_record,
     write_record,
 )
-from launcher.storage.files.atomic import move, remove, write_bytes
+from launcher.storage.files.atomic import move, remove, sync_directory, write_bytes
 from launcher.storage.files.locks import is_locked, try_lock
-from launcher.storage.files.paths import Location, absolute, as_path, list_names
+from launcher.storage.files.paths import Location, absolute, as_path, is_remote, list_names
+from launcher.storage.files.trees import copy_tree, link_within
 from launcher.storage.metrics.run_log import METRICS as METRICS
 from launcher.storage.run_outputs import CHECKPOINTS as CHECKPOINTS
 
@@ -31,6 +35,8 @@ PREVIOUS = "previous"
 LOCK = ".lock"
 HIDDEN = ".launcher"
 """The folder of OUTPUT_DIR that holds whatever is not a run."""
+_COPIED = ".copied.tmp"
+"""In place of the record, it says that the folder's files are all in `previous/` too, and are being deleted."""
 
 
 def log_of(process: int) -> str:
@@ -38,13 +44,53 @@ def log_of(process: int) -> str:
     return f"log.{process}.txt" if process else LOG
 
 
+def run_folder(folder: Path) -> Path:
+    """The folder that is named by the run's id, given that folder or an earlier attempt's."""
+    return folder.parents[1] if folder.parent.name == PREVIOUS and folder.name.isdecimal() else folder
+
+
 def study_of(folder: Path) -> Path:
     """The output folder of a run, or of an earlier attempt."""
-    return folder.parents[2] if folder.parent.name == PREVIOUS and folder.name.isdecimal() else folder.parent
+    return run_folder(folder).parent
+
+
+def _attempt_numbers(folder: Path) -> list[int]:
+    return sorted(int(name) for name in list_names(folder / PREVIOUS) if name.isdecimal())
 
 
 def last_attempt_number(folder: Path) -> int:
-    return max((int(name) for name in list_names(folder / PREVIOUS) if name.isdecimal()), default=0)
+    return max(_attempt_numbers(folder), default=0)
+
+
+def earlier_attempts(folder: Path) -> Iterator[tuple[Path, Record]]:
+    """The folders and records in `previous/`, the newest first."""
+    for number in reversed(_attempt_numbers(folder)):
+        if record := earlier_record(place := folder / PREVIOUS / str(number)):
+            yield place, record
+
+
+def _is_result(place: Path, record: Record | None) -> bool:
+    return record is not None and record.status == "done" and (place / RESULTS).exists()
+
+
+def standing_result(folder: Path, latest: Record | None) -> tuple[Path, Record] | None:
+    """The last finished attempt in `previous/`, which stays the run's result while the `latest` is unfinished."""
+    if latest and latest.status in SETTLED:
+        return None
+    return next((each for each in earlier_attempts(folder) if _is_result(*each)), None)
+
+
+def result_of(folder: Path) -> tuple[Path, Record] | None:
+    """The folder and the record of the attempt that stands for the run. None if there is no run."""
+    latest = earlier_record(folder)
+    return standing_result(folder, latest) or ((folder, true_record(folder, latest)) if latest else None)
+
+
+def place_of(folder: Path, attempt: str | None) -> Path:
+    """Where the attempt that was in `folder` is now, since a new attempt may have set it aside."""
+    if (latest := earlier_record(folder)) and latest.attempt == attempt:
+        return folder
+    return next((place for place, record in earlier_attempts(folder) if record.attempt == attempt), folder)
 
 
 def contest_folder(output_dir: Path, contest: str) -> Path:
@@ -127,10 +173,51 @@ def set_aside(folder: Path, *, resume: bool) -> Record | None:
     names = [name for name in list_names(folder) if name != PREVIOUS and not name.startswith(LOCK)]
     if not names:
         return None
-    last = last_attempt_number(folder)
-    # Move the record first, so that a `done` record is never left without its results. So if files are here
-    # without a record, the last move was killed halfway, and they belong in the folder that it made.
-    target = folder / PREVIOUS / str(last + 1 if RECORD in names else max(last, 1))
+    number = last_attempt_number(folder)
+    last, new = folder / PREVIOUS / str(number), folder / PREVIOUS / str(number + 1)
+    record, before = earlier_record(folder), earlier_record(last) if number else None
+    if record and record.status == "done":
+        is_begun = before is not None and before.attempt == record.attempt
+        _copy_result(folder, names, last if is_begun else new)
+    elif _COPIED in names and RECORD not in names:
+        record = before
+    else:
+        # Files without a record are the rest of a move that was killed, unless the last attempt is whole.
+        is_begun = number > 0 and RECORD not in names and not _is_result(last, before)
+        return _move_attempt(folder, names, last if is_begun else new, resume)
+    for name in [*(name for name in names if name != _COPIED), _COPIED]:
+        _remove_copy(folder / name)
+    return record
+
+
+def _copy_result(folder: Path, names: list[str], target: Path) -> None:
+    """A move would split a finished attempt between two folders. This way, one of them has all of it at any moment.
+
+    Readers turn to the copy only when the record has left `folder`. If it is killed, another call finishes the copy.
+    """
+    write_bytes(target / RECORD, (folder / RECORD).read_bytes())
+    copied = {folder / PREVIOUS: folder / PREVIOUS, folder: target}
+    for name in [name for name in names if not _is_temporary(name)]:
+        for link, real in copy_tree(folder / name, target / name, may_link=True).items():
+            if not os.path.lexists(link) and not link_within(link, real, copied):
+                link.symlink_to(real)
+    for each in (target, target.parent):
+        sync_directory(each)
+    move(folder / RECORD, folder / _COPIED)
+    sync_directory(folder)
+
+
+def _remove_copy(path: Path) -> None:
+    """Also empties the folders that the job has made read-only."""
+    if not is_remote(path) and _is_folder(path):
+        for inner, _, _ in os.walk(path):
+            with contextlib.suppress(OSError):
+                os.chmod(inner, os.stat(inner).st_mode | 0o700)
+    remove(path)
+
+
+def _move_attempt(folder: Path, names: list[str], target: Path, resume: bool) -> Record | None:
+    """Moves the record first, so that a record never describes a folder that has lost some of its files."""
     target.mkdir(parents=True, exist_ok=True)
     if RECORD in names:
         names.remove(RECORD)

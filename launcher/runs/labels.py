@@ -1,12 +1,14 @@
 """A run's tags and note. They are kept beside the runs, so they outlast an attempt and can change while it runs."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from launcher.errors import UsageError
-from launcher.runs.folder import HIDDEN
+from launcher.runs.folder import HIDDEN, LOCK
 from launcher.storage.files.atomic import remove, write_bytes
+from launcher.storage.files.locks import wait_for_lock
 
 FORMAT = 1
 
@@ -34,6 +36,15 @@ def read_labels(study: Path, id: str) -> Labels:
             f"{path} is damaged. Mend it, or delete it to drop that run's tags and note."
         ) from None
     raise UsageError(f"{path} has format {content['format']}, from a newer launcher. Upgrade launcher.")
+
+
+def change_labels(study: Path, id: str, change: Callable[[Labels], Labels]) -> bool:
+    """Returns whether the labels differ now. Two commands at once take turns, so that both changes last."""
+    with wait_for_lock(labels_folder(study) / f"{LOCK}-{id}"):
+        old = read_labels(study, id)
+        if (new := change(old)) != old:
+            write_labels(study, id, new)
+        return new != old
 
 
 def write_labels(study: Path, id: str, labels: Labels) -> None:

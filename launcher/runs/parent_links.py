@@ -1,23 +1,33 @@
 """What links a run to its parent, and a study to those that hold its runs' children."""
 
 import contextlib
+import itertools
 import json
 import os
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from launcher.errors import UsageError
 from launcher.runs.code import digest
-from launcher.runs.folder import CHECKPOINTS, HIDDEN, METRICS, jobs_files, study_of
+from launcher.runs.folder import (
+    CHECKPOINTS,
+    HIDDEN,
+    METRICS,
+    PREVIOUS,
+    earlier_record,
+    jobs_files,
+    result_of,
+    study_of,
+)
 from launcher.runs.record import RECORD, ParentLink, Record
 from launcher.runs.spec import Parent
 from launcher.storage.files.atomic import write_bytes
 from launcher.storage.files.paths import absolute, as_path, is_remote, list_names
-from launcher.storage.files.trees import copy_file, file_sizes
+from launcher.storage.files.trees import copy_tree, link_within
 
 FORMAT = 1
-_CONSTANT = re.compile(rf"{CHECKPOINTS}/\d+_step[^/]+\.h5")
-"""The launcher's checkpoints are replaced and never changed, so two runs can share their files."""
+_MOST_LINKED_BYTES = 2**30
+"""How much a child copies from where its parent's links lead. More is likely to be a data set."""
 
 
 def _relative(source: Path, target: Path) -> str | None:
@@ -26,8 +36,8 @@ def _relative(source: Path, target: Path) -> str | None:
     return os.path.relpath(os.path.realpath(target), os.path.realpath(source)) if is_local else None
 
 
-def _follow(source: Path, relative: str | None, recorded: str, sign: str) -> Path:
-    if relative and not is_remote(source) and (source / relative / sign).exists():
+def _follow(source: Path, relative: str | None, recorded: str, *signs: str) -> Path:
+    if relative and not is_remote(source) and any((source / relative / sign).exists() for sign in signs):
         return absolute(source / relative)
     return as_path(recorded)
 
@@ -41,7 +51,7 @@ def parent_link(output_dir: Path, parent: Parent) -> ParentLink:
 def parent_folder(folder: Path, record: Record) -> Path:
     """Where the parent of the run in `folder` is now."""
     assert record.parent
-    return _follow(study_of(folder), record.parent.relative, record.parent.dir, RECORD)
+    return _follow(study_of(folder), record.parent.relative, record.parent.dir, RECORD, PREVIOUS)
 
 
 def note_children(study: Path, output_dir: Path) -> None:
@@ -60,28 +70,49 @@ def studies_of_children(study: Path) -> Iterator[Path]:
             yield _follow(study, link["relative"], link["dir"], HIDDEN)
 
 
-def take_over_progress(parent: Path, folder: Path) -> bool:
-    """Copies the log, the checkpoints and the job's own files. False if there is nothing to go on from.
+def take_over_progress(parent: Path, folder: Path) -> list[str]:
+    """Copies the log, the checkpoints and the job's own files. Returns the names of the links that are left out.
 
-    No link may let the child write to what is the parent's.
+    No file is shared and no link leads out of `folder`, so the child cannot write to what is the parent's.
     """
-    names, is_local = jobs_files(parent), not is_remote(parent)
-    for top in [*names, METRICS] if names else ():
-        source = (parent / top).resolve() if is_local and top == CHECKPOINTS else parent / top
-        for inner in file_sizes(source):
-            file, name = source / inner if inner else source, f"{top}/{inner}".rstrip("/")
-            if is_local and not is_remote(folder) and file.is_symlink():
-                _copy_link(file, folder / name, {parent / CHECKPOINTS: folder / CHECKPOINTS, parent: folder})
-            else:
-                copy_file(file, folder / name, may_link=bool(_CONSTANT.fullmatch(name)))
-    return bool(names)
+    if not (result := result_of(parent)):
+        raise UsageError(f"The parent is no longer in {parent}. Run it again, or name another --parent.")
+    source, record = result
+    if not (names := jobs_files(source)):
+        return []
+    from launcher.storage.checkpoints import mark_inherited
+
+    links: dict[Path, Path] = {}
+    copied, left_out, room = {source: folder}, [], _MOST_LINKED_BYTES
+    for name in [*names, METRICS]:
+        links.update(copy_tree(source / name, folder / name))
+    while links:
+        link = min(links, key=lambda each: each != folder / CHECKPOINTS)  # Other links may lead there.
+        real = links.pop(link)
+        if not is_remote(folder) and link_within(link, real, copied):
+            continue
+        is_circle = real.is_dir() and (real in copied or real == source.resolve() or _holds(real, folder))
+        size = 0 if link == folder / CHECKPOINTS else _size_up_to(real, room)
+        if real.exists() and not is_circle and size <= room:
+            room -= size
+            copied[real] = link
+            links.update(copy_tree(real, link))
+        else:
+            left_out.append(str(link.relative_to(folder)))
+    mark_inherited(folder / name for name in names)
+    if getattr(earlier_record(source), "attempt", None) != record.attempt:
+        raise UsageError(f"The parent {parent} was started again while it was copied. Repeat the command.")
+    return sorted(left_out)
 
 
-def _copy_link(link: Path, copy: Path, copied: dict[Path, Path]) -> None:
-    """A link into a folder that is copied leads into the copy. Any other, as to a data set, keeps its target."""
-    copy.parent.mkdir(parents=True, exist_ok=True)
-    target = Path(os.path.realpath(link))
-    for old, new in copied.items():
-        if target.is_relative_to(old.resolve()):
-            return copy.symlink_to(os.path.relpath(new / target.relative_to(old.resolve()), copy.parent))
-    copy.symlink_to(target)
+def _holds(outer: Path, inner: Path) -> bool:
+    return not is_remote(inner) and inner.resolve().is_relative_to(outer)
+
+
+def _size_up_to(path: Path, most: int) -> int:
+    """The bytes at and below `path`. It stops counting above `most`, since a data set can have millions of files."""
+    total = 0
+    for each in itertools.chain([path], path.rglob("*")) if path.exists() else ():
+        if (total := total + each.lstat().st_size) > most:
+            break
+    return total

@@ -1,7 +1,7 @@
 """`Run`, which reads one run's folder."""
 
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,7 +10,8 @@ from launcher.config.values import unmarked
 from launcher.runs import folder
 from launcher.runs.labels import read_labels
 from launcher.runs.parent_links import parent_folder
-from launcher.runs.record import Record, read_record
+from launcher.runs.record import Record
+from launcher.storage.files.locks import is_locked
 
 if TYPE_CHECKING:
     from launcher.storage.checkpoints import Checkpoints
@@ -101,6 +102,18 @@ class Run:
     _record: Record
     _step: float | None = None
     """How far it has got, if it is running."""
+    _later: Record | None = None
+    """An attempt that has begun since this result, and has not finished. `dir` is then in `previous/`."""
+
+    @property
+    def _folder(self) -> Path:
+        """The folder that names the run, with all its attempts."""
+        return folder.run_folder(self.dir) if self._later else self.dir
+
+    @property
+    def _files(self) -> Path:
+        """`dir`, unless the run has been started again since this finished attempt was read."""
+        return folder.place_of(self.dir, self._record.attempt) if self.status == "done" else self.dir
 
     @property
     def id(self) -> str:
@@ -129,7 +142,7 @@ class Run:
         """What the job returned, as `h5_to_dict` reads it."""
         from launcher.storage.results.save_load import h5_to_dict
 
-        path = self.dir / folder.RESULTS
+        path = self._files / folder.RESULTS
         if self.status != "done" and not path.exists():
             raise FileNotFoundError(
                 f"Run {self.id} is {self.status} and has no results. See {self.dir / folder.LOG}"
@@ -141,14 +154,14 @@ class Run:
         """What the job logged: for each metric, its `step` and `value` arrays."""
         from launcher.storage.metrics.run_log import read_history
 
-        return read_history(self.dir / folder.METRICS)
+        return read_history(self._files / folder.METRICS)
 
     @property
     def checkpoints(self) -> "Checkpoints":
         """The run's checkpoints, to restore from."""
         from launcher.storage.checkpoints import ReadOnlyCheckpoints
 
-        return ReadOnlyCheckpoints(self.dir / folder.CHECKPOINTS)
+        return ReadOnlyCheckpoints(self._files / folder.CHECKPOINTS)
 
     @cached_property
     def parent(self) -> "Run | None":
@@ -156,9 +169,9 @@ class Run:
         if not self._record.parent:
             return None
         place = parent_folder(self.dir, self._record)
-        if (record := read_record(place)) is None:
+        if (parent := read_run(place)) is None:
             raise FileNotFoundError(f"The parent of run {self.id} is no longer in {place}")
-        return Run(place, folder.true_record(place, record))
+        return parent
 
     @property
     def tags(self) -> tuple[str, ...]:
@@ -184,3 +197,18 @@ class Run:
         id, path = escape(self.id), escape(str(self.dir))
         heading = f"Run <code>{id}</code>, {self.status}, in <code>{path}</code>"
         return f"<p>{heading}</p><table>{''.join(rows)}</table>"
+
+
+def read_run(place: Path) -> Run | None:
+    return run_with(place, folder.earlier_record(place))
+
+
+def run_with(place: Path, latest: Record | None) -> Run | None:
+    """The run in `place`, whose own record is `latest`. A finished result stands until a later attempt finishes."""
+    latest = latest and folder.true_record(place, latest)
+    if not (result := folder.standing_result(place, latest)):
+        return Run(place, latest) if latest else None
+    if latest is None:  # The new attempt has not got as far as its record.
+        status = "running" if is_locked(place / folder.LOCK) else "killed"
+        latest = replace(result[1], status=status, attempt=None)
+    return Run(*result, _later=latest)

@@ -7,10 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from launcher.runs.code import OLDER_CODE, SENT, SESSION, digest, meaning, stored_source
-from launcher.runs.folder import study_of
+from launcher.runs.folder import result_of, study_of
 from launcher.runs.parent_links import parent_folder
 from launcher.runs.project import Project, project_of
-from launcher.runs.record import CodeSummary, DamagedRecord, Record, read_record
+from launcher.runs.record import CodeSummary, DamagedRecord, Record
 from launcher.runs.spec import Job, Parent
 
 PARENT = "its parent"
@@ -45,10 +45,10 @@ class Staleness:
             return False
         if parent.dir not in self._parents:
             try:
-                now = read_record(parent_folder(folder, record))
+                now = result_of(parent_folder(folder, record))
             except (OSError, DamagedRecord):
                 now = None
-            self._parents[parent.dir] = now.attempt if now else None
+            self._parents[parent.dir] = now[1].attempt if now else None
         return self._parents[parent.dir] not in (None, parent.attempt)
 
     def changed_code(self, folder: Path, record: Record) -> list[str]:

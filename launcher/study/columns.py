@@ -33,6 +33,7 @@ FACTS = (
     "note",
     "size",
     "step",
+    "last_attempt",
 )
 _RESERVED = {*FACTS[:5], "seed"}
 """These names always mean the fact or the seed. For other facts, an hparam or metric of that name wins."""
@@ -109,13 +110,14 @@ class Frame:
     @cached_property
     def qualities(self) -> list[Quality]:
         qualities = []
-        for row, record in enumerate(self._records):
+        for row, run in enumerate(self.runs):
+            record, later = run._record, run._later.status if run._later else ""
             non_finite = bool(record.non_finite)
             for value in record.metrics.values():
                 if type(value) is float and not math.isfinite(value):
                     non_finite = True
             stale = record.status == "done" and bool(self.changes(row))
-            qualities.append(quality_of(record.status, non_finite, stale))
+            qualities.append(quality_of(record.status, non_finite, stale, later))
         return qualities
 
     @cached_property
@@ -299,6 +301,20 @@ class Frame:
                 f"{flag}: '{name}' is ambiguous. Write {' or '.join(repr(column.label) for column in found)}."
             )
         return found[0]
+
+    def check_unambiguous(self, name: str, flag: str) -> None:
+        """Refuses the name of a fact that is also the job's name for something. `column` would choose one."""
+        if (fact := name.removeprefix("run.")) not in FACTS:
+            return
+        keys = {key for record in self._records for key in record.defaults or ()}
+        own = [f"hparams.{name}"] if self._readings(name, {*keys, *self._columns["hparams"]}) else []
+        own += [f"metrics.{name}"] if name in self._columns["metrics"] else []
+        if own:
+            remedy = f"Write {' or '.join(map(repr, [f'run.{fact}', *own]))}"
+            raise UsageError(
+                f"{flag}: '{name}' is ambiguous: the launcher has a column of that name, and so has the job. "
+                f"{remedy if name == fact else 'Name each run by its id instead'}."
+            )
 
     def counterpart(self, column: Column) -> Column:
         """The same column as another frame's `column`, with the values of this frame's runs."""

@@ -43,13 +43,16 @@ def fact_values(key: str, runs: Sequence[Run], study: Sequence[Run]) -> list[Any
         )
         return [text or ABSENT for text in texts]
     if key == "size":
-        return [sum(file_sizes(run.dir).values()) for run in runs]
+        return [sum(file_sizes(run._folder).values()) for run in runs]
     if key == "parent":
         return [record.parent.id if record.parent else ABSENT for record in records]
     if key == "job":
         return [record.job.name for record in records]
     if key == "error":
-        return [str(record.error) if record.error else ABSENT for record in records]
+        errors = ((run._later or run._record).error for run in runs)
+        return [str(error) if error else ABSENT for error in errors]
+    if key == "last_attempt":
+        return [run._later.status if run._later else ABSENT for run in runs]
     if key == "step":
         return [ABSENT if run._step is None else run._step for run in runs]
     return [ABSENT if (value := getattr(record, key)) is None else value for record in records]

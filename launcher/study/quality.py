@@ -13,6 +13,8 @@ class Quality(NamedTuple):
     non_finite: bool
     stale: bool
     status: str
+    later: str
+    """The status of an attempt that has begun since the result, if there is one."""
 
     @property
     def tier(self) -> tuple[bool, bool, str]:
@@ -27,12 +29,13 @@ class Quality(NamedTuple):
 
     @property
     def text(self) -> str:
-        return self.status if self.unfinished or not self.flaws else f"done ({', '.join(self.flaws)})"
+        marks = [*self.flaws, *([f"last attempt {self.later}"] if self.later else [])]
+        return self.status if self.unfinished or not marks else f"done ({', '.join(marks)})"
 
 
 @cache
-def quality_of(status: str, non_finite: bool, stale: bool) -> Quality:
-    return Quality(status != "done", non_finite and status == "done", stale, status)
+def quality_of(status: str, non_finite: bool, stale: bool, later: str = "") -> Quality:
+    return Quality(status != "done", non_finite and status == "done", stale, status, later)
 
 
 def tally(qualities: Iterable[Quality]) -> str:

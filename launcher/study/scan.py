@@ -10,10 +10,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from launcher.errors import UsageError
-from launcher.runs.folder import HIDDEN, LOCK, RESULTS, true_record
+from launcher.runs.folder import HIDDEN, LOCK, RESULTS, standing_result
 from launcher.runs.live import latest
 from launcher.runs.record import RECORD, DamagedRecord, Record, read_record
-from launcher.runs.run import Run
+from launcher.runs.run import Run, run_with
 from launcher.storage.files.locks import is_locked
 from launcher.storage.files.paths import Location, absolute, as_path, is_remote, list_names
 from launcher.storage.files.stale_handles import retrying_stale
@@ -57,7 +57,7 @@ def scan(output_dir: Location, report: Report, *, brief: bool = False) -> list[R
     except OSError as error:
         raise UsageError(f"cannot list {output_dir} ({error.strerror or error}).") from None
     ids = list(filter(_ID.fullmatch, names))
-    if not ids and RECORD in names:
+    if not ids and is_run(directory):
         found = [_try_reading(directory)]
     elif is_remote(directory):
         from concurrent.futures import ThreadPoolExecutor
@@ -78,12 +78,17 @@ def scan(output_dir: Location, report: Report, *, brief: bool = False) -> list[R
     return [run for run in found if isinstance(run, Run)]
 
 
+def is_run(folder: Path) -> bool:
+    """A run's folder has no record for a moment between two attempts, and a kill can leave it so."""
+    return (folder / RECORD).exists() or standing_result(folder, None) is not None
+
+
 def find_run(text: str, output_dir: Location) -> Run:
     """The run that RUN names: a folder, or a unique prefix of an id under `output_dir`."""
     folder = as_path(text)
     if folder.name == RECORD:
         folder = folder.parent
-    if not (folder / RECORD).exists():
+    if not is_run(folder):
         matches = [name for name in list_names(output_dir) if _ID.fullmatch(name) and name.startswith(text)]
         if len(matches) > 1:
             raise UsageError(
@@ -119,13 +124,15 @@ def _try_reading(folder: Path, local: str | None = None, skip: Collection[str] =
         record = (
             read_record(folder) if local is None else retrying_stale(lambda: _read_local_record(local, skip))
         )
-        if record is None:
+        if (run := run_with(folder, record)) is None:
             lost = (folder / RESULTS).exists() and not is_locked(folder / LOCK) and not read_record(folder)
             return f"{folder} has results but no {RECORD}." if lost else None
-        record = true_record(folder, record)
-        if record.status == "running" and (now := latest(folder)).step is not None:
-            return Run(folder, replace(record, metrics={**record.metrics, **now.metrics}), now.step)
-        return Run(folder, record)
+        if (run._later or run._record).status == "running" and (now := latest(folder)).step is not None:
+            logged = {} if run._later else now.metrics
+            return replace(
+                run, _record=replace(run._record, metrics={**run.metrics, **logged}), _step=now.step
+            )
+        return run
     except DamagedRecord as error:
         return str(error)
     except OSError as error:

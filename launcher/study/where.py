@@ -76,6 +76,16 @@ def select(frame: Frame, conditions: Iterable[Condition], flag: str) -> Frame:
     return frame
 
 
+def check_definite(frame: Frame, conditions: Iterable[Condition], flag: str) -> None:
+    """For a command that changes the runs, which must not guess what a condition means."""
+    for condition in conditions:
+        frame.check_unambiguous(condition.name, flag)
+        if _plain(condition.wanted) in ([], ()) and not _alternatives(
+            frame.column(condition.name, flag), condition.wanted
+        ):
+            raise UsageError(f"{flag}: the list for '{condition.name}' is empty. Name at least one value.")
+
+
 def _check_kind(study: Frame, column: Column, condition: Condition, flag: str) -> None:
     """Rejects text, such as `range(3)`, for a numeric column. With != it would silently keep every run."""
     wanted = unmarked([_plain(each) for each in _alternatives(column, condition.wanted)])

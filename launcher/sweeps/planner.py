@@ -10,7 +10,7 @@ from launcher.config.values import untyped
 from launcher.runs.choice import PARENT_KEY
 from launcher.runs.code import digest
 from launcher.runs.events import Task
-from launcher.runs.folder import earlier_record, true_record
+from launcher.runs.folder import earlier_record, standing_result, true_record
 from launcher.runs.record import SETTLED
 from launcher.runs.spec import Pruning, ResolvedJob, Trial
 from launcher.runs.staleness import Staleness
@@ -90,12 +90,19 @@ class Planner:
         staleness = Staleness(self.job)
         ends: dict[str, float | None] = {}
         for id, point in plan.points.items():
-            record = earlier_record(self.output_dir / id) if id in present else None
+            folder, parent = self.output_dir / id, point.get(PARENT_KEY)
+            record = earlier_record(folder) if id in present else None
             state, replaces, changed = "new", None, []
             if record:
                 replaces = None if record.status == "running" else record.attempt
-                state = true_record(self.output_dir / id, record).status
-                changed = staleness.changes(self.output_dir / id, record, point.get(PARENT_KEY))
+                state = true_record(folder, record).status
+                changed = staleness.changes(folder, record, parent)
+            resume = rerun != "all" and not (rerun == "stale" and changed)
+            # A later attempt that was cut short goes on. Otherwise the finished result says what is left to do.
+            goes_on = state != "failed" and not changed
+            if not goes_on and (result := standing_result(folder, record)):
+                state, record = "done", result[1]
+                changed = staleness.changes(folder, record, parent)
             is_pruned = state == "pruned"
             if state in SETTLED and changed and not (is_pruned and rerun == "pruned"):
                 state = "stale"
@@ -105,7 +112,7 @@ class Planner:
             setting, must_finish = plan.settings.get(id, ""), rerun == "pruned" and state != "new"
             if redo or state not in (*SETTLED, "stale") or (is_pruned and must_finish):
                 trial = Trial(
-                    id, point, replaces, not redo, self.deadline, self._batches.get(id, ""), self.pruning
+                    id, point, replaces, resume, self.deadline, self._batches.get(id, ""), self.pruning
                 )
                 plan.trials.append(replace(trial, setting=setting, must_finish=must_finish))
                 if setting and must_finish:

@@ -3,6 +3,7 @@
 import json
 import shutil
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -437,6 +438,79 @@ def test_a_child_cannot_write_to_its_parents_files(project):
         assert [*files, run.checkpoints.restore().state] == [text] * 3
     with pytest.raises(ValueError, match="inside the parent"):
         launcher.run("job.py:f", parent=parent, output_dir=parent.dir / "more")
+
+
+def test_a_child_gets_copies_of_what_its_parents_links_lead_to(project):
+    job = """
+        import launcher
+
+        def f(text="parent"):
+            here = launcher.current_run()
+            if text == "parent":
+                for name in ("file", "folder", "huge"):
+                    (here.dir / name).symlink_to(f"../../{name}")
+                (here.dir / "everything").symlink_to("../..")
+                here.checkpoints.save(0, text)
+            else:
+                assert (here.dir / "folder/file").read_text() == "parent"
+                for path in (here.dir / "file", here.dir / "folder/file", *here.dir.glob("checkpoints/*.h5")):
+                    path.write_text(text)
+    """
+    project.write("job.py", job)
+    outside = [project.write(name, "parent") for name in ("file", "folder/file")]
+    with open("huge", "wb") as file:
+        file.truncate(2**31)
+    parent = launcher.run("job.py:f")
+    child = launcher.run("job.py:f", "text: child", parent=parent)
+    assert [*(path.read_text() for path in outside), parent.checkpoints.restore().state] == ["parent"] * 3
+    assert not any(path.is_symlink() for path in child.dir.rglob("*"))
+    assert all(f"link '{name}'" in (child.dir / "log.txt").read_text() for name in ("huge", "everything"))
+
+
+@pytest.mark.parametrize("place", ["checkpoints", "own/models"])
+def test_a_child_keeps_its_parents_checkpoints_only_if_it_goes_on_from_them(project, place):
+    job = f"""
+        import launcher
+
+        def f(loss=0.1, goes_on=False):
+            checkpoints = lambda: launcher.Checkpoints(launcher.current_run().dir / {place!r})
+            start = checkpoints().restore().step + 1 if goes_on else 0
+            for step in range(start, start + (5 if loss == 0.1 else 2)):
+                checkpoints().save(step, loss, metric=loss - step / 100)
+            return {{"best": checkpoints().restore("best").state}}
+    """
+    project.write("job.py", job)
+    parent = launcher.run("job.py:f")
+    for goes_on, best in ((True, 0.1), (False, 0.9)):
+        child = launcher.run("job.py:f", {"loss": 0.9, "goes_on": goes_on}, parent=parent)
+        assert child.metrics["best"] == best
+    assert launcher.Checkpoints(parent.dir / place).restore("best").step == 4
+
+
+def test_a_command_that_changes_runs_refuses_an_empty_or_ambiguous_condition(project):
+    project.write("job.py", "def f(lr=1, tags=(), size=3): return {'error': lr}")
+    tagged, _ = (launcher.run("job.py:f", {"lr": lr, "tags": ["baseline"]}) for lr in (1, 2))
+    launcher.tag(tagged, add="paper")
+    refusals = [
+        (("rm", "--yes"), "tags != paper", "Write 'run.tags' or 'hparams.tags'"),
+        (("rm", "--yes"), "size != 3", "'size' is ambiguous"),
+        (("rm", "--yes"), "", "--where is empty"),
+        (("rm", "--yes"), "lr != []", "the list for 'lr' is empty"),
+        (("tag", "--remove=paper"), " , ", "--where is empty"),
+        (("accept",), "error > 1", "'metrics.error'"),
+    ]
+    for command, condition, message in refusals:
+        assert message in project.launcher(*command, "runs", f"--where={condition}", status=2).stderr
+    assert len(launcher.load_runs()) == 2
+    project.launcher("rm", "runs", "--where=run.tags != paper", "--yes")
+    assert [run.id for run in launcher.load_runs()] == [tagged.id]
+
+
+def test_tags_that_are_added_at_once_all_last(project):
+    run, names = launcher.run(lambda: 1), [f"tag{number:02}" for number in range(24)]
+    with ThreadPoolExecutor(8) as pool:
+        assert sum(pool.map(lambda name: launcher.tag(run, add=name), names)) == len(names)
+    assert list(run.tags) == names
 
 
 def test_only_what_is_a_runs_is_deleted(project):

@@ -50,7 +50,7 @@ def failed_writes():
 def check_attempt(folder, said):
     """`said` is what the user was shown about the attempt in `folder`. Returns whether it is recorded as done."""
     record = read_record(folder)
-    status = record and true_record(folder, record)["status"]
+    status = record and true_record(folder, record).status
     losses = read_history(folder / "metrics.h5").get("loss", {"value": []})["value"]
     assert list(losses) == [1, 2][: len(losses)]
     for checkpoint in folder.glob("checkpoints/*.h5"):
@@ -62,7 +62,7 @@ def check_attempt(folder, said):
 
     results = folder / "results.h5"
     if not results.exists():
-        [results] = Path("rescued").resolve().glob(f"launcher-*-{record['attempt'][:8]}.h5")
+        [results] = Path("rescued").resolve().glob(f"launcher-*-{record.attempt[:8]}.h5")
     assert launcher.h5_to_dict(results)["answer"] == 42
     if status != "done":
         assert str(results.resolve()) in said
@@ -75,8 +75,14 @@ def check_attempt(folder, said):
         "operative_config.gin": (folder / "operative_config.gin").exists(),
     }
     for name, is_whole in are_whole.items():
-        assert is_whole or (name in record["unsaved"] and f"{name} is missing or incomplete" in said)
+        assert is_whole or (name in record.unsaved and f"{name} is missing or incomplete" in said)
     return True
+
+
+def files_of(folder):
+    """The hidden ones, and a copy in `previous/` that was cut short, are no part of the attempt."""
+    files = {file.relative_to(folder): file for file in folder.rglob("[!.]*") if file.is_file()}
+    return {name: file.read_bytes() for name, file in files.items() if name.parts[0] != "previous"}
 
 
 @pytest.fixture(params=["once", "lasting"])
@@ -97,7 +103,11 @@ def test_a_run_that_replaces_a_finished_one(project, environment, subtests):
             folder, said = Path("disk", number, earlier.name), sections[int(number)]
             kept = [path.read_bytes() for path in folder.rglob("results.h5")]
             assert (earlier / "results.h5").read_bytes() in kept
-            assert said.endswith("exit 0\n") == check_attempt(folder, said)
+            is_done = check_attempt(folder, said)
+            assert said.endswith("exit 0\n") == is_done
+            [run] = launcher.load_runs(folder.parent)
+            assert (run.status, run.results["answer"]) == ("done", 42)
+            assert is_done or files_of(run.dir) == files_of(earlier)
             assert "/launcher/" not in said  # No traceback of ours.
 
 

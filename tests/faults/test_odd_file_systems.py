@@ -68,12 +68,16 @@ def test_a_move_file_by_file_is_finished_by_the_next_attempt_wherever_it_stopped
             raise Killed
         replace(source, target)
 
+    def refuse_links(source, target):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(os, "link", refuse_links)
     monkeypatch.setattr(os, "replace", replace_files_until_killed)
     for last in range(10):
         folder, moves = shutil.copytree(original, tmp_path / str(last)), itertools.count()
         with pytest.raises(Killed):
             set_aside(folder, resume=False)
-        assert set_aside(folder, resume=True)["status"] == status
+        assert set_aside(folder, resume=True).status == status
         # An unfinished attempt's progress may stay for the next, but only as a whole.
         [moved] = [each for each in (folder / "previous").iterdir() if os.listdir(each)]
         if os.listdir(folder) != ["previous"]:

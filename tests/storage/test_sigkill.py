@@ -9,11 +9,16 @@ import random
 import signal
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from launcher import Checkpoints, H5Logger, h5_to_dict, load_pytree, save_h5py, save_pytree
+from launcher.runs import folder as run_folder
+from launcher.runs.record import Record, RecordedJob, write_record
+from launcher.runs.run import read_run
+from launcher.storage.files.atomic import write_bytes
 
 MOMENTS = 50
 
@@ -76,6 +81,30 @@ def read_checkpoint(folder):
     return version_of(checkpoints.restore().state)
 
 
+def attempt(folder):
+    """The writes of one attempt after another. Each sets the last one aside, which has finished."""
+
+    def write(version):
+        run_folder.set_aside(folder, resume=True)
+        assert not run_folder.has_progress(folder)
+        record = Record(id="0" * 16, attempt=os.urandom(8).hex(), job=RecordedJob("job"))
+        write_record(folder, record)
+        for name in ("a", "own/b", "own/c"):
+            write_bytes(folder / name, bytes([version]))
+        save_h5py(folder / "results.h5", state(version))
+        write_record(folder, replace(record, status="done", returned=True, metrics={"version": version}))
+
+    return write
+
+
+def read_attempt(folder):
+    run = read_run(folder)
+    version = read_results(run.dir)
+    assert (run.status, run.metrics["version"]) == ("done", version)
+    assert {(run.dir / name).read_bytes() for name in ("a", "own/b", "own/c")} == {bytes([version])}
+    return version
+
+
 def kill_while_writing(write, moment):
     """Returns the last version that was reported as written."""
     reports, victim_end = os.pipe()
@@ -98,7 +127,7 @@ def kill_while_writing(write, moment):
 def main():
     moments = random.Random(0)
     kinds = [(save, read_save), (results, read_results), (log, read_log), (checkpoint, read_checkpoint)]
-    for start, read in kinds:
+    for start, read in [*kinds, (attempt, read_attempt)]:
         caught_midway = 0
         for index in range(MOMENTS):
             folder = Path(f"{start.__name__}{index}")
@@ -116,7 +145,7 @@ def main():
 
 def test_sigkill_at_50_moments_of_each_kind_of_write_leaves_the_old_or_the_new(project):
     done = project.python("-W", "error::UserWarning", __file__, env={"OPENBLAS_NUM_THREADS": "1"})
-    assert done.stdout.split()[::2] == ["save", "results", "log", "checkpoint"]
+    assert done.stdout.split()[::2] == ["save", "results", "log", "checkpoint", "attempt"]
 
 
 if __name__ == "__main__":

@@ -40,7 +40,7 @@ def named_runs(args: list[str], values: flags.FlagValues, command: str) -> "Sequ
         raise UsageError(
             f"expected one folder or run: launcher {command} DIR_OR_RUN. Narrow a folder with --where."
         )
-    runs = choose(args[0], say, values.where, values.output_dir).runs
+    runs = choose(args[0], say, values.where, values.output_dir, to_change=True).runs
     if not runs:
         raise UsageError(f"{args[0]} has no run{' that meets --where' if values.where else ''}.")
     return runs

@@ -35,27 +35,35 @@ def _is_link(path: Path) -> bool:
     return not is_remote(path) and path.is_symlink()
 
 
+def _earlier(folder: Path) -> list[Path]:
+    """The folders in `previous/`, the oldest first."""
+    previous = folder / PREVIOUS
+    names = [] if _is_link(previous) else list_names(previous)
+    return [previous / name for name in sorted(names, key=lambda name: (len(name), name))]
+
+
 def _paths(run: Run, only: str | None) -> list[Path]:
-    if _is_link(run.dir):
-        return [] if only else [run.dir]
-    if run.dir.relative_to(study_of(run.dir)).parts[0] != run.id:
+    if _is_link(folder := run._folder):
+        return [] if only else [folder]
+    if folder.relative_to(study_of(folder)).parts[0] != run.id:
         raise UsageError(
-            f"{run.dir} has the {RECORD} of run {run.id}, but not its name, so other files there may be yours. "
+            f"{folder} has the {RECORD} of run {run.id}, but not its name, so other files there may be yours. "
             "Nothing is deleted. Delete it by hand."
         )
     if only == "checkpoints":
-        previous = run.dir / PREVIOUS
-        earlier = [] if _is_link(previous) else [previous / name for name in list_names(previous)]
-        return [folder / CHECKPOINTS for folder in (run.dir, *earlier) if not _is_link(folder)]
-    return [run.dir / PREVIOUS if only else run.dir]
+        return [each / CHECKPOINTS for each in (folder, *_earlier(folder)) if not _is_link(each)]
+    if only and run._later:  # One of the earlier attempts is the run's result.
+        return [each for each in _earlier(folder) if each != run.dir]
+    return [folder / PREVIOUS if only else folder]
 
 
 def plan_deletions(runs: Sequence[Run], only: str | None) -> list[Deletion]:
     if only not in (None, *PARTS):
         raise UsageError(f"only={only!r}: give 'attempts', 'checkpoints' or None.")
-    if running := [run.id for run in runs if run.status == "running"]:
+    if running := [run.id for run in runs if (run._later or run._record).status == "running"]:
         raise UsageError(
-            f"{listing(running, 5)} is running, so nothing is deleted. Stop it, or add --where 'status != running'."
+            f"{listing(running, 5)} is running, so nothing is deleted. Stop it, or add "
+            "--where 'status != running, last_attempt != running'."
         )
     deletions = []
     for run in runs:
@@ -82,16 +90,19 @@ def _warn_of_children(runs: Sequence[Run], only: str | None) -> None:
 
 
 def delete(deletion: Deletion) -> None:
-    run, folder = deletion.run, deletion.run.dir
+    run, folder = deletion.run, deletion.run._folder
     is_whole, is_link = deletion.paths == [folder], _is_link(folder)
     lock = try_lock(folder / LOCK)
     with lock or contextlib.nullcontext():
         record = earlier_record(folder)
-        if lock is None or (record and record.attempt) != run._record.attempt:
+        if lock is None or (record and record.attempt) != (run._later or run._record).attempt:
             raise UsageError(f"run {run.id} has been started again meanwhile, and is not deleted.")
-        # The record goes first, so that a kill leaves no finished run without its results.
-        names = [RECORD, *(name for name in list_names(folder) if not name.startswith(LOCK))]
-        for path in deletion.paths if not is_whole else [] if is_link else [folder / name for name in names]:
+        names = [name for name in list_names(folder) if not name.startswith(LOCK)]
+        paths = deletion.paths if not is_whole else [] if is_link else [folder / name for name in names]
+        # The records go first, and the oldest of them first. So a kill leaves no finished attempt without its
+        # files, and never makes an older attempt the run's result.
+        records = [each / RECORD for each in (*_earlier(folder), folder) if not _is_link(each)]
+        for path in [*(each for each in records if any(map(each.is_relative_to, paths))), *paths]:
             atomic.remove(path)
     if is_whole and folder.name == run.id:
         write_labels(study_of(folder), run.id, Labels())

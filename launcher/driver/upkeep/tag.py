@@ -6,7 +6,7 @@ from typing import Any
 
 from launcher.errors import UsageError, warn
 from launcher.runs.folder import study_of
-from launcher.runs.labels import Labels, read_labels, write_labels
+from launcher.runs.labels import Labels, change_labels
 from launcher.study.named_runs import choose
 
 
@@ -27,15 +27,13 @@ def tag(
 
     `runs` is a study's folder, a run's, a `Run` or several.
     """
-    added, removed, count = _names(add), _names(remove), 0
+    added, removed = _names(add), _names(remove)
     if not added and not removed and note is None:
         raise UsageError("there is nothing to change. Give --add NAME, --remove NAME or --note TEXT.")
     if both := added & removed:
         raise UsageError(f"{', '.join(sorted(both))} is both added and removed. Keep one.")
-    for run in choose(runs, warn).runs:
-        old = read_labels(study := study_of(run.dir), run.id)
-        new = Labels(tuple(sorted({*old.tags, *added} - removed)), old.note if note is None else str(note))
-        if new != old:
-            write_labels(study, run.id, new)
-            count += 1
-    return count
+
+    def change(old: Labels) -> Labels:
+        return Labels(tuple(sorted({*old.tags, *added} - removed)), old.note if note is None else str(note))
+
+    return sum(change_labels(study_of(run.dir), run.id, change) for run in choose(runs, warn).runs)

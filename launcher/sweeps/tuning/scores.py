@@ -9,7 +9,7 @@ from typing import Any
 
 from launcher.config.values import Typed
 from launcher.errors import UsageError, did_you_mean
-from launcher.runs.folder import earlier_record
+from launcher.runs.folder import earlier_record, result_of
 from launcher.runs.record import SETTLED, Record
 from launcher.runs.run import Run
 from launcher.sweeps.tuning.importance import importances
@@ -67,7 +67,7 @@ class Scores:
 
     def score(self, setting: Hashable) -> Score:
         """Every trial must have a finite value: a mean of the seeds that survived would flatter a setting."""
-        records = [record for id in self.ids[setting] if (record := earlier_record(self._output_dir / id))]
+        records = [result[1] for id in self.ids[setting] if (result := result_of(self._output_dir / id))]
         outcomes = [self._outcome(setting, record) for record in records]
         if len(records) < len(self.ids[setting]):
             return Score()
