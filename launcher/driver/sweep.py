@@ -17,9 +17,9 @@ from launcher.driver.request import make_request
 from launcher.driver.sweep_arguments import SweepRequest, pruning_of, read_sweep
 from launcher.errors import say, warn
 from launcher.job.process import signals
-from launcher.runs.folder import HIDDEN, contest_folder, earlier_record, true_record, writable_output_dir
+from launcher.runs.folder import HIDDEN, contest_folder, earlier_record, writable_output_dir
 from launcher.runs.options import BindingOptions, RunOptions, takes
-from launcher.runs.run import Run
+from launcher.runs.run import read_run
 from launcher.runs.spec import Job, Request
 from launcher.storage.files.atomic import remove
 from launcher.storage.files.paths import Location, as_path, list_names
@@ -148,8 +148,7 @@ def collect(output_dir: Location, ids: Iterable[str], job: Job | None = None) ->
     from launcher.analysis.study import Runs
 
     root = as_path(output_dir)
-    records = ((root / id, earlier_record(root / id)) for id in ids)
-    return Runs((Run(folder, true_record(folder, record)) for folder, record in records if record), job)
+    return Runs(filter(None, (read_run(root / id) for id in ids)), job)
 
 
 @takes(BindingOptions, SpaceOptions, RunOptions, SweepOptions, without=["distributed"])

@@ -22,8 +22,8 @@ from launcher.job.process import compile_clock, signals
 from launcher.job.runner import TrialRunner
 from launcher.runs.events import Finished, Returned, Task
 from launcher.runs.folder import LOG
-from launcher.runs.record import Record, read_record
-from launcher.runs.run import Run
+from launcher.runs.record import Record
+from launcher.runs.run import Run, read_run
 from launcher.runs.spec import ResolvedJob
 from launcher.storage.files.atomic import write_bytes
 from launcher.storage.files.paths import as_path, is_remote
@@ -37,10 +37,9 @@ _FILES_OF_A_TRIAL = 4
 def _parent_of(loaded: LoadedJob) -> Run | None:
     if loaded.parent is None:
         return None
-    record = read_record(folder := as_path(loaded.parent.dir))
-    if record is None:
-        raise UsageError(f"The parent {loaded.parent.id} is no longer in {folder}")
-    return Run(folder, record)
+    if (parent := read_run(as_path(loaded.parent.dir))) is None:
+        raise UsageError(f"The parent {loaded.parent.id} is no longer in {loaded.parent.dir}")
+    return parent
 
 
 def _room_for_files() -> int:

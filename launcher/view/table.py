@@ -18,7 +18,7 @@ from launcher.study.where import parse_conditions, select
 from launcher.view.details import kept_inside
 
 _ID = re.compile(r"[0-9a-f]{16}")
-_FACTS = ("step", "seconds", "tags", "note", "error")
+_FACTS = ("step", "seconds", "tags", "note", "error", "last_attempt")
 _LARGEST_EXACT = 2**53
 _REST_FACTOR = 20
 
@@ -117,7 +117,7 @@ class LiveTable:
     def _read_changes(self) -> bool:
         """False if they change the columns."""
         listed = set(list_names(self._directory))
-        running = {id for id, (_, row) in self._rows.items() if row["status"] == "running"}
+        running = {id for id, run in self.runs.items() if (run._later or run._record).status == "running"}
         runs = []
         for id in filter(_ID.fullmatch, (listed - self._rows.keys()) | (running & listed)):
             try:

@@ -36,6 +36,7 @@ def sections_of(run: Run, *, with_log: bool) -> Sections:
         "job": record.job.name,
         "seed": run.hparams.get("seed"),
         "folder": run.dir,
+        "last attempt": run._later and f"{run._later.error or run._later.status}, in {run._folder}",
         "changed since": listing(frame.changes(0)),
         "accepted": record.accepted and record.accepted.when,
         "parent": record.parent and parent_folder(run.dir, record),
@@ -43,7 +44,7 @@ def sections_of(run: Run, *, with_log: bool) -> Sections:
         "note": run.note,
         "not finite": listing(map(str, record.non_finite)),
         "earlier attempts": listing(
-            f"{folder.PREVIOUS}/{name}" for name in list_names(run.dir / folder.PREVIOUS)
+            f"{folder.PREVIOUS}/{name}" for name in list_names(run._folder / folder.PREVIOUS)
         ),
     }
     return {

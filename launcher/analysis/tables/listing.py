@@ -89,7 +89,7 @@ def list_runs(frame: Frame, query: Query, rows: Sequence[int] | None = None) -> 
     else:
         columns = [*frame.telling_apart(), *_step(frame), *frame.metrics]
     if not query.columns:
-        extra = ("parent", "tags", "note") if query.complete else ("tags", "note")
+        extra = ("parent", "tags", "note", "last_attempt") if query.complete else ("tags", "note")
         columns += [each for each in map(frame.fact, extra) if each.distinct not in ([], [ABSENT])] + _step(
             frame
         )
