@@ -175,6 +175,9 @@ def set_aside(folder: Path, *, resume: bool) -> Record | None:
         return None
     number = last_attempt_number(folder)
     last, new = folder / PREVIOUS / str(number), folder / PREVIOUS / str(number + 1)
+    if number and all(map(_is_temporary, list_names(last))):  # Made by a call that was killed at once.
+        remove(last)
+        return set_aside(folder, resume=resume)
     record, before = earlier_record(folder), earlier_record(last) if number else None
     if record and record.status == "done":
         is_begun = before is not None and before.attempt == record.attempt

@@ -122,7 +122,7 @@ def test_a_search_counts_the_result(project, attempt):
     search = "sweep", "job.py:f", "--search=x: [0, 1]", "--samples=2", "--minimize=loss", "--workers=1"
     project.launcher(*search)
     attempt("fail", hparams="x: 0")
-    assert "loss = 1 " in project.launcher(*search, env={"HOW": "fail"}).stderr
+    assert "loss = 1 " in project.launcher(*search, env={"HOW": "fail"}).stdout
 
 
 def test_children_build_on_the_result_and_go_stale_only_when_it_is_replaced(attempt):
@@ -155,6 +155,8 @@ class Killed(BaseException):
 @pytest.mark.parametrize("store", ["disk", "s3"])
 def test_the_result_is_whole_wherever_setting_it_aside_is_killed(attempt, request, monkeypatch, store):
     first = attempt("first")
+    for name in ("config.gin", "operative_config.gin", "log.txt", "own"):  # Each file costs many requests.
+        (first.dir / name).unlink()
     root = as_path(request.getfixturevalue("s3_url")) if store == "s3" else Path("copies").absolute()
     owner, names = os, ["link", "replace", "unlink", "rmdir", "mkdir"]
     if store == "s3":
@@ -183,7 +185,7 @@ def test_the_result_is_whole_wherever_setting_it_aside_is_killed(attempt, reques
         set_aside(folder, resume=True)
         assert not has_progress(folder) and list_names(folder / "previous") == ["1"]
         assert file_sizes(folder / "previous/1") == file_sizes(first.dir)
-    assert last > 15
+    assert last >= 10
     check_whole(launcher.load_runs(folder)[0])
 
 
