@@ -39,7 +39,7 @@ _OF_ONE_TRIAL = {
 
 
 @dataclass(frozen=True)
-class Trace:
+class TracedJob:
     jaxpr: Any
     """Takes a number for each input, and gives an array for each tracer of the template."""
     template: ResultTemplate
@@ -134,7 +134,7 @@ def trace_job(
     inputs: Sequence[Input],
     unsigned_seed: bool,
     parent: "Run | None",
-) -> Trace:
+) -> TracedJob:
     """`configuration` is that of any trial of the batch. Raises `UsageError`."""
     refusals, key_types = _Refusals(None), {}
     found: list[Any] = []
@@ -177,4 +177,4 @@ def trace_job(
     if any(each.is_seed for each in inputs):
         _refuse_draws(states)
     template, usage = found
-    return Trace(jaxpr, template, key_types, _untouched(jaxpr.jaxpr, inputs), usage, printed)
+    return TracedJob(jaxpr, template, key_types, _untouched(jaxpr.jaxpr, inputs), usage, printed)
