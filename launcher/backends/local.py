@@ -108,6 +108,10 @@ class LocalBackend(Backend):
                 worker.work = work
         return [answers[index] for index in range(len(points))]
 
+    def check_tracing(self, batch: Points) -> None:
+        """Raises `UsageError` if `--vmap` cannot trace the job for these points."""
+        self._idle().check(Check(batch, batches=False, trace=True), self._warn)
+
     @property
     def size(self) -> int:
         return len(self._workers)

@@ -27,7 +27,7 @@ from launcher.sweeps.announce import announce
 from launcher.sweeps.backend import Backend
 from launcher.sweeps.loop import SweepLoop
 from launcher.sweeps.options import SpaceOptions, SweepOptions
-from launcher.sweeps.planner import Planner
+from launcher.sweeps.planner import Planner, by_batch
 from launcher.sweeps.progress import Progress
 from launcher.sweeps.repeated_trials import remark_on_repeats
 from launcher.sweeps.sampler import FixedSampler, Sampler
@@ -59,12 +59,17 @@ def _cluster(request: Request, options: SweepOptions, search: Search | None) -> 
     return None
 
 
-def _sampler(planner: Planner, sweep: SweepRequest, ids: list[str]) -> Sampler:
+def _sampler(planner: Planner, sweep: SweepRequest, ids: list[str], local: LocalBackend) -> Sampler:
     if sweep.search:
         from launcher.sweeps.tuning.search_sampler import SearchSampler
 
         return SearchSampler(planner, sweep.search, sweep.points)
     plan = planner.plan(sweep.points, ids)
+    options, batches = sweep.options, by_batch(plan.trials)
+    # A single batch is traced before its trials begin anyway. A login node may lack the job's data and devices.
+    if options.vmap and (options.dry_run or (options.backend == "local" and len(batches) > 1)):
+        for batch in batches:
+            local.check_tracing([trial.point for trial in batch])
     announce(plan, planner)
     if sweep.aim:
         return PrunedSampler(planner, plan, sweep.aim)
@@ -112,7 +117,7 @@ def run_sweep(request: Request, sweep: SweepRequest) -> SweepResult:
         checked, backend = local.check(to_check), cluster or local
         pruning = pruning_of(local.resolved, sweep)
         planner = Planner(local.resolved, options, local.check, backend, pruning, sweep.deadline)
-        sampler = _sampler(planner, sweep, planner.note(checked))
+        sampler = _sampler(planner, sweep, planner.note(checked), local)
         if cluster and not search:
             _close(local)
         progress = Progress(sampler.trials_to_come, planner.output_dir, said=said)

@@ -5,7 +5,7 @@ import math
 import os
 import resource
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
@@ -17,7 +17,7 @@ from launcher.fuse.vmap.program import BatchProgram
 from launcher.fuse.vmap.repeat import RepeatedTrial
 from launcher.job.attempt import Attempt
 from launcher.job.code import tracebacks
-from launcher.job.loaded_job import LoadedJob
+from launcher.job.loaded_job import LoadedJob, Plan
 from launcher.job.process import compile_clock, signals
 from launcher.job.runner import TrialRunner
 from launcher.runs.events import Finished, Returned, Task
@@ -92,6 +92,10 @@ def _computed(compute: Callable[[], Any]) -> tuple[Any, BaseException | None]:
         return None, signals.Interrupted(number) if number else error
 
 
+def trace(loaded: LoadedJob, plans: Sequence[Plan]) -> BatchProgram:
+    return BatchProgram(loaded.function, [plan.configuration for plan in plans], parent=_parent_of(loaded))
+
+
 def _halves(task: Task) -> Returned:
     return Returned(replace(task, is_sized=True).split(math.ceil(len(task.trials) / 2)))
 
@@ -102,9 +106,7 @@ def run_batch(runner: TrialRunner, resolved: ResolvedJob, task: Task) -> None:
     plans, clock = [runner.plan(loaded, trial) for trial in task.trials], compile_clock.read()
     try:
         with runner.around_job():
-            program = BatchProgram(
-                loaded.function, [plan.configuration for plan in plans], parent=_parent_of(loaded)
-            )
+            program = trace(loaded, plans)
             most = min(
                 count if task.is_sized else program.largest_size(_share_of_machine()), _room_for_files()
             )

@@ -27,6 +27,8 @@ class Check:
     points: Sequence[Mapping[str, Any]]
     batches: bool
     """Whether to work out each point's `Trial.batch`."""
+    trace: bool = False
+    """Whether the points are one batch, for which `--vmap` must be able to trace the job."""
 
 
 @dataclass(frozen=True)

@@ -69,6 +69,10 @@ def _check(runner: TrialRunner, resolved: ResolvedJob, request: Check) -> Checke
             f"{batch_label(plan.configuration)}{loaded.gin_choice}{loaded.parent}" if request.batches else ""
         )
         points.append((plan.id, batch))
+    if request.trace:
+        from launcher.fuse.batch import trace
+
+        trace(loaded, list(map(loaded.plan, request.points)))
     found, job = loaded.resolved, replace(loaded.job, pickled=None)
     return Checked(points, job, found.git, found.gin_texts, found.modules, loaded.sources.texts())
 
