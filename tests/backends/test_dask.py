@@ -93,13 +93,13 @@ def test_a_sweep_that_loses_a_worker_and_its_sources_equals_the_local_one(
     project, cluster, record, wait_until
 ):
     job = """
-        import os, pathlib, time, launcher, numpy
+        import os, pathlib, time, launcher, numpy, psutil
         from model import layer
         def train(x, scale, seed=0):
             import tools.late
             if x == 2 and os.path.exists("hold"):
                 (launcher.current_run().dir / "saved").touch()
-                os.rename("hold", f"held_{os.getppid()}")
+                os.rename("hold", f"held_{psutil.Process().parent().ppid()}")
                 time.sleep(600)
             offset = float((pathlib.Path(__file__).parent / "offset.txt").read_text())
             return {"y": layer(numpy.random.rand(3) * x * scale) + tools.late.BIAS + offset}
@@ -172,14 +172,15 @@ def test_a_crash_or_a_timeout_costs_one_trial_and_no_dask_worker(project, cluste
     assert len(cluster.workers) == 2 and cluster.client.status == "running"
 
 
-def test_each_worker_keeps_one_warm_process_and_the_scheduler_sees_few_tasks(project, cluster, monkeypatch):
+def test_each_worker_runs_one_trial_at_a_time_and_the_scheduler_sees_few_tasks(project, cluster, monkeypatch):
     job = """
         import os, time
         def f(x):
             start = time.time()
             time.sleep(0.01)
             while not os.path.exists("seen"): time.sleep(0.01)
-            return {"pid": os.getpid(), "start": start, "end": time.time(), "x64": int(os.environ["JAX_ENABLE_X64"])}
+            x64 = int(os.environ["JAX_ENABLE_X64"])
+            return {"own": os.getpid(), "pid": os.getppid(), "start": start, "end": time.time(), "x64": x64}
     """
     project.write("job.py", job)
     monkeypatch.setenv("JAX_ENABLE_X64", "1")
@@ -194,7 +195,8 @@ def test_each_worker_keeps_one_warm_process_and_the_scheduler_sees_few_tasks(pro
     assert 0 < most < 20
     metrics = sorted((run.metrics for run in launcher.load_runs("runs")), key=lambda each: each["start"])
     pids = {each["pid"] for each in metrics}
-    assert len(metrics) == 40 and len(pids) <= 2 and not pids & {worker.pid for worker in cluster.workers}
+    assert len({each["own"] for each in metrics}) == 40
+    assert len(pids) <= 2 and not pids & {worker.pid for worker in cluster.workers}
     for pid in pids:
         own = [each for each in metrics if each["pid"] == pid]
         assert all(first["end"] <= second["start"] for first, second in zip(own, own[1:], strict=False))
@@ -367,10 +369,10 @@ def test_an_unreachable_scheduler_is_an_error_before_the_job_is_imported(project
 
 def test_a_trial_that_takes_down_three_workers_is_given_up(project, cluster, wait_until):
     job = """
-        import os, time
+        import psutil, time
         def f(fatal):
             if fatal:
-                open(f"doomed_{os.getppid()}", "w")
+                open(f"doomed_{psutil.Process().parent().ppid()}", "w")
                 time.sleep(600)
     """
     project.write("job.py", job)

@@ -126,7 +126,7 @@ def test_workers_and_their_children_end_with_the_supervisor(project, number, exi
     )
     wait_until(lambda: len(list(Path().glob("started_*"))) == 2)
     family = psutil.Process(sweep.pid).children(recursive=True)
-    assert len(family) == 4
+    assert len(family) == 6  # Each worker has a template, a trial and the trial's child.
     sweep.send_signal(number)
     sweep.communicate(timeout=60)
     assert sweep.returncode == exit_status
@@ -134,7 +134,7 @@ def test_workers_and_their_children_end_with_the_supervisor(project, number, exi
     assert [run.status for run in launcher.load_runs("runs")] == [status] * 2
 
 
-def test_a_leaking_worker_is_replaced(project):
+def test_a_shared_process_that_leaks_is_replaced(project):
     job = """
         import os, psutil
         LEAK = vars(psutil).setdefault("LEAK", [])  # A global of the job's would go with its trial.
@@ -143,7 +143,10 @@ def test_a_leaking_worker_is_replaced(project):
             return {"leaked": len(LEAK)}
     """
     project.write("job.py", job)
-    leaked = [run.metrics["leaked"] for run in launcher.sweep("job.py:f", grid={"x": range(22)}, workers=1)]
+    leaked = [
+        run.metrics["leaked"]
+        for run in launcher.sweep("job.py:f", grid={"x": range(22)}, workers=1, fuse=True)
+    ]
     assert 5 < max(leaked) <= 11
 
 
@@ -183,7 +186,7 @@ def test_twenty_kills_at_random_moments_lose_and_repeat_nothing(project, wait_un
         sweep = sweep or project.start("sweep", "job.py:f", *space, "--workers", "2")
         wait_until(lambda: calls.stat().st_size > size)  # noqa: B023
         time.sleep(rng.uniform(0, 0.04))
-        workers = psutil.Process(sweep.pid).children()
+        workers = psutil.Process(sweep.pid).children(recursive=True)
         if rng.random() < 0.5 and workers:
             with contextlib.suppress(psutil.NoSuchProcess):
                 rng.choice(workers).kill()
