@@ -1,21 +1,28 @@
-"""The two jobs, ported by hand to compile once. Takes a module's name and its grid as JSON, and saves nothing."""
+"""Two jobs, ported by hand to compile once. Takes a module's name, and its function's arguments as JSON."""
 
 import json
 import sys
+from pathlib import Path
 
 import jax
 import numpy as np
 
 
-def sweep_job(lr: list[float], seed: list[int]) -> list[dict]:
+def sweep_job(lr: list[float], seed: list[int], batch_size: int) -> None:
+    """Every batch is dispatched at once, so that one batch is saved while the next is computed."""
+    from bare import save
     from sweep_job import train
 
-    compiled = jax.jit(lambda rate, key: train(lr=rate, seed=key))
-    return [jax.device_get(compiled(rate, key)) for rate in lr for key in seed]
+    compiled = jax.jit(jax.vmap(lambda rate, seed: train(lr=rate, seed=seed)))
+    rates, seeds = (axis.reshape(-1, batch_size) for axis in np.meshgrid(np.float32(lr), np.int32(seed)))
+    for number, batch in enumerate(list(map(compiled, rates, seeds))):
+        leaves, tree = jax.tree.flatten(jax.device_get(batch))
+        for index, trial in enumerate(zip(*leaves, strict=True)):
+            save(Path(f"runs/{number}_{index}"), tree.unflatten(trial))
 
 
 def loop_job(lr: list[float], steps: int = 100) -> list[list[float]]:
-    """The rate is part of the optimiser's state, and the model and optimiser are made once."""
+    """The rate is part of the optimiser's state, and the model and optimiser are made once. Nothing is saved."""
     import optax
     from loop_job import Classifier, TrainState, step
 

@@ -2,19 +2,15 @@
 
 import atexit
 import contextlib
-import itertools
-import json
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-
-import numpy as np
 
 HERE = Path(__file__).parent
 LAUNCHER = (sys.executable, "-m", "launcher")
@@ -32,8 +28,13 @@ def scratch(*files: str) -> Iterator[Path]:
     yield folder
 
 
+def cold_environment(folder: Path) -> dict[str, str]:
+    inherited = {name: value for name, value in os.environ.items() if name != "JAX_COMPILATION_CACHE_DIR"}
+    return inherited | {"XDG_CACHE_HOME": str(folder / "cache")}
+
+
 def environment(folder: Path) -> dict[str, str]:
-    return {**os.environ, "XDG_CACHE_HOME": str(folder / "cache"), "JAX_PLATFORMS": "cpu"}
+    return cold_environment(folder) | {"JAX_PLATFORMS": "cpu"}
 
 
 def timed(command: Sequence[object], folder: Path, **variables: str) -> float:
@@ -51,66 +52,10 @@ def timed(command: Sequence[object], folder: Path, **variables: str) -> float:
     return time.perf_counter() - start
 
 
-def rates(count: int) -> list[float]:
-    return [float(f"{rate:.6g}") for rate in np.geomspace(1e-4, 1e-1, count)]
-
-
-@dataclass(frozen=True)
-class Sweep:
-    """The `train` of a module in this folder, over a grid."""
-
-    module: str
-    grid: Mapping[str, Sequence[float]]
-
-    @property
-    def size(self) -> int:
-        return len(list(itertools.product(*self.grid.values())))
-
-    def _checked(self, seconds: float, folder: Path) -> float:
-        written = len(list(folder.glob("runs/*/results.h5")))
-        if written != self.size:
-            sys.exit(f"Expected {self.size} results and found {written}.")
-        return seconds
-
-    def time_launcher(self, *flags: str, way: str | None = None) -> float:
-        """`way` is how the last trial must have been fused."""
-        with scratch(f"{self.module}.py") as folder:
-            grid = ", ".join(f"{name}: {list(values)}" for name, values in self.grid.items())
-            seconds = timed([*LAUNCHER, "sweep", f"{self.module}.py:train", "--grid", grid, *flags], folder)
-            last = max(folder.glob("runs/*/run.json"), key=os.path.getmtime)
-            if way and json.loads(last.read_text())["fusion"]["way"] != way:
-                sys.exit(f"Expected {flags} to fuse by way of {way}.")
-            return self._checked(seconds, folder)
-
-    def _time_hydra(self, hydra_launcher: str, with_cache: bool) -> float:
-        with scratch(f"{self.module}.py", "hydra_peer.py") as folder:
-            space = [f"+{name}={','.join(map(str, values))}" for name, values in self.grid.items()]
-            options = f"hydra/launcher={hydra_launcher}", "hydra.sweep.dir=runs"
-            cache = {
-                "JAX_COMPILATION_CACHE_DIR": str(folder / "cache"),
-                "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-                "JAX_PERSISTENT_CACHE_MIN_ENTRY_SIZE_BYTES": "-1",
-            }
-            command = [sys.executable, "hydra_peer.py", "--multirun", *space, *options]
-            return self._checked(
-                timed(command, folder, JOB=self.module, **cache if with_cache else {}), folder
-            )
-
-    def time_hydra(self) -> dict[str, float]:
-        """Once with each launcher, of which `joblib` uses every core, without and with JAX's persistent cache."""
-        return {
-            f"Hydra, {name} launcher{', persistent cache' * with_cache}": self._time_hydra(name, with_cache)
-            for name in ("basic", "joblib")
-            for with_cache in (False, True)
-        }
-
-
-def print_speeds(title: str, hydra: Mapping[str, float], others: Mapping[str, float]) -> None:
-    peer, name = (
-        (min(hydra.values()), "the fastest Hydra") if hydra else (next(iter(others.values())), "the first")
-    )
-    rows = [(way, f"{seconds:.1f}", f"{peer / seconds:.2f}") for way, seconds in {**hydra, **others}.items()]
-    print_table((title, "seconds", f"speed against {name}"), rows)
+def medians(ways: Mapping[str, Callable[[], float]], repeats: int) -> dict[str, float]:
+    """The ways take turns, so that a change in the machine's speed reaches them all."""
+    rounds = [[measure() for measure in ways.values()] for _ in range(repeats)]
+    return dict(zip(ways, map(statistics.median, zip(*rounds, strict=True)), strict=True))
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -2,19 +2,17 @@
 
 import importlib
 import os
+from pathlib import Path
 
-import h5py
 import hydra
+from bare import save
 from hydra.core.hydra_config import HydraConfig
 
 
 @hydra.main(version_base=None)
 def main(config):
     result = importlib.import_module(os.environ["JOB"]).train(**config)
-    with h5py.File(f"{HydraConfig.get().runtime.output_dir}/results.h5", "w") as file:
-        file["loss"], file["curve"] = result["loss"], result["curve"]
-        for name, value in result.get("params", {}).items():
-            file[f"params/{name}"] = value
+    save(Path(HydraConfig.get().runtime.output_dir), result)
 
 
 if __name__ == "__main__":

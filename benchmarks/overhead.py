@@ -4,16 +4,22 @@ import argparse
 import sys
 from pathlib import Path
 
-from harness import LAUNCHER, print_table, scratch, timed
+from harness import LAUNCHER, medians, print_table, scratch, timed
 
 import launcher
 
-JOB = """
-import jax, psutil
+EMPTY = """
+import numpy
+
+def job(index=0):
+    return {"value": numpy.float32(index)}
+"""
+WITH_JAX = """
+import jax, os, psutil
 jax.numpy.zeros(())  # A started backend, as in a real worker.
 
-def nothing(index=0):
-    return {"resident": psutil.Process().memory_info().rss}
+def job(index=0):
+    return {"resident": psutil.Process().memory_info().rss, "pid": os.getpid()}
 """
 WITH_DATA = """
 import flax, gin, jax, numpy, os, psutil
@@ -43,40 +49,49 @@ for index in range(int(sys.argv[1])):
 """
 
 
-def resident_mib(folder: Path) -> str:
-    runs = sorted(launcher.load_runs(folder / "runs"), key=lambda run: run.hparams["index"])
-    return ", ".join(f"{runs[index].metrics['resident'] / 2**20:.0f}" for index in (10, len(runs) // 2, -1))
-
-
-def measure_with_data(count: int) -> tuple[object, ...]:
+def sweep(job: str, count: int, *flags: str) -> tuple[float, Path]:
+    """The seconds on one worker, and the study."""
     with scratch() as folder:
-        (folder / "job.py").write_text(WITH_DATA)
-        timed([*LAUNCHER, "sweep", "job.py:job", "--grid", f"index: range({count})", "--workers=1"], folder)
-        workers = {run.metrics["pid"] for run in launcher.load_runs(folder / "runs")}
-        return count, len(workers), resident_mib(folder)
+        (folder / "job.py").write_text(job)
+        command = [*LAUNCHER, "sweep", "job.py:job", "--grid", f"index: range({count})", "--workers=1"]
+        return timed([*command, *flags], folder), folder / "runs"
 
 
-def measure(count: int) -> tuple[str, ...]:
+def files_alone(count: int) -> float:
     with scratch() as folder:
-        (folder / "job.py").write_text(JOB)
-        bare = timed([sys.executable, "-c", BARE, count], folder)
-        seconds = timed(
-            [*LAUNCHER, "sweep", "job.py:nothing", "--grid", f"index: range({count})", "--workers=1"], folder
-        )
-        memory = resident_mib(folder)
-    per_trial = (f"{total / count * 1000:.1f}" for total in (seconds, bare))
-    return f"{count:,}", *per_trial, f"{seconds / bare:.1f}", memory
+        return timed([sys.executable, "-c", BARE, count], folder)
+
+
+def print_costs(count: int, repeats: int) -> None:
+    ways = {
+        "files alone": lambda: files_alone(count),
+        "`launcher sweep`": lambda: sweep(EMPTY, count)[0],
+        "`launcher sweep --fuse`": lambda: sweep(EMPTY, count, "--fuse")[0],
+    }
+    times = medians(ways, repeats)
+    rows = [
+        (way, f"{seconds / count * 1000:.1f}", f"{seconds / times['files alone']:.1f}")
+        for way, seconds in times.items()
+    ]
+    print_table((f"{count:,} empty NumPy trials, one worker", "ms a trial, with start-up", "ratio"), rows)
+
+
+def memory_growth(name: str, job: str, count: int) -> tuple[object, ...]:
+    runs = sorted(launcher.load_runs(sweep(job, count, "--fuse")[1]), key=lambda run: run.hparams["index"])
+    resident = (f"{runs[index].metrics['resident'] / 2**20:.0f}" for index in (10, count // 2, -1))
+    return name, f"{count:,}", len({run.metrics["pid"] for run in runs}), ", ".join(resident)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true")
+    parser.add_argument("--quick", action="store_true", help="a few trials, to check that this runs")
     quick = parser.parse_args().quick
-    counts = (100,) if quick else (1_000, 10_000)
-    header = "trials, one worker", "ms a trial", "files alone", "ratio", "worker MiB: start, middle, end"
-    print_table(header, map(measure, counts))
-    header = "trials with 100 MB of module-level data", "processes", "worker MiB: start, middle, end"
-    print_table(header, [measure_with_data(20 if quick else 200)])
+    print_costs(*((24, 1) if quick else (500, 3)))
+    jobs = ("does nothing", WITH_JAX, 5_000), ("has 100 MB of module-level data", WITH_DATA, 200)
+    print_table(
+        ("with `--fuse`, a JAX job that", "trials", "processes", "worker MiB: start, middle, end"),
+        [memory_growth(name, job, 24 if quick else count) for name, job, count in jobs],
+    )
 
 
 if __name__ == "__main__":

@@ -6,16 +6,8 @@ import sys
 
 from harness import LAUNCHER, print_table, scratch, timed
 
-BARE = """
-import h5py, sweep_job
-result = sweep_job.train(lr=1e-3)
-with h5py.File("results.h5", "w") as file:
-    file["loss"], file["curve"] = result["loss"], result["curve"]
-    for name, value in result["params"].items():
-        file[f"params/{name}"] = value
-"""
 COMMANDS = {
-    "bare script": [sys.executable, "-c", BARE],
+    "bare script": [sys.executable, "bare.py", "sweep_job", '{"lr": 1e-3}', "."],
     "`launcher run`": [*LAUNCHER, "run", "sweep_job.py:train", "--hparams", "lr: 1e-3"],
 }
 
@@ -26,7 +18,7 @@ def main() -> None:
     times = {name: [] for name in COMMANDS}
     for _ in range(parser.parse_args().repeats):
         for name, command in COMMANDS.items():
-            with scratch("sweep_job.py") as folder:
+            with scratch("sweep_job.py", "bare.py") as folder:
                 times[name].append(timed(command, folder))
     bare = statistics.median(times["bare script"])
     rows = [

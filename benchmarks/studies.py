@@ -12,7 +12,7 @@ def seconds(*args: str) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--side", type=int, default=25, help="of the grid; 0 leaves it out")
+    parser.add_argument("--side", type=int, default=8, help="of the grid; 0 leaves it out")
     side = parser.parse_args().side
     rows = [(f"`launcher {name}`", f"{seconds(name):.1f}") for name in ("mlp", "mcmc", "vae", "particles")]
     print_table(("one run", "seconds"), rows)
