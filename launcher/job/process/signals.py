@@ -117,10 +117,10 @@ def _later(seconds: float, action: Callable[[], None]) -> threading.Timer:
     return timer
 
 
-def request_stop() -> None:
-    """As if SIGTERM had come. Any thread may call this."""
+def request_stop(number: int = signal.SIGTERM) -> None:
+    """As if the signal had come. Any thread may call this."""
     if _State.installed and not _State.received:
-        _send(signal.SIGTERM)
+        _send(number)
 
 
 def _interrupt(number: int, frame: FrameType | None) -> None:
