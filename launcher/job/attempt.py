@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import signal
 import tempfile
 import threading
 import time
@@ -125,7 +126,7 @@ class Attempt:
         lock = try_lock(path / folder.LOCK)
         if lock is None:
             raise Busy
-        lock.guard(signals.request_stop)
+        lock.guard(lambda: signals.request_stop(signal.SIGINT))  # SIGTERM would end a notebook too.
         try:
             earlier = folder.earlier_record(path)
             ended = earlier and earlier.status in _ENDED and not folder.is_void(earlier)

@@ -23,6 +23,7 @@ from launcher.runs.record import (
 from launcher.storage.files.atomic import move, remove, sync_directory, write_bytes
 from launcher.storage.files.locks import is_locked, try_lock
 from launcher.storage.files.paths import Location, absolute, as_path, is_remote, list_names
+from launcher.storage.files.stale_handles import retrying_stale
 from launcher.storage.files.trees import copy_tree, link_within
 from launcher.storage.metrics.run_log import METRICS as METRICS
 from launcher.storage.run_outputs import CHECKPOINTS as CHECKPOINTS
@@ -198,7 +199,7 @@ def _copy_result(folder: Path, names: list[str], target: Path) -> None:
 
     Readers turn to the copy only when the record has left `folder`. If it is killed, another call finishes the copy.
     """
-    write_bytes(target / RECORD, (folder / RECORD).read_bytes())
+    write_bytes(target / RECORD, retrying_stale((folder / RECORD).read_bytes))
     copied = {folder / PREVIOUS: folder / PREVIOUS, folder: target}
     for name in [name for name in names if not _is_temporary(name)]:
         for link, real in copy_tree(folder / name, target / name, may_link=True).items():

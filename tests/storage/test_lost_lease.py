@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import launcher
-from launcher.storage.files import atomic, leases, object_store
+from launcher.storage.files import atomic, object_store
 from launcher.storage.files.locks import try_lock
 from launcher.storage.files.paths import as_path, list_names
 
@@ -54,21 +54,22 @@ def test_the_successors_result_stays_and_the_losers_is_rescued(project, s3_url, 
     assert launcher.h5_to_dict(rescued)["who"] == "first" and rescued.name in said
 
 
-def test_a_job_that_writes_nothing_is_stopped_too(project, s3_url, monkeypatch):
-    monkeypatch.setattr(leases, "HEARTBEAT_SECONDS", 0.05)
+@pytest.mark.parametrize("command", ["run", "sweep"])
+def test_a_job_that_writes_nothing_is_stopped_too(project, s3_url, command):
     job = """
         import pathlib, time, launcher
-        from launcher.storage.files.object_store import filesystem
+        from launcher.storage.files import leases, object_store
+        leases.HEARTBEAT_SECONDS = 0.2
         def f():
             lease = launcher.current_run().dir / ".lock"
-            for _ in range(600):
-                filesystem(lease).rm_file(str(lease))
+            for _ in range(300):
+                object_store.filesystem(lease).rm_file(str(lease))
                 time.sleep(0.1)
             pathlib.Path("went on").touch()
     """
     project.write("job.py", job)
-    with pytest.raises(OSError, match="has lost its lock"):
-        launcher.run("job.py:f", output_dir=s3_url)
+    done = project.launcher(command, "job.py:f", f"--output_dir={s3_url}", status=None)
+    assert done.returncode > 0 and "has lost its lock" in done.stderr and "Traceback" not in done.stderr
     assert not Path("went on").exists()
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from launcher.storage.files import object_store
 from launcher.storage.files.atomic import atomic_write, local_copy, sync_directory
 from launcher.storage.files.paths import is_remote, list_names
+from launcher.storage.files.stale_handles import retrying_stale
 
 
 def file_sizes(path: Path) -> dict[str, int]:
@@ -61,7 +62,7 @@ def _copy_file(source: Path, target: Path, may_link: bool) -> None:
     with local_copy(source) as original, atomic_write(target) as temporary:
         if not is_remote(source):
             _copy_permissions(source, temporary, 0o600)
-        shutil.copyfile(original, temporary)
+        retrying_stale(lambda: shutil.copyfile(original, temporary))
 
 
 def _copy_permissions(source: Path, target: Path, owners: int) -> None:
