@@ -35,7 +35,7 @@ def atomic_write(path: Location) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[tuple[str, int]]:
+def _replacing(path: Path, mode: int = 0o666) -> Iterator[tuple[str, int]]:
     """Yields a temporary file's name and descriptor, then renames it to `path`. The caller syncs and closes."""
     # Like open(), write through a symbolic link, where a rename would replace the link.
     target = os.path.realpath(path) if os.path.islink(path) else str(path)
@@ -44,7 +44,7 @@ def _replacing(path: Path) -> Iterator[tuple[str, int]]:
     temporary = os.path.join(parent, f".{name[:48]}.{os.urandom(8).hex()}.tmp")
     try:
         with errors_naming(path, instead_of=temporary):
-            yield temporary, open_creating_parents(temporary, os.O_WRONLY | os.O_EXCL)
+            yield temporary, open_creating_parents(temporary, os.O_WRONLY | os.O_EXCL, mode)
             os.replace(temporary, target)
     except BaseException:
         with contextlib.suppress(OSError):
@@ -63,12 +63,12 @@ def errors_naming(path: Location, instead_of: str | None = None) -> Iterator[Non
         raise
 
 
-def write_bytes(path: Location, data: bytes) -> None:
-    """Replaces `path` with `data`, atomically."""
+def write_bytes(path: Location, data: bytes, mode: int = 0o666) -> None:
+    """Replaces `path` with `data`, atomically. A local file has `mode`, less the umask, from its first byte on."""
     if is_remote(path):
         object_store.put(as_path(path), data)
         return
-    with _replacing(as_path(path)) as (_, descriptor):
+    with _replacing(as_path(path), mode) as (_, descriptor):
         try:
             rest = memoryview(data)
             while rest:
@@ -129,12 +129,12 @@ def sync_directory(path: Location) -> None:
         _sync_path(as_path(path))
 
 
-def open_creating_parents(path: Path | str, flags: int) -> int:
+def open_creating_parents(path: Path | str, flags: int, mode: int = 0o666) -> int:
     """A descriptor of the local file `path`, which is created with its folders if need be."""
     with contextlib.suppress(FileNotFoundError):
-        return os.open(path, flags | os.O_CREAT, 0o666)
+        return os.open(path, flags | os.O_CREAT, mode)
     Path(path).parent.mkdir(parents=True, exist_ok=True)
-    return os.open(path, flags | os.O_CREAT, 0o666)
+    return os.open(path, flags | os.O_CREAT, mode)
 
 
 def _sync(descriptor: int) -> None:
