@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,6 +12,8 @@ from pathlib import Path
 from launcher.runs.folder import HIDDEN
 from launcher.runs.record import CodeSummary
 from launcher.storage.files.atomic import write_bytes
+from launcher.storage.files.paths import is_remote
+from launcher.storage.files.permissions import allowed_mode, folders_above, is_private, restrict
 
 SESSION = "<session>"
 """The text of a job from a notebook or a prompt, which has no file. It is only for people to read."""
@@ -30,6 +33,8 @@ class Code:
     root: str
     contents: Mapping[str, bytes]
     """The files by their paths relative to `root`, or by absolute path if they are outside the project."""
+    source_root: str = ""
+    """On a cluster's machine, the folder under which the files were laid out."""
     _kept: set[Path] = field(default_factory=set)
 
     @cached_property
@@ -39,14 +44,37 @@ class Code:
         return CodeSummary(digest(json.dumps(files).encode()), self.root, files)
 
     def keep(self, output_dir: Path) -> None:
-        """Stores the sources under `output_dir`, unless they are there already."""
+        """Stores the sources under `output_dir`, no more readable than they are here."""
+        if output_dir in self._kept:
+            return
         folder = sources_folder(output_dir, self.summary.fingerprint)
-        complete = folder / ".complete"
-        if output_dir not in self._kept and not complete.exists():
-            for name, content in self.contents.items():
-                write_bytes(folder / stored_name(name), content)
-            write_bytes(complete, b"")
+        is_complete = (folder / ".complete").exists()
+        originals = {name: self._original(name) for name in self.contents}
+        if is_remote(folder):  # A store has no modes, so it gets no copy of a private file.
+            for name, files in originals.items():
+                if not is_complete and not any(map(is_private, files)):
+                    write_bytes(folder / stored_name(name), self.contents[name])
+        else:
+            folder.mkdir(parents=True, exist_ok=True)
+            group = folder.stat().st_gid
+            above = folders_above((file for files in originals.values() for file in files), folder)
+            restrict(folder, allowed_mode(above, group))
+            for name, files in originals.items():
+                copy, mode = folder / stored_name(name), allowed_mode(files, group)
+                if is_complete:  # The original may have been made private since.
+                    restrict(copy, mode)
+                else:
+                    write_bytes(copy, self.contents[name], mode & 0o666)
+        if not is_complete:
+            write_bytes(folder / ".complete", b"")
         self._kept.add(output_dir)
+
+    def _original(self, name: str) -> list[str]:
+        """The file that `name` was read from, or nothing for a pseudo-file."""
+        if name in (SESSION, SENT, OLDER_CODE):
+            return []
+        file = os.path.join(self.root, name)
+        return [file if os.path.exists(file) else self.source_root + file]
 
 
 def sources_folder(output_dir: Path, fingerprint: str) -> Path:
@@ -73,6 +101,12 @@ def stored_source(output_dir: Path, code: CodeSummary, name: str) -> bytes | Non
     except OSError:
         return None
     return content if digest(content) == code.files[name] else None
+
+
+def is_private_source(output_dir: Path, code: CodeSummary, name: str) -> bool:
+    """Whether only the owner may read the copy of a file, or its original. Older releases left every copy open."""
+    files = sources_folder(output_dir, code.fingerprint) / stored_name(name), Path(code.root, name)
+    return any(not is_remote(file) and os.path.exists(file) and is_private(file) for file in files)
 
 
 def meaning(source: bytes) -> str:
