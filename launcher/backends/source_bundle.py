@@ -6,6 +6,7 @@ import itertools
 import os
 import pickle
 import shutil
+import stat
 import sys
 import tempfile
 import zlib
@@ -24,6 +25,7 @@ from launcher.errors import UsageError, warn
 from launcher.job.code.provenance import NUMERIC_SETTINGS
 from launcher.job.code.user_files import PACKAGE, is_user_file
 from launcher.runs.spec import Job, ResolvedJob, Trial
+from launcher.storage.files.permissions import allowed_mode
 from launcher.sweeps.options import SweepOptions
 
 _MOST_LINKS_IN_A_FOLDER = 10_000
@@ -37,6 +39,8 @@ class Bundle:
     environment: dict[str, str]
     timeout: float | None
     isolate: bool
+    private: frozenset[str] = frozenset()
+    """The source files that not everyone may read."""
 
 
 def _plain(hparams: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -58,7 +62,8 @@ def pack(resolved: ResolvedJob, options: SweepOptions) -> bytes:
     )
     hparams = tuple((origin, _plain(layer)) for origin, layer in resolved.request.hparams)
     resolved = replace(resolved, request=replace(resolved.request, hparams=hparams), sources=None)
-    bundle = Bundle(resolved, sources, os.getcwd(), environment, options.timeout, options.isolate)
+    private = frozenset(file for file in sources.files if not allowed_mode([file]) & stat.S_IROTH)
+    bundle = Bundle(resolved, sources, os.getcwd(), environment, options.timeout, options.isolate, private)
     return zlib.compress(pickle.dumps(bundle), 1)
 
 
@@ -121,6 +126,10 @@ def unpacked(packed: bytes, scratch: str | None = None, *, whole_group: bool = T
     source_root = os.path.realpath(tempfile.mkdtemp(prefix="launcher-sources-", dir=scratch))
     try:
         _lay_out(sources, source_root)
+        for file in (
+            bundle.private
+        ):  # Only the owner can enter `source_root`, but the study's copies take these modes.
+            os.chmod(source_root + file, 0o600)
         cwd = bundle.cwd
         if not os.access(cwd, os.X_OK):
             os.makedirs(cwd := source_root + cwd, exist_ok=True)

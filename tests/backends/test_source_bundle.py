@@ -99,3 +99,17 @@ def test_only_code_is_taken_and_what_does_not_fit_is_named(project):
     own = {os.path.relpath(file) for file in snapshot.files if Path(file).is_relative_to(project.path)}
     assert own == {"job.py", "large.py", "tools/small.py"}
     assert len(warnings) == 1 and "too large" in warnings[0]
+
+
+def test_a_private_file_stays_private_on_a_machine_that_lacks_the_original(project, tmp_path):
+    files = [project.write("job.py", "import keys\ndef f(): return 1"), project.write("keys.py", "A = 1")]
+    for file, mode in zip(files, (0o644, 0o600), strict=True):
+        file.chmod(mode)
+    resolved, trial = planned("job.py:f")
+    packed = pack(resolved, SweepOptions())
+    for file in files:
+        file.unlink()
+    run_from(packed, trial, tmp_path / "scratch")
+    [copies] = Path("runs/.launcher/sources").iterdir()
+    assert (copies / "keys.py").stat().st_mode & 0o777 == 0o600
+    assert (copies / "job.py").stat().st_mode == (copies / ".complete").stat().st_mode

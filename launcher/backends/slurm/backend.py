@@ -148,7 +148,9 @@ class SlurmBackend(Backend):
             commands.array_limit(),
         )
         self._sources = self._ledger / f"sources-{hashlib.sha256(packed).hexdigest()[:16]}.pickle"
-        write_bytes(self._sources, packed)
+        write_bytes(
+            self._sources, packed, 0o600
+        )  # It holds the source files and Gin files, whatever their modes.
 
     @property
     def size(self) -> int:
@@ -171,6 +173,7 @@ class SlurmBackend(Backend):
 
     def _queue_array(self, batches: list[list[Trial]], sbatch: Options) -> str:
         folder = self._ledger / f"{sbatch.get('job_name', 'launcher')}-{uuid.uuid4().hex[:12]}"
+        folder.mkdir(0o700, parents=True)  # submitit writes the tasks' pickles here, with their hparams.
         write_manifest(folder, batches)
         function, options = functools.partial(run_task, folder), replace(self._options, slurm=None)
         arguments = [

@@ -188,7 +188,7 @@ class UserCode:
             contents.update({SENT: job.globals_digest.encode()} if job.globals_digest else {})
             for file, text in texts.items():
                 contents[place(os.path.realpath(file).removeprefix(job.source_root), root)] = text
-            self._codes[key] = Code(root, contents)
+            self._codes[key] = Code(root, contents, job.source_root)
         return self._codes[key]
 
     def _forget(self, names: Collection[str]) -> None:
