@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from launcher.config.active import Usage
 from launcher.config.render import by_field, config_text, hparams_of
+from launcher.config.secrets import Secrets
 from launcher.config.usage_report import (
     job_defaults,
     lost_bindings,
@@ -32,6 +33,7 @@ from launcher.runs.staleness import Staleness
 from launcher.storage.files.atomic import errors_naming, move, sync_directory, write_bytes
 from launcher.storage.files.locks import Lock, try_lock
 from launcher.storage.files.paths import as_path, is_remote
+from launcher.storage.files.permissions import allowed_mode, restrict
 from launcher.storage.metrics.run_log import RunLog
 
 T = TypeVar("T")
@@ -129,6 +131,10 @@ class Attempt:
             ended = earlier and earlier.status in _ENDED and not folder.is_void(earlier)
             if trial and earlier and ended and earlier.attempt != trial.replaces:
                 raise AlreadyEnded(earlier)
+            if not is_remote(
+                path
+            ):  # Several of the folder's files repeat what the configuration's files say.
+                restrict(path, allowed_mode(loaded.configuration_files, path.stat().st_gid))
             attempt = cls(loaded, plan, lock)
             attempt.trial = trial or attempt.trial
             # What an attempt has made from a parent's earlier results must not be taken over.
@@ -188,7 +194,11 @@ class Attempt:
         """Records the code, packages, devices and settings, which a job can add to."""
         code = self.loaded.sources.code()
         if self._resumed_across:
-            code = Code(code.root, {**code.contents, OLDER_CODE: _encoded("\n".join(self._resumed_across))})
+            code = Code(
+                code.root,
+                {**code.contents, OLDER_CODE: _encoded("\n".join(self._resumed_across))},
+                code.source_root,
+            )
         self.update(**process_facts(), code=code.summary)
         with contextlib.suppress(OSError):  # No reason to lose a result; the next run tries again.
             code.keep(self.loaded.output_dir)
@@ -241,12 +251,13 @@ class Attempt:
         """Writes `results.h5`. If the folder cannot take it, it is rescued to the temporary directory."""
         from launcher.storage.results.save_load import Saved, save_results
 
+        secrets = Secrets([self.record.hparams])
         attrs = {
             "id": self.plan.id,
             "job": self.loaded.job.name,
-            "hparams": json.dumps(to_json(self.record.hparams)),
-            "config": self._config,
-            "operative_config": self._operative,
+            "hparams": json.dumps(to_json(secrets.mask("", self.record.hparams))),
+            "config": secrets.mask_text(self._config),
+            "operative_config": secrets.mask_text(self._operative),
         }
 
         def save_as(path: Path) -> Saved:

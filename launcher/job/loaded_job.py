@@ -30,7 +30,7 @@ from launcher.job.process.absl_logging import set_up_logging
 from launcher.runs.choice import GIN_FILE, PARENT_KEY, chosen_files
 from launcher.runs.options import RunOptions
 from launcher.runs.spec import Job, Parent, Request, ResolvedJob, run_id
-from launcher.storage.files.paths import as_path
+from launcher.storage.files.paths import as_path, is_remote
 
 _SWEEP = "the sweep"
 
@@ -68,6 +68,13 @@ class LoadedJob:
     @functools.cached_property
     def output_dir(self) -> Path:
         return as_path(self.resolved.request.output_dir)
+
+    @property
+    def configuration_files(self) -> list[str]:
+        """The local Gin files and files of hparams that the bindings come from, and the parent's folder."""
+        files = [path for path, _ in self.resolved.gin_texts.values() if os.path.isabs(path)]
+        files += [name for name, _ in self.resolved.request.hparams if os.path.isfile(name)]
+        return [*files, self.parent.dir] if self.parent and not is_remote(self.parent.dir) else files
 
     @functools.cached_property
     def _identities(self) -> Callable[[str], str]:
