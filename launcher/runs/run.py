@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from launcher.config.secrets import Secrets
 from launcher.config.values import unmarked
 from launcher.runs import folder
 from launcher.runs.labels import read_labels
@@ -168,8 +169,13 @@ class Run:
     def note(self) -> str:
         return read_labels(folder.study_of(self.dir), self.id).note
 
+    def _masked(self, entries: Mapping[str, Any]) -> dict[str, Any]:
+        """A notebook that shows a run is often shared."""
+        return Secrets([self._record.hparams]).mask("", dict(entries))
+
     def __repr__(self) -> str:
-        return f"Run({self.id}, {self.status}, hparams={self.hparams}, metrics={self.metrics})"
+        hparams, metrics = self._masked(self.hparams), self._masked(self.metrics)
+        return f"Run({self.id}, {self.status}, hparams={hparams}, metrics={metrics})"
 
     def _repr_html_(self) -> str:
         from html import escape
@@ -179,7 +185,7 @@ class Run:
         rows = [
             f"<tr><th>{'' if index else title}</th><td>{escape(key)}</td><td>{escape(str(value))}</td></tr>"
             for title, entries in sections.items()
-            for index, (key, value) in enumerate(entries.items())
+            for index, (key, value) in enumerate(self._masked(entries).items())
         ]
         id, path = escape(self.id), escape(str(self.dir))
         heading = f"Run <code>{id}</code>, {self.status}, in <code>{path}</code>"

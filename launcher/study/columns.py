@@ -14,7 +14,7 @@ from launcher.runs.staleness import Staleness
 from launcher.study.bound import BoundValues
 from launcher.study.facts import fact_values
 from launcher.study.quality import Quality, quality_of
-from launcher.study.values import ABSENT, distinct_texts, factorize, listing
+from launcher.study.values import ABSENT, ColumnMasks, distinct_texts, factorize, listing
 
 Kind = Literal["hparams", "metrics", "run"]
 
@@ -92,6 +92,9 @@ class Frame:
         self._parent = parent
         self._records = [run._record for run in runs]
         self._bound: BoundValues = BoundValues(runs, parent._bound if parent else None)
+        self.masks: ColumnMasks = (
+            parent.masks if parent else ColumnMasks([record.hparams for record in self._records])
+        )
         self.staleness: Staleness = parent.staleness if parent else Staleness(job)
 
     def subset(self, rows: Iterable[int]) -> "Frame":
@@ -304,6 +307,10 @@ class Frame:
         """The same column as another frame's `column`, with the values of this frame's runs."""
         return Column(column.kind, column.key, column.label, self._values)
 
+    def unmasked(self, column: Column) -> Column:
+        """`column` with its secrets, to compare values with and never to show."""
+        return Column(column.kind, column.key, column.label, self._true_values)
+
     def _candidates(self, name: str) -> list[Column]:
         columns = self._columns
         hparams, metrics, facts = columns["hparams"], columns["metrics"], columns["run"]
@@ -321,6 +328,12 @@ class Frame:
         return [column] if (column := facts.get(name) or qualified.get(rest)) else []
 
     def _values(self, kind: Kind, key: str) -> list[Any]:
+        values = self._true_values(kind, key)
+        if kind == "run" and key not in (GIN_FILE, "error", "tags", "note"):  # The rest hold no free text.
+            return values
+        return self.masks.masked(key, values, is_hparam=kind == "hparams")
+
+    def _true_values(self, kind: Kind, key: str) -> list[Any]:
         records = self._records
         if kind == "metrics":
             return [record.metrics.get(key, ABSENT) for record in records]

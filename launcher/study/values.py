@@ -1,13 +1,16 @@
-"""Compares, sorts and formats the hparam and metric values in run records."""
+"""Compares, sorts, masks and formats the hparam and metric values in run records."""
 
 import enum
 import json
 import math
 import operator
-from collections.abc import Hashable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
-from launcher.config.values import Text, is_link
+from launcher.config.secrets import MASK, Secrets, is_secret_name
+from launcher.config.values import Text, is_link, map_leaves
 
 SETTING_DIGITS = 6
 RESULT_DIGITS = 4
@@ -22,6 +25,9 @@ ABSENT = _Absent.ABSENT
 """Marks a value that a run lacks. None cannot, because a parameter can be bound to None."""
 
 _OWN_IDENTITY = {int, str, type(None), _Absent}
+_NUMBERS = {int, float, bool, type(None), _Absent}
+MASK_START = MASK.removesuffix(">")
+"""How `<secret>` and `<secret 2>` begin."""
 
 
 def is_number(value: Any) -> bool:
@@ -148,3 +154,43 @@ def size_text(size: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _numbered(masked: Any, number: int) -> Any:
+    """A digest would tell secrets apart too, but would let a reader try guesses."""
+
+    def leaf(item: Any) -> Any:
+        if isinstance(item, Text):
+            return Text(leaf(item.text))
+        return item.replace(MASK, f"{MASK_START} {number}>") if isinstance(item, str) else item
+
+    return map_leaves(leaf, masked) if number > 1 else masked
+
+
+class ColumnMasks:
+    """Masks the secrets in a table's columns, and numbers the values that differ only in a secret."""
+
+    def __init__(self, hparams: Sequence[Mapping[str, Any]]) -> None:
+        self._hparams = hparams
+        self._shown: dict[str, dict[Hashable, Any]] = defaultdict(dict)
+        self._counts: dict[tuple[str, Hashable], int] = defaultdict(int)
+
+    @cached_property
+    def secrets(self) -> Secrets:
+        return Secrets(self._hparams)
+
+    def masked(self, key: str, values: list[Any], *, is_hparam: bool) -> list[Any]:
+        numbers_too = is_hparam and (is_secret_name(key) or key.startswith("%"))
+        plain = {_Absent} if numbers_too else _NUMBERS
+        if set(map(type, values)) <= plain:
+            return values
+        return [value if type(value) in plain else self._one(key, value) for value in values]
+
+    def _one(self, key: str, value: Any) -> Any:
+        shown, own = self._shown[key], identity(value)
+        if own not in shown:
+            masked = self.secrets.mask(key, value)
+            self._counts[key, identity(masked)] += 1
+            numbered = _numbered(masked, self._counts[key, identity(masked)])
+            shown[own] = ABSENT if numbered is value else numbered
+        return value if shown[own] is ABSENT else shown[own]

@@ -13,7 +13,15 @@ from launcher.errors import UsageError, did_you_mean
 from launcher.runs.choice import GIN_FILE
 from launcher.runs.record import STATUSES
 from launcher.study.columns import Column, Frame
-from launcher.study.values import ABSENT, SETTING_DIGITS, identity, is_number, listing, setting_text
+from launcher.study.values import (
+    ABSENT,
+    MASK_START,
+    SETTING_DIGITS,
+    identity,
+    is_number,
+    listing,
+    setting_text,
+)
 
 _ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _CONDITION = re.compile(r"""("[^"]+"|'[^']+'|[^<>=!:]+)\s*(<=|>=|==|!=|<|>|=|:)(.*)""", re.DOTALL)
@@ -70,6 +78,12 @@ def select(frame: Frame, conditions: Iterable[Condition], flag: str) -> Frame:
         if column.key != condition.name:
             column = frame.listed_column(column)
         _check_kind(frame.whole, column, condition, flag)
+        if MASK_START in repr(condition.wanted):  # Its number depends on which runs were listed.
+            raise UsageError(
+                f"{flag}: {MASK_START}> only stands for a secret. Give the value itself, or ids."
+            )
+        if condition.operator not in _ORDERINGS:
+            column = frame.unmasked(column)
         meets = _test(column, condition, flag)
         verdicts = [meets(value) for value in column.distinct]
         frame = frame.subset(row for row, code in enumerate(column.codes) if verdicts[code])

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from launcher.config.secrets import Secrets
 from launcher.config.values import untyped
 from launcher.runs.events import Finished
 from launcher.runs.folder import LOG
@@ -25,7 +26,8 @@ _LEAST_SHARE_COMPILING = 0.3
 
 
 def describe_point(point: Mapping[str, Any]) -> str:
-    return ", ".join(f"{key}: {untyped(value)!r}" for key, value in point.items())
+    shown = Secrets().mask("", untyped(dict(point)))
+    return ", ".join(f"{key}: {value!r}" for key, value in shown.items())
 
 
 def describe_latest(folder: Path) -> str:
