@@ -11,6 +11,7 @@ from launcher.config import registry
 from launcher.config.convert.annotations import alternatives
 from launcher.config.objects.instances import arguments_of, copied, is_config_class, is_config_dict
 from launcher.config.registry import Key
+from launcher.config.secrets import Secrets
 from launcher.config.values import DEFAULT, is_plain
 from launcher.errors import UsageError
 
@@ -154,10 +155,22 @@ class ParameterType:
             )
         return found
 
+    @functools.cached_property
+    def secret_entries(self) -> dict[Any, Any]:
+        """The entries of the default dict that Gin could write, but that hold a secret."""
+        plain = {
+            name: each.default
+            for name, each in self.fields.items()
+            if not self.kind and is_plain(each.default)
+        }
+        secrets = Secrets()
+        return {name: item for name, item in plain.items() if secrets.mask(str(name), item) is not item}
+
     def entries(self) -> dict[Any, Any]:
-        """The default dict as a binding's value. What Gin cannot write stays the default's."""
+        """The default dict as a binding's value. A secret, and what Gin cannot write, stays the default's."""
         return {
-            name: each.default if is_plain(each.default) else DEFAULT for name, each in self.fields.items()
+            name: each.default if is_plain(each.default) and name not in self.secret_entries else DEFAULT
+            for name, each in self.fields.items()
         }
 
     def leaves(self, value: Any, path: Path = ()) -> Iterator[tuple[Path, "ParameterType", Any]]:
