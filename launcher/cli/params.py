@@ -26,9 +26,12 @@ def _rows(configuration: "Configuration") -> Iterator[tuple[str, str, str, str]]
     from launcher.config.convert.annotations import describe
     from launcher.config.literals import gin_text
     from launcher.config.objects.parameter_types import EMPTY, parameter_type
+    from launcher.config.render import hparams_of
+    from launcher.config.secrets import Secrets
     from launcher.config.values import DEFAULT
 
     names, bindings = configuration.names, configuration.bindings
+    secrets = Secrets([hparams_of(configuration)])
     selectors = sorted(registry.selectors(), key=lambda selector: selector != names.job)
     keys = [
         registry.Key("", selector, name) for selector in selectors for name in registry.parameters(selector)
@@ -44,19 +47,20 @@ def _rows(configuration: "Configuration") -> Iterator[tuple[str, str, str, str]]
             [each for each in shape.leaves(value) if each[0]] if shape.fields and not key.is_macro else []
         )
         for path, part, given in fields if fields and shape.kind else whole + fields:
-            kind = default = ""
+            name, kind, default = ".".join([names.spell(key), *path]), "", ""
             if part.annotation is not EMPTY:
                 kind = textwrap.shorten(describe(part.annotation), 30, placeholder=" ...")
             if part.default is not EMPTY:
-                default = " ".join(getattr(part.default, "__name__", repr(part.default)).split())[:40]
+                masked = secrets.mask(name, part.default)
+                default = " ".join(getattr(masked, "__name__", repr(masked)).split())[:40]
             elif (
                 shape.kind
                 if path
                 else not key.is_macro and key.parameter in registry.parameters(key.selector)
             ):
                 default = "required"
-            bound = "" if given is DEFAULT else gin_text(given, names.short)
-            yield ".".join([names.spell(key), *path]), kind, default, bound
+            bound = "" if given is DEFAULT else gin_text(secrets.mask(name, given), names.short)
+            yield name, kind, default, bound
     yield "seed", "int", "", str(configuration.seed)
 
 

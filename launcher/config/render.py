@@ -8,8 +8,9 @@ from launcher.config import registry
 from launcher.config.configuration import Configuration
 from launcher.config.literals import Unstorable, gin_text, import_path, recorded_value
 from launcher.config.names import links
+from launcher.config.objects.parameter_types import ParameterType, parameter_type
 from launcher.config.registry import Key
-from launcher.config.values import Reference
+from launcher.config.values import DEFAULT, Reference
 
 
 def _line(key: Key, value: Any, spell: Callable[[str], str], *, sort: bool = False) -> str:
@@ -18,13 +19,23 @@ def _line(key: Key, value: Any, spell: Callable[[str], str], *, sort: bool = Fal
     return f"{left} = {gin_text(value, spell, sort=sort)}"
 
 
+def _as_hashed(shape: ParameterType, value: Any) -> Any:
+    """The id hashes the secret entries of a default dict like its other entries, though no file holds them."""
+    if type(value) is not dict:
+        return value
+    return {
+        name: shape.secret_entries.get(name, item) if item is DEFAULT else _as_hashed(shape.field(name), item)
+        for name, item in value.items()
+    }
+
+
 def canonical_lines(configuration: Configuration, identify: Callable[[str], str]) -> list[str]:
     """The lines that the run id hashes: one per binding, except the seed and a parent's.
 
     `identify` gives a selector a name that does not depend on how its module was imported.
     """
     return [
-        _line(key, binding.value, identify, sort=True)
+        _line(key, _as_hashed(parameter_type(key), binding.value), identify, sort=True)
         for key, binding in configuration.bindings.items()
         if not configuration.is_seed(key) and not binding.is_inherited
     ]

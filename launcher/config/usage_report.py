@@ -9,10 +9,11 @@ from launcher.config import registry
 from launcher.config.active import Usage, as_it_is_now, outline
 from launcher.config.configuration import Configuration
 from launcher.config.hparams import SEED, macros_in
-from launcher.config.literals import Unstorable, gin_text, recorded_value
+from launcher.config.literals import Unstorable, gin_text, recorded_value, stored
 from launcher.config.objects.parameter_types import EMPTY, parameter_type
 from launcher.config.registry import Key
 from launcher.config.render import gin_file
+from launcher.config.secrets import Secrets
 from launcher.config.values import DEFAULT, is_plain, marked, without_addresses
 from launcher.errors import did_you_mean
 
@@ -151,7 +152,12 @@ def _used_values(configuration: Configuration, usage: Usage) -> tuple[dict[Key, 
 def operative_text(configuration: Configuration, usage: Usage) -> str:
     """What the job really used, defaults included, as a Gin file."""
     values, uncertain = _used_values(configuration, usage)
-    notes = [_note(*field, configuration) for field in _unbound_fields(configuration, usage).items()]
+    secrets, noted = Secrets(), _unbound_fields(configuration, usage)
+    for key in [key for key in values if not key.is_macro and not configuration.applying(*key)]:
+        name, default = configuration.names.spell(key), outline(values[key])
+        if secrets.mask(name, default) is not default:  # As a binding, the mask would reach the job.
+            noted[name] = values.pop(key)
+    notes = [_note(name, secrets.mask(name, outline(value)), configuration) for name, value in noted.items()]
     for key, default in uncertain.items():
         notes.append(f"{configuration.names.spell(key)} = {default}, unless its caller passed it")
     return gin_file(configuration, values, notes)
@@ -160,16 +166,19 @@ def operative_text(configuration: Configuration, usage: Usage) -> str:
 def used_defaults(configuration: Configuration, usage: Usage) -> dict[str, Any]:
     """The record's `defaults`: what the job used for the parameters and fields that were not bound.
 
-    A parameter is left out if Gin cannot write its value, and such a field is described in words.
+    A parameter is left out if Gin cannot write its value, and such a field is described in words. Secrets are masked,
+    since a default may come from the environment and be in no other file.
     """
-    names, defaults = configuration.names, {}
+    names, secrets, defaults = configuration.names, Secrets(), {}
     for key, value in _used_values(configuration, usage)[0].items():
         if not key.is_macro and not configuration.applying(*key):
             with contextlib.suppress(Unstorable):
-                defaults[names.spell(key)] = recorded_value(value, names.short)
+                name = names.spell(key)
+                defaults[name] = recorded_value(secrets.mask(name, stored(value)), names.short)
     for name, default in _unbound_fields(configuration, usage).items():
+        default = secrets.mask(name, outline(default))
         try:
-            defaults[name] = recorded_value(outline(default), names.short)
+            defaults[name] = recorded_value(default, names.short)
         except Unstorable:
             defaults[name] = marked(without_addresses(_description(default)))
     return dict(sorted(defaults.items()))
