@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.analysis.reports.compare import source_changes
+from launcher.config.secrets import Secrets
 from launcher.driver.rerun import NOTHING_COMPARED, recorded_request
 from launcher.errors import UsageError, say, warn
 from launcher.job.reimport.in_process import loaded_here
@@ -98,7 +99,7 @@ def accept_runs(
                 "\n".join(
                     [
                         f"Since run {run.id}, and others of its code:",
-                        *source_changes(before, new.contents),
+                        *source_changes(before, new.contents, Secrets()),
                         "",
                     ]
                 )
