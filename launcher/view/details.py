@@ -8,9 +8,10 @@ from typing import Any
 
 from launcher.analysis.reports.compare import source_changes
 from launcher.analysis.reports.describe import sections_of
+from launcher.config.secrets import Secrets
 from launcher.errors import UsageError
 from launcher.runs import folder
-from launcher.runs.code import sources_folder, stored_name, stored_source
+from launcher.runs.code import is_private_source, sources_folder, stored_name, stored_source
 from launcher.runs.record import RECORD
 from launcher.runs.run import Run
 from launcher.storage.files.paths import is_remote
@@ -69,18 +70,20 @@ def _images(run: Run, study: Path) -> tuple[list[dict[str, str]], int]:
     return images, len(sizes) - len(images)
 
 
-def details(run: Run, study: Path) -> dict[str, Any]:
+def details(run: Run, study: Path, secrets: Secrets) -> dict[str, Any]:
     check_run(run, study)
     images, more = _images(run, study)
-    (_, about), *sections = sections_of(run, with_log=True).items()
+    (_, about), *sections = sections_of(run, secrets, with_log=True).items()
     texts = [[title, "\n".join(lines)] for title, lines in [("About", about), *sections] if lines]
     return {"sections": texts, "images": images, "more_images": more}
 
 
-def source_diff(first: Run, second: Run, study: Path) -> list[str]:
-    sources = []
+def source_diff(first: Run, second: Run, study: Path, secrets: Secrets, *, with_private: bool) -> list[str]:
+    """`with_private` also shows the lines of files that only their owner may read."""
+    sources, withheld = [], set()
     for code in (first._record.code, second._record.code):
         names, kept = code.files, folder.study_of(first.dir)
         check_inside((sources_folder(kept, code.fingerprint) / stored_name(name) for name in names), study)
         sources.append({name: stored_source(kept, code, name) for name in names})
-    return source_changes(*sources)
+        withheld |= {name for name in names if not with_private and is_private_source(kept, code, name)}
+    return source_changes(sources[0], sources[1], secrets, withheld)

@@ -1,15 +1,17 @@
-"""The page as one file."""
+"""The page as one file: by default with only the settings that vary, the metrics and the curves."""
 
 import itertools
 from pathlib import Path
 from typing import Any
 
+from launcher.config.secrets import Secrets
 from launcher.errors import UsageError
 from launcher.runs.record import now
 from launcher.study.columns import Frame
 from launcher.study.ranking import warn_of_mixed_code
+from launcher.view.anonymous_table import anonymous_table
 from launcher.view.curves import BUCKETS, read_curves, thinned
-from launcher.view.details import details, source_diff
+from launcher.view.details import check_run, details, source_diff
 from launcher.view.page import page
 from launcher.view.table import columns_of, describe_columns, rows_of
 
@@ -18,13 +20,13 @@ _LEAST_BUCKETS = 20
 _MOST_VERSIONS_COMPARED = 20
 
 
-def report(frame: Frame, study: Path, problems: list[str]) -> str:
-    """`problems` are shown on the page, and those of single runs are added to them."""
-    runs, curves, diffs = {}, {}, {}
+def _curves(frame: Frame, study: Path, problems: list[str]) -> dict[str, Any]:
+    """By id, for the runs whose files may be read."""
+    curves = {}
     for run in frame.runs:
         try:
-            runs[run.id] = details(run, study)
-        except (OSError, UsageError) as error:
+            check_run(run, study)
+        except UsageError as error:
             problems.append(f"Run {run.id}: {error}")
             continue
         found, unread = read_curves(run)
@@ -33,15 +35,46 @@ def report(frame: Frame, study: Path, problems: list[str]) -> str:
         curves[run.id] = {
             name: thinned(each, min(max(buckets, _LEAST_BUCKETS), BUCKETS)) for name, each in found.items()
         }
+    return curves
+
+
+def _diffs(frame: Frame, study: Path, secrets: Secrets) -> dict[str, list[str]]:
     latest = sorted(frame.runs, key=lambda run: run._record.started or "", reverse=True)
-    versions = {run._record.code.fingerprint: run for run in latest}
+    versions, diffs = {run._record.code.fingerprint: run for run in latest}, {}
     for one, other in itertools.permutations(list(versions)[:_MOST_VERSIONS_COMPARED], 2):
         try:
-            diffs[f"{one} {other}"] = source_diff(versions[one], versions[other], study)
+            lines = source_diff(versions[one], versions[other], study, secrets, with_private=False)
         except UsageError as error:
-            diffs[f"{one} {other}"] = [str(error)]
+            lines = [secrets.mask_text(str(error))]
+        diffs[f"{one} {other}"] = lines
+    return diffs
+
+
+def _packed(table: dict[str, Any], problems: list[str], **parts: Any) -> dict[str, Any]:
+    return {"table": {**table, "version": 1, "removed": [], "problems": problems}, "made": now(), **parts}
+
+
+def report(frame: Frame, study: Path, problems: list[str]) -> str:
+    """`problems` gets more. They name files, so the page only says that there are some."""
+    curves = _curves(frame, study, problems)
+    notes = ["Some runs or curves could not be read, and are left out."] if problems else []
+    mixed: list[str] = []
+    warn_of_mixed_code(frame, mixed.append)
+    problems += mixed
+    notes += ["These runs were made with different versions of the code."] if mixed else []
+    return page("Study", _packed(anonymous_table(frame, study), notes, curves=curves))
+
+
+def full_report(frame: Frame, study: Path, problems: list[str]) -> str:
+    """`problems` are shown on the page, and those of single runs are added to them."""
+    runs, curves, secrets = {}, _curves(frame, study, problems), frame.masks.secrets
+    for run in (run for run in frame.runs if run.id in curves):
+        try:
+            runs[run.id] = details(run, study, secrets)
+        except OSError as error:
+            problems.append(f"Run {run.id}: {error}")
     warn_of_mixed_code(frame, problems.append)
     columns = columns_of(frame)
-    table: dict[str, Any] = {"columns": describe_columns(frame, columns), "rows": rows_of(frame, columns)}
-    table.update(version=1, removed=[], problems=problems)
-    return page(study.name, {"table": table, "runs": runs, "curves": curves, "diffs": diffs, "made": now()})
+    table = {"columns": describe_columns(frame, columns), "rows": rows_of(frame, columns)}
+    notes, diffs = list(map(secrets.mask_text, problems)), _diffs(frame, study, secrets)
+    return page(study.name, _packed(table, notes, curves=curves, runs=runs, diffs=diffs))

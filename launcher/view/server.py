@@ -17,6 +17,7 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
+from launcher.config.secrets import Secrets
 from launcher.errors import UsageError
 from launcher.runs.run import Run
 from launcher.study.scan import find_run
@@ -55,10 +56,13 @@ class _Answers:
             return self._table.matching(query["where"])
 
     def run(self, query: QueryParams) -> Any:
-        return details(find_run(str(self._run(query["id"]).dir), self._directory), self._directory)
+        run = find_run(str(self._run(query["id"]).dir), self._directory)
+        return details(run, self._directory, Secrets([run._record.hparams]))
 
     def diff(self, query: QueryParams) -> Any:
-        return source_diff(self._run(query["first"]), self._run(query["second"]), self._directory)
+        first, second = self._run(query["first"]), self._run(query["second"])
+        known = Secrets([first._record.hparams, second._record.hparams])
+        return source_diff(first, second, self._directory, known, with_private=True)
 
     def curves(self, query: QueryParams) -> Any:
         """By id, all of a run's names. Those not asked for have no points. What cannot be read is under ""."""

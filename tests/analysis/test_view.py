@@ -169,7 +169,7 @@ def test_the_page_filters_groups_opens_and_compares_as_ls_would(page, ablation, 
 
 
 def test_the_report_does_the_same_without_a_server(page, ablation, study):
-    study.cli("report", "--out=all.html")
+    study.cli("report", "--full", "--out=all.html")
     address = Path("all.html").absolute().as_uri()
     explore(page, address, ablation, study)
     for where in [
@@ -191,6 +191,24 @@ def test_the_report_does_the_same_without_a_server(page, ablation, study):
     assert ablation[1] in (text := Path("some.html").read_text()) and ablation[0] not in text
 
 
+def test_the_default_report_filters_averages_opens_and_compares(page, ablation, study):
+    failed, old, new = ablation
+    study.cli("report")
+    address = Path("study.html").absolute().as_uri()
+    page.open(address)
+    assert len(page.lines()) == 7 and page.text("h1") == "Study"
+    assert "different versions of the code" in page.text("#problems")
+    page.open(address, where="lr < 1", group=1, sort="score")
+    assert page.column("score") == ["0.5 ± 0.35", "2.5 ± 0.71"]
+    for tab in ("metric", "map", "parallel"):
+        page.open(address, tab=tab, x="opt", metric="score")
+        assert "sgd" in page.script("return document.querySelector('#charts .plot').textContent")
+    page.open(address, run=failed)
+    assert all(part in page.text("#detail") for part in ("opt  sgd", "error  KeyError", "Curves"))
+    page.open(address, compare=f"{old}.{new}")
+    assert page.text("tr.differs").startswith("seed") and "Source" not in page.text("#detail")
+
+
 def test_odd_names_and_values_are_shown_sorted_and_averaged_as_by_ls(page, study):
     for size, extra in ((128, {"constructor": 1}), (8, {}), (16, {})):
         for seed in range(2):
@@ -201,7 +219,7 @@ def test_odd_names_and_values_are_shown_sorted_and_averaged_as_by_ls(page, study
                 {"valueOf": (size, 2), "b2": 1 - 1e-7 * (size == 16), "seed": seed}, results, log=log
             )
     (folder / "results.h5").write_text("damaged")
-    study.cli("report", "--out=odd.html")
+    study.cli("report", "--full", "--out=odd.html")
     with served() as server:
         for address in (server, Path("odd.html").absolute().as_uri()):
             page.open(address, group=1, sort="valueOf", curve="gone")
@@ -253,8 +271,9 @@ def test_the_server_needs_the_token_only_reads_and_stays_in_its_folder(project, 
     (pictured / "picture.svg").symlink_to(secret)
     moved = study.add({"lr": "a secret"}, {"loss": 1})
     moved.symlink_to(moved.rename(project.path / "elsewhere"))
-    study.cli("report", "--out=all.html")
-    assert "a secret" not in Path("all.html").read_text()
+    for flag in ("--full", "--nofull"):
+        study.cli("report", flag, "--out=all.html")
+        assert "a secret" not in Path("all.html").read_text()
     with served() as address:
         root = urlsplit(address).path
         assert "a secret" not in get(address, f"{root}table?since=0")[1]

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from launcher.analysis.reports.recover_sources import recorded_source
+from launcher.config.secrets import Secrets
 from launcher.runs.code import SENT
 from launcher.runs.run import Run
 from launcher.study.columns import Frame
@@ -142,7 +143,8 @@ def compare_inputs(old: Run, new: Run) -> Sections:
     ]
     sections = {
         "Bindings": bindings,
-        "Code": _code_changes(old, new) + [f"git {line}" for line in changes(a.git, b.git)],
+        "Code": _code_changes(old, new, frame.masks.secrets)
+        + [f"git {line}" for line in changes(a.git, b.git)],
         "Versions": change("python", a.python, b.python)
         + _version_changes(a.packages or {}, b.packages or {}),
         "Devices": change("devices", *devices) + change("host", a.host, b.host),
@@ -186,7 +188,7 @@ def _change(old: Any, new: Any) -> str:
     )
 
 
-def _code_changes(old: Run, new: Run) -> list[str]:
+def _code_changes(old: Run, new: Run, secrets: Secrets) -> list[str]:
     before, after = old._record.code.files, new._record.code.files
     if not before or not after:
         return []
@@ -198,7 +200,7 @@ def _code_changes(old: Run, new: Run) -> list[str]:
             lines.append(f"{printable(name)}: loaded only by the {which} run")
         elif before[name] != after[now[name]]:
             texts = recorded_source(old, name), recorded_source(new, now[name])
-            lines += [f"{printable(name)}: changed", *_source_diff(*texts)]
+            lines += [f"{printable(name)}: changed", *_source_diff(*texts, secrets)]
     return lines
 
 
@@ -212,22 +214,34 @@ def _present_names(before: Collection[str], after: Collection[str]) -> dict[str,
     }
 
 
-def source_changes(before: Mapping[str, bytes | None], after: Mapping[str, bytes | None]) -> list[str]:
+def source_changes(
+    before: Mapping[str, bytes | None],
+    after: Mapping[str, bytes | None],
+    secrets: Secrets,
+    withheld: Collection[str] = (),
+) -> list[str]:
     """The whole difference between two sets of files. None stands for a file of which there is no copy."""
     lines = []
     for name in sorted({*before, *after} - {SENT}):
         old, new = before.get(name, b""), after.get(name, b"")
         if old is None or new is None:
             lines.append(f"{printable(name)}: the run's copy is gone")
-        elif diff := _source_diff(old.decode(errors="replace"), new.decode(errors="replace"), sys.maxsize):
+        elif name in withheld:
+            lines += [f"{printable(name)}: changed, and only its owner may read it"] * (old != new)
+        elif diff := _source_diff(
+            old.decode(errors="replace"), new.decode(errors="replace"), secrets, sys.maxsize
+        ):
             lines += [printable(name), *diff]
     return lines
 
 
-def _source_diff(before: str | None, after: str | None, most: int = _MAX_DIFF_LINES) -> list[str]:
-    if before is None or after is None:
+def _source_diff(
+    before: str | None, after: str | None, secrets: Secrets, most: int = _MAX_DIFF_LINES
+) -> list[str]:
+    if before is None or after is None or before.splitlines() == after.splitlines():
         return []
-    lines = list(difflib.unified_diff(before.splitlines(), after.splitlines(), lineterm="", n=1))[2:]
+    old, new = (secrets.mask_text(text).splitlines() for text in (before, after))
+    lines = list(difflib.unified_diff(old, new, lineterm="", n=1))[2:] or ["Only a secret has changed."]
     return [f"  {printable(line.expandtabs(4))}" for line in _first_lines(lines, most, " lines")]
 
 
@@ -252,4 +266,6 @@ def diff_text(old: Run, new: Run) -> str:
     if not inputs:
         heading += f"\n\n{SAME_INPUTS}"
     sections = {**inputs, "Outcome": compare_outcomes(old, new), "Results": lines}
-    return f"{heading}\n\n{sections_text(sections)}"
+    return Secrets([old._record.hparams, new._record.hparams]).mask_text(
+        f"{heading}\n\n{sections_text(sections)}"
+    )

@@ -8,6 +8,7 @@ from typing import Any
 
 from launcher.analysis.reports.compare import Sections, sections_text
 from launcher.analysis.reports.recover_sources import recovery
+from launcher.config.secrets import Secrets
 from launcher.runs import folder
 from launcher.runs.parent_links import parent_folder
 from launcher.runs.record import Record
@@ -20,14 +21,15 @@ from launcher.study.values import as_text, listing, printable
 
 _LOG_LINES = 25
 _LOG_BYTES = 1 << 15
+_LONGEST_SECRET = 1 << 12
 _MAX_LEAVES = 200
 
 
 def describe(run: Run) -> str:
-    return sections_text(sections_of(run, with_log=run.status != "done"))
+    return sections_text(sections_of(run, Secrets([run._record.hparams]), with_log=run.status != "done"))
 
 
-def sections_of(run: Run, *, with_log: bool) -> Sections:
+def sections_of(run: Run, secrets: Secrets, *, with_log: bool) -> Sections:
     record = run._record
     frame = Frame([run])
     heading = {
@@ -46,18 +48,20 @@ def sections_of(run: Run, *, with_log: bool) -> Sections:
             f"{folder.PREVIOUS}/{name}" for name in list_names(run.dir / folder.PREVIOUS)
         ),
     }
-    return {
+    sections = {
         f"Run {printable(run.id)}": _aligned(heading),
-        "Config": _config(run),
+        "Config": _config(run, secrets),
         "Unused bindings": [_unused(entry) for entry in record.unused],
-        "Results": _results(run),
+        "Results": _results(run, secrets),
         "Not saved": _aligned(record.unsaved),
         "Logged": _logged(run),
-        "Provenance": _aligned(_provenance(record)),
+        "Provenance": _aligned(_provenance(record, secrets)),
         "Recorded sources": recovery(run),
-        "Error": _lines(str(record.error or ""))[:_LOG_LINES],
-        f"End of {folder.LOG}": _log_end(run.dir / folder.LOG) if with_log else [],
+        "Error": _lines(secrets.mask_text(str(record.error or "")))[:_LOG_LINES],
+        f"End of {folder.LOG}": _log_end(run.dir / folder.LOG, secrets) if with_log else [],
     }
+    # A section that cuts or quotes its text has masked it before, while the secrets were whole.
+    return {title: list(map(secrets.mask_text, lines)) for title, lines in sections.items()}
 
 
 def _aligned(entries: Mapping[str, Any]) -> list[str]:
@@ -74,11 +78,15 @@ def _lines(text: str) -> list[str]:
     return [printable(line.rstrip("\r").rpartition("\r")[2].expandtabs(4)) for line in lines]
 
 
-def _config(run: Run) -> list[str]:
+def _config(run: Run, secrets: Secrets) -> list[str]:
     """The bindings, and after them the defaults that the job used as well."""
-    used = _lines(read_text(run.dir / folder.OPERATIVE_CONFIG) or "")
-    bound = [line for line in _lines(read_text(run.dir / folder.CONFIG) or "") if line] or [
-        f"{printable(key)} = {as_text(value, 17)}" for key, value in run._record.hparams.items()
+    used, given = (
+        _lines(secrets.mask_text(read_text(run.dir / name) or ""))
+        for name in (folder.OPERATIVE_CONFIG, folder.CONFIG)
+    )
+    bound = [line for line in given if line] or [
+        f"{printable(key)} = {as_text(secrets.mask(key, value), 17)}"
+        for key, value in run._record.hparams.items()
     ]
     keys = {line.partition(" = ")[0] for line in bound}
     lines = {line.partition(" = ")[0]: line for line in used if " = " in line}
@@ -92,7 +100,7 @@ def _unused(entry: Any) -> str:
     return printable(f"{entry.get('key')}: {entry.get('reason')} (from {entry.get('origin')})")
 
 
-def _results(run: Run) -> list[str]:
+def _results(run: Run, secrets: Secrets) -> list[str]:
     rows: list[tuple[str, str, str]] = []
     try:
         with result_leaves(run) as leaves:
@@ -105,10 +113,11 @@ def _results(run: Run) -> list[str]:
                 ]
                 opened = parents
                 value = "" if leaf.shape else str(read_leaf(leaf)[()])
+                value = secrets.mask(name, value) if leaf.dtype.kind not in "biufc" else value
                 rows.append(("  " * len(parents) + name, type_text(leaf), value))
             more = [f"and {len(leaves) - _MAX_LEAVES:,} more"] if len(leaves) > _MAX_LEAVES else []
     except OSError as error:
-        return [f"Cannot be read: {error}", *_aligned(run.metrics)]
+        return [f"Cannot be read: {error}", *_aligned(secrets.mask("", run.metrics))]
     return _columns(rows) + more
 
 
@@ -132,7 +141,7 @@ def _columns(rows: list[tuple[str, str, str]]) -> list[str]:
     return [f"{name:{names}}  {kind:{types}}  {value}" for name, kind, value in texts]
 
 
-def _provenance(record: Record) -> dict[str, Any]:
+def _provenance(record: Record, secrets: Secrets) -> dict[str, Any]:
     def pairs(entries: Mapping[str, Any] | None, between: str) -> str:
         return ", ".join(
             f"{key}{between}{value}" for key, value in (entries or {}).items() if value is not None
@@ -144,7 +153,7 @@ def _provenance(record: Record) -> dict[str, Any]:
         "started": record.started,
         "ended": record.ended,
         "seconds": None if record.seconds is None else as_text(record.seconds),
-        "command": shlex.join(map(str, record.command)),
+        "command": shlex.join(secrets.mask_text(str(word)) for word in record.command),
         "in": record.cwd,
         "git": f"{git.get('commit')}{dirty}" if git else None,
         "code": listing(record.code.files),
@@ -160,10 +169,12 @@ def _provenance(record: Record) -> dict[str, Any]:
     }
 
 
-def _log_end(path: Path) -> list[str]:
+def _log_end(path: Path, secrets: Secrets) -> list[str]:
     try:
         with path.open("rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - _LOG_BYTES))
-            return _lines(file.read().decode(errors="replace"))[-_LOG_LINES:]
+            # More than is shown, since the half of a secret at the start could not be recognised.
+            file.seek(max(0, file.seek(0, os.SEEK_END) - _LOG_BYTES - _LONGEST_SECRET))
+            text = secrets.mask_text(file.read().decode(errors="replace"))
+            return _lines(text[-_LOG_BYTES:])[-_LOG_LINES:]
     except OSError:
         return []

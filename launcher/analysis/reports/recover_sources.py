@@ -4,10 +4,10 @@ import re
 import shlex
 from pathlib import Path
 
-from launcher.runs.code import sources_folder, stored_name
+from launcher.runs.code import sources_folder, stored_source
 from launcher.runs.folder import study_of
 from launcher.runs.run import Run
-from launcher.storage.files.paths import is_remote, read_text
+from launcher.storage.files.paths import is_remote
 from launcher.study.values import printable
 
 _DIGEST = re.compile(r"[0-9a-f]+")
@@ -23,10 +23,8 @@ def _sources_folder(run: Run) -> Path | None:
 
 
 def recorded_source(run: Run, name: str) -> str | None:
-    folder = _sources_folder(run)
-    if folder is None or ".." in Path(name).parts:
-        return None
-    return read_text(folder / stored_name(name))
+    content = stored_source(study_of(run.dir), run._record.code, name)
+    return None if content is None else content.decode(errors="replace")
 
 
 def recovery(run: Run) -> list[str]:

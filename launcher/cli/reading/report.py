@@ -1,8 +1,8 @@
 """Writes the page of `launcher view` as one file, which needs only a browser.
 
-Usage: launcher report [DIR] [--where CONDITIONS] [--out FILE]
+Usage: launcher report [DIR] [--where CONDITIONS] [--out FILE] [--full]
 
-It holds the runs' configurations, commands, curves, images, source diffs and the ends of their logs.
+It holds the hparams that vary, the metrics and the curves, and does not tell who made the runs or where.
 """
 
 from absl import flags
@@ -17,6 +17,12 @@ from launcher.study.named_runs import choose
 
 def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("out", "study.html", "The file to write.", flag_values=values)
+    flags.DEFINE_bool(
+        "full",
+        False,
+        "Adds all hparams, commands, paths, hosts, images, source diffs and the ends of the logs. Secrets stay masked.",
+        flag_values=values,
+    )
     define_where(values)
 
 
@@ -33,16 +39,18 @@ def main(args: list[str], values: flags.FlagValues) -> int:
     require("plotly", "view")
     from launcher.study.columns import Frame
     from launcher.view.details import kept_inside
-    from launcher.view.report import report
+    from launcher.view.report import full_report, report
 
     # A run that cannot be read meets no condition, so a filtered report does not name it.
     problems: list[str] = []
-    runs = choose(study, say if values.where else problems.append, values.where).runs
-    runs = kept_inside(runs, study, problems.append)
+    chosen = choose(study, say if values.where else problems.append, values.where)
+    runs = kept_inside(chosen.runs, study, problems.append)
     if not runs:
         raise UsageError(f"{study} has no run{' that meets --where' if values.where else ''}.")
     # A frame of their own, so that nothing of the other runs is in the file.
-    text = report(Frame(runs), study, problems)
+    frame = Frame(runs)
+    frame.masks = chosen.masks  # A sweep's command also holds the secrets of the runs that are left out.
+    text = full_report(frame, study, problems) if values.full else report(frame, study, problems)
     for problem in problems:
         say(problem)
     try:

@@ -16,8 +16,22 @@ function figuresOf(rows, names) {
   return curves({ list: entries(rows), rows, names, state: {}, isChosen: true, colours });
 }
 
+/** A report without `--full` has only a run's line of the table. */
+function fromCells(row, study) {
+  const lines = (wanted) =>
+    study.columns
+      .filter(({ kind, name }) => wanted(kind) && name in row.cells)
+      .map(({ name }) => `${name}  ${text(row.cells[name], 9)}`)
+      .join("\n");
+  const sections = [
+    ["Configuration", lines((kind) => kind === "setting")],
+    ["Results", lines((kind) => kind !== "setting")],
+  ];
+  return { sections: sections.filter(([, content]) => content), images: [] };
+}
+
 async function one(row, study, plots) {
-  const { sections, images, more_images: more } = await source.run(row.id);
+  const { sections, images, more_images: more } = source.isBrief ? fromCells(row, study) : await source.run(row.id);
   const isUrgent = ([title]) =>
     title === "Error" || (title.startsWith("End of") && ["failed", "killed"].includes(row.status));
   const asCard = ([title, lines]) =>
@@ -82,7 +96,7 @@ async function two(rows, study, plots) {
           rows.map((row) => row.cells[name]),
         ),
       );
-  const diff = rows[0].code === rows[1].code ? [] : await source.diff(...rows);
+  const diff = source.isBrief || rows[0].code === rows[1].code ? [] : await source.diff(...rows);
   const marked = diff.map((each) =>
     el("div", { className: { "  +": "added", "  -": "removed", "  @": "faint" }[each.slice(0, 3)] ?? "" }, each),
   );
@@ -91,11 +105,12 @@ async function two(rows, study, plots) {
     card("Configuration", table(lines((kind) => kind === "setting"))),
     card("Results", table([line("status", rows.map(statusText)), ...lines((kind) => kind !== "setting")])),
     plots,
-    card(
-      "Source",
-      diff.length ? el("pre", { tabIndex: 0, "data-key": "source" }, marked) : "The two runs have the same code.",
-      "wide",
-    ),
+    !source.isBrief &&
+      card(
+        "Source",
+        diff.length ? el("pre", { tabIndex: 0, "data-key": "source" }, marked) : "The two runs have the same code.",
+        "wide",
+      ),
   ];
 }
 

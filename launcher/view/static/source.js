@@ -28,6 +28,7 @@ const report = {
   made: packed?.made,
   table: async () => packed.table,
   select: async (where) => matching(where, packed.table),
+  isBrief: !packed?.runs,
   run: async (id) => packed.runs[id] ?? Promise.reject(new Error("This run's files could not be read.")),
   diff: async (first, second) =>
     packed.diffs[`${first.code} ${second.code}`] ?? ["The report does not hold these versions of the code."],
