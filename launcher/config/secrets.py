@@ -89,7 +89,8 @@ class Secrets:
             self._learn(name, Text(text), {})
         for bound in hparams:
             for key, value in bound.items():
-                if type(value) not in (int, float, bool) or is_secret_name(key):
+                is_seen = type(value) is str and (key, value) in self._seen
+                if not is_seen and (type(value) not in (int, float, bool) or is_secret_name(key)):
                     self._learn(key, value, bound)
 
     def _learn(self, key: str, value: Any, bound: Mapping[str, Any]) -> None:

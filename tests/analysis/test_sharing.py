@@ -126,6 +126,7 @@ def test_the_job_gets_its_secrets_and_no_file_gets_those_of_the_environment(proj
     project.write("job.py", job)
     monkeypatch.setenv("HF_TOKEN", "MADEUPFROMTHEENVIRONMENT")
     monkeypatch.setenv("DB", URL)
+    monkeypatch.setenv("JAX_PLUGIN_SERVER", URL)
     hparams = "--hparams=api_key: GIVENKEY, cfg.size: 2, opts.b: 2"
     folder = Path(project.launcher("run", "job.py:f", hparams).stdout.splitlines()[-1])
     assert "Identical" in project.launcher("rerun", folder).stdout

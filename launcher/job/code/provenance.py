@@ -8,6 +8,7 @@ import subprocess
 import sys
 from typing import Any
 
+from launcher.config.secrets import Secrets
 from launcher.jax_compat import internals
 from launcher.job.code.user_files import module_file, site_folder
 
@@ -102,5 +103,5 @@ def process_facts() -> dict[str, Any]:
         "packages": _packages(len(sys.modules)),
         "devices": [f"{device.platform}:{device.id} {device.device_kind}" for device in devices],
         "jax": {name: item.value if isinstance(item, enum.Enum) else item for name, item in numeric.items()},
-        "environment": device_variables(),
+        "environment": Secrets().mask("", device_variables()),
     }
