@@ -57,7 +57,7 @@ class RunContext:
 
 
 class CurrentRun:
-    """The run in progress. It may be kept in a global: it always stands for whichever run that is."""
+    """The run in progress. It may be kept in a global, but not used while the job's module is being imported."""
 
     def __init__(self) -> None:
         self._context = RunContext(None, 0, Journal(None))
@@ -70,7 +70,10 @@ class CurrentRun:
 
     @property
     def dir(self) -> Path:
-        """The run's folder. Outside the launcher, a temporary one that goes with the process."""
+        """The run's folder. Outside the launcher, a temporary one that goes with the process.
+
+        A file of the job's that has the name of one of the launcher's is kept as `job_NAME`.
+        """
         if folder := self._use("dir").dir:
             return folder
         self._scratch = self._scratch or tempfile.TemporaryDirectory(prefix="launcher-")

@@ -104,6 +104,7 @@ class Run:
 
     @property
     def id(self) -> str:
+        """The hash of the job, the seed and the bindings. It names the run's folder, `dir`."""
         return self._record.id
 
     @property
@@ -113,7 +114,7 @@ class Run:
 
     @cached_property
     def hparams(self) -> Hparams:
-        """Everything that was bound, and the seed. A value that came through a macro is that value."""
+        """The bindings and the seed, by full or bare key, without defaults. A macro is replaced by its value."""
         bound = self._record.hparams
         hparams = Hparams({key: unmarked(_expanded(value, bound)) for key, value in bound.items()})
         hparams._function = self._record.job.function
@@ -162,10 +163,12 @@ class Run:
 
     @property
     def tags(self) -> tuple[str, ...]:
+        """The tags that `launcher tag` has given the run."""
         return read_labels(folder.study_of(self.dir), self.id).tags
 
     @property
     def note(self) -> str:
+        """The note that `launcher tag` has given the run."""
         return read_labels(folder.study_of(self.dir), self.id).note
 
     def __repr__(self) -> str:

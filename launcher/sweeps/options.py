@@ -75,14 +75,14 @@ class SweepOptions(Options):
         int,
     )
     detach: bool = option(False, "Submit to Slurm and return.")
-    shard: str | tuple[int, int] | None = option(None, "I/N: run only this part of the trials.")
+    shard: str | tuple[int, int] | None = option(None, "I/N: run one of N parts. Part N is part 0.")
     dry_run: bool = option(False, "Check the sweep, and list what would run and what is done.")
     rerun: str | None = option(
         None,
         "Also redo finished trials: 'stale' (the code has changed) or 'all'. 'pruned' takes those to their end.",
     )
     timeout: float | None = option(
-        None, "Kill a trial, or a batch of --vmap, after this many seconds.", float
+        None, "Kill a trial, or a batch of --vmap, after this many seconds. The import does not count.", float
     )
     retries: int = option(0, "Try a trial that fails or is killed this many more times.")
     fail_fast: bool = option(False, "Stop the sweep at the first failure.")

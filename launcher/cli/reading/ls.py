@@ -42,7 +42,9 @@ def define(flags: FlagValues) -> None:
     DEFINE_list("sort", [], "Names to sort by, lowest first; --sort=-NAME for highest.", flag_values=flags)
     DEFINE_integer("top", None, "Lists only the first N rows.", lower_bound=1, flag_values=flags)
     DEFINE_list("columns", [], "The hparams and results to show, separated by commas.", flag_values=flags)
-    DEFINE_list("over", [], "Hparams to take the mean and deviation over, such as seed.", flag_values=flags)
+    DEFINE_list(
+        "over", [], "Hparams to take the mean and sample deviation over, such as seed.", flag_values=flags
+    )
     formats = ["table", "csv", "json", *_DOCUMENTS]
     DEFINE_enum("format", "table", formats, "csv and json keep every digit.", flag_values=flags)
     best = (
