@@ -34,17 +34,23 @@ def bullets(items):
 
 
 def paragraphs(docstring):
-    """A docstring as blocks of Markdown, without its doctests."""
+    """A docstring as blocks of Markdown."""
     for text in docstring.split("\n\n"):
         if text.startswith("Usage: "):  # Without the optional flags, which are listed below it.
             yield "    " + re.sub(r"\s*\[--[^]]*]", "", text.removeprefix("Usage: "))
-        elif text.startswith(("Args:", "Raises:")):
+        elif text.startswith("Args:"):
             items = re.findall(r"^    (\w+): (.*(?:\n {8}.*)*)", text, re.MULTILINE)
             yield bullets(f"`{name}`: {meaning}" for name, meaning in items)
         elif text.startswith("    "):
             yield text
-        elif text and not text.startswith(">>>"):
+        else:
             yield wrapped(text)
+
+
+def summary(thing):
+    """The first paragraph of a docstring, and its list of arguments."""
+    first, *rest = inspect.getdoc(thing).split("\n\n")
+    return paragraphs("\n\n".join([first, *(text for text in rest if text.startswith("Args:"))]))
 
 
 def flag_lines(command):
@@ -106,18 +112,18 @@ def members(kind):
     if kind is launcher.YAMLDictParser:  # Its methods are for absl to call.
         return
     if fields := [name for name in getattr(kind, "__dataclass_fields__", ()) if not name.startswith("_")]:
-        yield ", ".join(f"`{name}`" for name in fields)
+        yield "Fields: " + ", ".join(f"`{name}`" for name in fields)
     for name, member in inherited(kind).items():
         is_property = isinstance(member, property | functools.cached_property)
         if not name.startswith("_") and (is_property or inspect.isfunction(member)):
-            text = re.sub(r"^- ", "", "\n".join(paragraphs(inspect.getdoc(member))), flags=re.MULTILINE)
+            text = re.sub(r"^- ", "", "\n".join(summary(member)), flags=re.MULTILINE)
             yield f"`{name}{'' if is_property else signature(member)}`: {text}"
 
 
 def entry(name, thing, call=""):
     yield f"### {name}"
     yield wrapped(call)
-    yield from paragraphs(inspect.getdoc(thing))
+    yield from summary(thing)
     if inspect.isclass(thing):
         yield bullets(members(thing))
 
@@ -126,8 +132,8 @@ def python_page():
     yield "# Python API"
     yield NOTICE
     yield (
-        "These are all the public names. A path may be text, a `pathlib.Path` or a\n"
-        "[remote path](results.md#remote-paths)."
+        "These are all the public names. `help()` prints the whole docstring of each. The keywords of `run`\n"
+        "and `sweep` are the [flags](commands.md) of the same names."
     )
     for module in (launcher, toolkit):
         yield f"## {module.__name__}"
