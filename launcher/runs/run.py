@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from launcher.config.secrets import Secrets
 from launcher.config.values import unmarked
 from launcher.runs import folder
 from launcher.runs.labels import read_labels
@@ -117,6 +118,7 @@ class Run:
 
     @property
     def id(self) -> str:
+        """The hash of the job, the seed and the bindings. It names the run's folder, `dir`."""
         return self._record.id
 
     @property
@@ -126,7 +128,7 @@ class Run:
 
     @cached_property
     def hparams(self) -> Hparams:
-        """Everything that was bound, and the seed. A value that came through a macro is that value."""
+        """The bindings and the seed, by full or bare key, without defaults. A macro is replaced by its value."""
         bound = self._record.hparams
         hparams = Hparams({key: unmarked(_expanded(value, bound)) for key, value in bound.items()})
         hparams._function = self._record.job.function
@@ -175,14 +177,21 @@ class Run:
 
     @property
     def tags(self) -> tuple[str, ...]:
+        """The tags that `launcher tag` has given the run."""
         return read_labels(folder.study_of(self.dir), self.id).tags
 
     @property
     def note(self) -> str:
+        """The note that `launcher tag` has given the run."""
         return read_labels(folder.study_of(self.dir), self.id).note
 
+    def _masked(self, entries: Mapping[str, Any]) -> dict[str, Any]:
+        """A notebook that shows a run is often shared."""
+        return Secrets([self._record.hparams]).mask("", dict(entries))
+
     def __repr__(self) -> str:
-        return f"Run({self.id}, {self.status}, hparams={self.hparams}, metrics={self.metrics})"
+        hparams, metrics = self._masked(self.hparams), self._masked(self.metrics)
+        return f"Run({self.id}, {self.status}, hparams={hparams}, metrics={metrics})"
 
     def _repr_html_(self) -> str:
         from html import escape
@@ -192,7 +201,7 @@ class Run:
         rows = [
             f"<tr><th>{'' if index else title}</th><td>{escape(key)}</td><td>{escape(str(value))}</td></tr>"
             for title, entries in sections.items()
-            for index, (key, value) in enumerate(entries.items())
+            for index, (key, value) in enumerate(self._masked(entries).items())
         ]
         id, path = escape(self.id), escape(str(self.dir))
         heading = f"Run <code>{id}</code>, {self.status}, in <code>{path}</code>"
