@@ -44,7 +44,8 @@ def kept_inside(runs: Iterable[Run], study: Path, report: Report) -> list[Run]:
     for run in runs:
         read = ("", f"/{RECORD}", f"/{folder.METRICS}")[: 3 if run.status == "running" else 2]
         try:
-            if any(os.path.islink(f"{run.dir}{name}") for name in read):  # Resolving every path is slow.
+            # Resolving every path is slow.
+            if run._later or any(os.path.islink(f"{run.dir}{name}") for name in read):
                 check_run(run, study)
             kept.append(run)
         except UsageError as error:

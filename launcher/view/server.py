@@ -56,7 +56,7 @@ class _Answers:
             return self._table.matching(query["where"])
 
     def run(self, query: QueryParams) -> Any:
-        run = find_run(str(self._run(query["id"]).dir), self._directory)
+        run = find_run(str(self._run(query["id"])._folder), self._directory)
         return details(run, self._directory, Secrets([run._record.hparams]))
 
     def diff(self, query: QueryParams) -> Any:
