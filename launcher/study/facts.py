@@ -49,8 +49,7 @@ def fact_values(key: str, runs: Sequence[Run], study: Sequence[Run]) -> list[Any
     if key == "job":
         return [record.job.name for record in records]
     if key == "error":
-        errors = ((run._later or run._record).error for run in runs)
-        return [str(error) if error else ABSENT for error in errors]
+        return [str(record.error) if record.error else ABSENT for record in records]
     if key == "last_attempt":
         return [run._later.status if run._later else ABSENT for run in runs]
     if key == "step":

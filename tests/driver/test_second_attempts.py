@@ -83,7 +83,8 @@ def test_the_commands_show_the_failed_attempt_beside_the_result(project, attempt
     [row] = json.loads(project.launcher("ls", "--format=json").stdout)
     assert (row["status"], row["last_attempt"], row["how"]) == ("done", "failed", "first")
     assert "OSError: not mounted" in project.launcher("show", id).stdout
-    assert "has no run" in project.launcher("rm", "runs", "--where=status: failed", "--yes", status=2).stderr
+    for where in ("--where=status: failed", "--where=error: OSError"):
+        assert "has no run" in project.launcher("rm", "runs", where, "--yes", status=2).stderr
     assert "no earlier attempts" in project.launcher("rm", "runs", "--only=attempts", "--yes").stdout
     assert "1 already done" in project.launcher("sweep", "job.py:f", "--workers=1").stderr
     project.write("job.py", JOB.replace("1 + x", "x + 1"))
