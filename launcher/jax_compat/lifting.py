@@ -1,7 +1,7 @@
-"""Rewrites a traced program to take its constants as arguments. Importing this imports JAX.
+"""Rewrites a traced program to take constants as arguments, as `constants.py` decides. Importing this imports JAX.
 
 The scalars of one dtype travel in one vector, since each argument slows every call. An array is an argument of its own.
-A callback is replaced by `_call_back`, which finds it by a number that is one more scalar.
+A callback is replaced by `CALL_BACK`, which finds it by a number that is one more scalar.
 """
 
 import itertools
@@ -12,37 +12,48 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.dtypes import canonicalize_dtype
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Primitive, Var, new_jaxpr_eqn, no_effects
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
 from launcher.jax_compat import subprograms
+from launcher.jax_compat.constants import (
+    ANYWHERE,
+    AS_SEED,
+    MOVABLE,
+    Array,
+    CannotLift,
+    Constants,
+    Known,
+    Operation,
+    Passed,
+    Result,
+    Scalar,
+    role,
+)
 from launcher.jax_compat.internals import private
 
 _ShapedArray = jax.core.ShapedArray
 _InputEffect = private("effects.JaxprInputEffect")
+_physical_aval = private("core.physical_aval")
 _CALLBACKS = ("debug_callback", "io_callback", "pure_callback")
-_NEED_CONSTANTS = ("pad", "reduce", "reduce_window", "select_and_scatter")
-"""XLA has fast code for these only when it knows their padding or their first value."""
-_CHEAP_POWERS = (-2, -1, -0.5, 0, 0.5, 1, 2, 3, 4)
-"""XLA turns these into products and roots."""
-
-
-class CannotLift(Exception):
-    """The program holds something that cannot be an argument, or a mutable array, which is tied to its place."""
+_KEEP, _LIFT, _DECIDE = "keep", "lift", "decide"
+"""What is done with the scalars that a known value is made of: all stay, none stays, or each goes by its own role."""
 
 
 def _lower_constant(context: Any, argument: Any, *, index: int | None) -> list[Any]:
-    if index is None:
-        return [argument]
-    element = stablehlo.slice(argument, [index], [index + 1], [1])
-    return [stablehlo.reshape(ir.RankedTensorType.get([], argument.type.element_type), element)]
+    dtype, shape = argument.type.element_type, _physical_aval(context.avals_out[0]).shape
+    if index is not None:
+        element = stablehlo.slice(argument, [index], [index + 1], [1])
+        argument = stablehlo.reshape(ir.RankedTensorType.get([], dtype), element)
+    if len(shape) > argument.type.rank:
+        argument = stablehlo.broadcast_in_dim(ir.RankedTensorType.get(shape, dtype), argument, [])
+    return [argument]
 
 
 _constant = Primitive("launcher_constant")
-"""Gives one scalar of a vector, or a whole array, the type that the constant had: weak or not, and on which mesh."""
+"""Gives a vector's element, a scalar or an array the type that the constant had: its shape, weakness, mesh and keys."""
 mlir.register_lowering(_constant, _lower_constant)
 
 
@@ -70,24 +81,29 @@ CALL_BACK = _CallBack()
 class Lifted:
     program: Any
     """Takes `constants`, and then the inputs of the original."""
-    constants: list[Any]
+    constants: list[np.ndarray | int]
+    """An int is the place of a result of `prelude`."""
     callbacks: list[_Callback]
     """Must be kept for as long as the program may run with these constants."""
+    prelude: "Lifted | None"
+    """Does the hoisted work. It takes only its own constants."""
 
 
 def _is_closed(program: Any) -> bool:
     return isinstance(program, ClosedJaxpr)  # In newer releases of JAX, every program is.
 
 
+def _body(program: Any) -> Any:
+    return getattr(program, "jaxpr", program)
+
+
 class _Arguments:
-    """The new arguments of a whole program. One is named by its dtype if it is a vector of scalars, else by an id."""
+    """The new arguments of a whole program. A vector of scalars is named by its dtype, and any other by its `Known`."""
 
     def __init__(self) -> None:
-        self.scalars: dict[np.dtype, list[Any]] = {}
-        self.arrays: dict[int, Any] = {}
         self.callbacks: list[_Callback] = []
-        self.variables: list[tuple[Hashable, Any]] = []
-        """Those that stand for an argument, in all the programs inside. Their shapes are known only at the end."""
+        self._scalars: dict[np.dtype, list[Any]] = {}
+        self._variables: list[tuple[Hashable, Any]] = []
         self._places: dict[Hashable, int] = {}
         self._labels: dict[Hashable, int] = {}
 
@@ -101,146 +117,234 @@ class _Arguments:
         Equal scalars share a place only if they have the same `use`. If all shared, a rate that happened to equal
         another constant would make a new program. If none did, XLA could not merge work that the job does twice.
         """
-        vector = self.scalars.setdefault(scalar.dtype, [])
+        vector = self._scalars.setdefault(scalar.dtype, [])
         index = self._places.setdefault((scalar.dtype, scalar.tobytes(), use), len(vector))
         if index == len(vector):
             vector.append(scalar)
         return index
 
-    def value(self, name: Any) -> Any:
-        return self.arrays[name] if name in self.arrays else np.array(self.scalars[name], name)
+    def variable(self, name: Hashable) -> Any:
+        """Stands for the argument in one program. A vector's length is known only at the end, so `finish` sets types."""
+        self._variables.append((name, variable := Var(_ShapedArray((), np.dtype(bool)))))
+        return variable
+
+    def finish(self, names: Sequence[Any], hoisted: list[Result]) -> list[np.ndarray | int]:
+        """The values of `Lifted.constants`. Adds those that the prelude must compute to `hoisted`."""
+        values: list[np.ndarray | int] = []
+        avals = {}
+        for name in names:
+            if isinstance(name, Result):
+                values.append(len(hoisted))
+                hoisted.append(name)
+                like = _physical_aval(name.aval)
+            else:
+                like = name.value if isinstance(name, Array) else np.array(self._scalars[name], name)
+                values.append(like)
+            avals[name] = _ShapedArray(like.shape, like.dtype)
+        for name, variable in self._variables:
+            variable.aval = avals[name]
+        return values
 
 
-@dataclass(frozen=True, slots=True)
-class _Value:
-    atom: Any
-    """A variable of the new program, or a literal that is not yet lifted."""
-    label: Hashable
+class _Equations:
+    """Those of one new program, which may lie inside another. A known value gets its equations when it is first used."""
+
+    def __init__(self, arguments: _Arguments, is_prelude: bool = False) -> None:
+        self._arguments, self._is_prelude = arguments, is_prelude
+        self._computed: dict[tuple[Operation, str], Sequence[Any]] = {}
+        self.all: list[Any] = []
+        self.needs: dict[Hashable, Any] = {}
+
+    def argument(self, name: Hashable) -> Any:
+        if name not in self.needs:
+            self.needs[name] = self._arguments.variable(name)
+        return self.needs[name]
+
+    def _read(self, source: Any, index: int | None, aval: Any) -> Any:
+        variable = Var(aval)
+        self.all.append(new_jaxpr_eqn([source], [variable], _constant, {"index": index}, no_effects))
+        return variable
+
+    def lifted(self, scalar: np.ndarray, aval: Any, use: Hashable) -> Any:
+        return self._read(self.argument(scalar.dtype), self._arguments.place(scalar, use), aval)
+
+    def _settled(self, known: Known, how: str, its_role: str) -> tuple[Known, str]:
+        """The value to use in place of `known`, and what to do with its scalars."""
+        if how is _DECIDE and its_role is AS_SEED:
+            how = _LIFT
+        elif how is _DECIDE and its_role in known.stays and ANYWHERE not in known.stays:
+            how = _KEEP
+        while type(known) is Passed and (self._is_prelude or how is _KEEP):
+            known = known.outer
+        return known, how
+
+    def _is_computed_here(self, known: Result, how: str) -> bool:
+        return self._is_prelude or how is _KEEP or not known.operation.hoisted
+
+    def atom(self, known: Known, use: Hashable, its_role: str = ANYWHERE, how: str = _DECIDE) -> Any:
+        known, how = self._settled(known, how, its_role)
+        if type(known) is Scalar:
+            scalar, aval = known.value, known.aval
+            stays = how is _KEEP or (how is _DECIDE and ANYWHERE in known.stays)
+            if not stays and scalar.dtype not in (bool, jax.dtypes.float0):
+                return self.lifted(scalar, aval, use)
+            if aval.shape:
+                return self._read(Literal(scalar, _ShapedArray((), scalar.dtype)), None, aval)
+            return Literal(scalar, aval)
+        if type(known) is Passed:
+            return known.variable
+        if type(known) is Result and self._is_computed_here(known, how):
+            return self._compute(known.operation, how)[known.place]
+        return self._read(self.argument(known), None, known.aval)
+
+    def _compute(self, last: Operation, how: str) -> Sequence[Any]:
+        """Without recursion, since an unrolled loop makes a chain of any length."""
+        waiting = [(last, how)]
+        while waiting:
+            operation, now = task = waiting[-1]
+            if task in self._computed:
+                waiting.pop()
+                continue
+            equation, operands = operation.equation, operation.operands
+            name = equation.primitive.name
+            roles = [role(name, place, operand.aval, False) for place, operand in enumerate(operands)]
+            missing = [
+                (operand.operation, then)
+                for operand, then in map(self._settled, operands, itertools.repeat(now), roles)
+                if type(operand) is Result
+                and self._is_computed_here(operand, then)
+                and (operand.operation, then) not in self._computed
+            ]
+            if missing:
+                waiting += missing
+                continue
+            atoms = [
+                self.atom(each, (operation, place), roles[place], now) for place, each in enumerate(operands)
+            ]
+            outputs = self._computed[task] = [Var(variable.aval) for variable in equation.outvars]
+            self.all.append(equation.replace(invars=atoms, outvars=outputs))
+        return self._computed[last, how]
 
 
 class _Rewrite:
-    """Builds one program, which may lie inside another."""
+    """Builds one program from an old one. Each old value becomes a `Known`, or a variable with a label."""
 
-    def __init__(self, arguments: _Arguments, old: Any, labels: Sequence[Hashable]) -> None:
-        self._arguments, self._old = arguments, old
-        self._equations: list[Any] = []
-        self.needs: dict[Hashable, Any] = {}
-        self._inputs = [Var(variable.aval) for variable in getattr(old, "jaxpr", old).invars]
-        inputs = list(map(_Value, self._inputs, labels))
-        results = self._walk(old, inputs)
-        self.labels = [result.label for result in results]
-        self._outputs = [self._lifted(each, ("result", place, *labels)) for place, each in enumerate(results)]
+    def __init__(
+        self, arguments: _Arguments, constants: Constants, old: Any, in_a_loop: bool, ends_a_loop: bool
+    ) -> None:
+        self._arguments, self._constants, self._old = arguments, constants, old
+        self._in_a_loop, self._ends_a_loop = in_a_loop, ends_a_loop
+        self._inputs = [Var(variable.aval) for variable in _body(old).invars]
+        self._labels: dict[Any, Hashable] = {}
+        self._outputs: list[Any] = []
+        self.equations = _Equations(arguments)
+
+    def run(self, origin: Hashable, sources: Sequence[Any]) -> None:
+        """`sources` are the values that the first inputs always have. None stands for one that varies."""
+        inputs = []
+        for place, (variable, source) in enumerate(itertools.zip_longest(self._inputs, sources)):
+            self._labels[variable] = origin, place
+            # Under `shard_map`, an input of another shape is one device's part of its source.
+            is_known = isinstance(source, Known) and source.aval.shape == variable.aval.shape
+            inputs.append(self._constants.passed(source, variable) if is_known else variable)
+        self._outputs = [
+            self.equations.atom(result, ("result", origin, place)) if isinstance(result, Known) else result
+            for place, result in enumerate(self._walk(self._old, inputs))
+        ]
 
     def program(self, names: Sequence[Hashable]) -> Any:
-        old = getattr(self._old, "jaxpr", self._old)
-        inputs = [*map(self._argument, names), *self._inputs]
+        old = _body(self._old)
+        inputs = [*map(self.equations.argument, names), *self._inputs]
         info = old.debug_info
         if info.arg_names is not None:
             info = info._replace(arg_names=("",) * len(names) + tuple(info.arg_names))
-        new = Jaxpr([], inputs, self._outputs, self._equations, old.effects, info)
+        new = Jaxpr([], inputs, self._outputs, self.equations.all, old.effects, info)
         return ClosedJaxpr(new, []) if _is_closed(self._old) else new
 
-    def _argument(self, name: Hashable) -> Any:
-        if name not in self.needs:
-            self.needs[name] = Var(_ShapedArray((), np.dtype(bool)))
-            self._arguments.variables.append((name, self.needs[name]))
-        return self.needs[name]
-
-    def _read(self, name: Hashable, index: int | None, aval: Any) -> Any:
-        variable = Var(aval)
-        inputs = [self._argument(name)]
-        self._equations.append(new_jaxpr_eqn(inputs, [variable], _constant, {"index": index}, no_effects))
-        return variable
-
-    def _constant(self, value: Any, aval: Any) -> _Value:
-        # JAX would narrow a 64-bit argument, unless 64 bits are on for the whole program.
-        if type(aval) is not _ShapedArray or canonicalize_dtype(aval.dtype, True) != aval.dtype:
-            raise CannotLift
-        if aval.shape or not isinstance(aval.dtype, np.dtype):
-            self._arguments.arrays[id(value)] = value
-            return _Value(self._read(id(value), None, aval), id(value))
-        with np.errstate(over="ignore"):
-            scalar = np.asarray(value).astype(aval.dtype)
-        return _Value(Literal(scalar, aval), scalar.tobytes())
-
-    def _lifted(self, value: _Value, use: Hashable) -> Any:
-        atom = value.atom
-        # A constant flag lets XLA drop a whole branch, and has only two values.
-        if type(atom) is not Literal or atom.val.dtype in (bool, jax.dtypes.float0):
-            return atom
-        return self._read(atom.val.dtype, self._arguments.place(atom.val, use), atom.aval)
-
-    def _walk(self, program: Any, inputs: Sequence[_Value]) -> list[_Value]:
-        if getattr(program, "jaxpr", program).is_high:  # It has operations that JAX expands before compiling.
+    def _walk(self, program: Any, inputs: Sequence[Any]) -> list[Any]:
+        if _body(program).is_high:  # It has operations that JAX expands before compiling.
             program = private("interpreters.partial_eval.lower_jaxpr2")(program)
-        body = getattr(program, "jaxpr", program)
+        body, constant = _body(program), self._constants.constant
         if any(isinstance(effect, _InputEffect) for effect in body.effects):
-            raise CannotLift
+            raise CannotLift  # A mutable array is tied to its place.
         values = dict(zip(body.invars, inputs, strict=True))
-        for variable, constant in zip(body.constvars, getattr(program, "consts", ()), strict=True):
-            values[variable] = self._constant(constant, variable.aval)
+        for variable, value in zip(body.constvars, getattr(program, "consts", ()), strict=True):
+            values[variable] = constant(value, variable.aval)
 
-        def read(atom: Any) -> _Value:
-            return self._constant(atom.val, atom.aval) if type(atom) is Literal else values[atom]
+        def read(atoms: Sequence[Any]) -> list[Any]:
+            return [
+                constant(atom.val, atom.aval) if type(atom) is Literal else values[atom] for atom in atoms
+            ]
 
         for equation in body.eqns:
-            operands = list(map(read, equation.invars))
-            call = subprograms.plain_call(equation.primitive.name, equation.params, operands)
-            results = self._walk(*call) if call else self._copy(equation, operands)
+            name, operands = equation.primitive.name, read(equation.invars)
+            results: Sequence[Any]
+            if name in MOVABLE and not equation.effects and all(isinstance(x, Known) for x in operands):
+                results = self._constants.results(equation, operands, self._in_a_loop)
+            elif call := subprograms.plain_call(equation, operands):
+                results = self._walk(*call)
+            else:
+                results = self._copy(equation, operands)
             values.update(zip(equation.outvars, results, strict=True))
-        return list(map(read, body.outvars))
+        return read(body.outvars)
 
-    def _copy(self, equation: Any, operands: list[_Value]) -> list[_Value]:
-        name, params, arguments = equation.primitive.name, equation.params, self._arguments
+    def _copy(self, equation: Any, operands: list[Any]) -> list[Any]:
+        name, params, labels = equation.primitive.name, equation.params, self._labels
+        arguments, equations = self._arguments, self.equations
         if equation.effects and any(isinstance(effect, _InputEffect) for effect in equation.effects):
             raise CannotLift
-        if name in _CALLBACKS:
-            arguments.callbacks.append(callback := _Callback(params["callback"]))
-            number = self._constant(callback.number, _ShapedArray((), np.dtype(np.int32)))
-            params, operands = {**params, "callback": CALL_BACK}, [number, *operands]
         outputs = [type(variable)(variable.aval) for variable in equation.outvars]
-        shapes = (getattr(output.aval, "shape", None) for output in outputs)
-        use = arguments.label((name, *(operand.label for operand in operands), *shapes))
+        shapes = [getattr(output.aval, "shape", None) for output in outputs]
+        use = arguments.label((name, *map(labels.get, operands, operands), *shapes))
         atoms = [
-            operand.atom if _stays(name, place, operand.atom) else self._lifted(operand, (use, place))
+            equations.atom(operand, (use, place), role(name, place, operand.aval, self._ends_a_loop))
+            if isinstance(operand, Known)
+            else operand
             for place, operand in enumerate(operands)
         ]
-        labels: Sequence[Hashable] = [(use, place) for place in range(len(outputs))]
-        if programs := subprograms.programs_in(name, params):
-            is_call = name == "jit"  # XLA merges work across the borders of a call, and not those of a loop.
-            inner = (
-                [operand.label for operand in operands]
-                if is_call
-                else zip(itertools.repeat(~use), itertools.count())
-            )
-            parts = [
-                _Rewrite(arguments, each, list(itertools.islice(inner, _arity(each)))) for each in programs
-            ]
-            names = list(dict.fromkeys(needed for part in parts for needed in part.needs))
+        if name in _CALLBACKS:
+            arguments.callbacks.append(callback := _Callback(params["callback"]))
+            number = np.array(callback.number, np.int32)
+            atoms.insert(0, equations.lifted(number, _ShapedArray((), number.dtype), "callback"))
+            params = {**params, "callback": CALL_BACK}
+        if programs := subprograms.programs_in(name, params, operands):
+            in_a_loop, parts = self._in_a_loop or name in ("scan", "while"), []
+            for place, (program, sources) in enumerate(programs):
+                ends_a_loop = name == "while" and place == 0
+                parts.append(_Rewrite(arguments, self._constants, program, in_a_loop, ends_a_loop))
+                parts[-1].run((use, place, "input"), sources)
+            names = list(dict.fromkeys(needed for part in parts for needed in part.equations.needs))
             new = [part.program(names) for part in parts]
-            params, atoms = subprograms.extended(name, params, atoms, new, list(map(self._argument, names)))
-            labels = parts[0].labels if is_call else labels
-        self._equations.append(equation.replace(invars=atoms, outvars=outputs, params=params))
-        return list(map(_Value, outputs, labels))
+            params, atoms = subprograms.extended(
+                name, params, atoms, new, list(map(equations.argument, names))
+            )
+        equations.all.append(equation.replace(invars=atoms, outvars=outputs, params=params))
+        for place, output in enumerate(outputs):
+            labels[output] = use, place
+        return outputs
 
 
-def _arity(program: Any) -> int:
-    return len(getattr(program, "jaxpr", program).invars)
-
-
-def _stays(operation: str, place: int, atom: Any) -> bool:
-    if type(atom) is not Literal or operation in _NEED_CONSTANTS:
-        return True
-    return operation == "pow" and place == 1 and atom.val.item() in _CHEAP_POWERS
-
-
-def lift(program: Any) -> Lifted:
-    """Two programs that differ only in their constants give the same `Lifted.program`."""
+def _prelude(hoisted: Sequence[Result], info: Any) -> Lifted:
+    """It runs once, so none of its scalars is worth keeping."""
     arguments = _Arguments()
-    rewrite = _Rewrite(arguments, program, [("input", place) for place in range(_arity(program))])
-    constants = {name: arguments.value(name) for name in rewrite.needs}
-    new = rewrite.program(list(constants))
-    avals = {name: _ShapedArray(value.shape, jax.typeof(value).dtype) for name, value in constants.items()}
-    for name, variable in arguments.variables:
-        variable.aval = avals[name]
-    return Lifted(new, list(constants.values()), arguments.callbacks)
+    equations = _Equations(arguments, is_prelude=True)
+    outputs = [equations.atom(result, None, how=_LIFT) for result in hoisted]
+    info = info._replace(arg_names=("",) * len(equations.needs), result_paths=("",) * len(outputs))
+    program = Jaxpr([], list(equations.needs.values()), outputs, equations.all, no_effects, info)
+    return Lifted(ClosedJaxpr(program, []), arguments.finish(list(equations.needs), []), [], None)
+
+
+def lift(program: Any, mesh: Any = None) -> Lifted:
+    """Programs that differ only in constants that do not stay give equal results, but for `Lifted.constants`.
+
+    `mesh` is the abstract mesh under which the prelude will run.
+    """
+    arguments = _Arguments()
+    rewrite = _Rewrite(arguments, Constants(mesh), program, in_a_loop=False, ends_a_loop=False)
+    rewrite.run("input", ())
+    names = list(rewrite.equations.needs)
+    new = rewrite.program(names)
+    hoisted: list[Result] = []
+    constants = arguments.finish(names, hoisted)
+    prelude = _prelude(hoisted, _body(program).debug_info) if hoisted else None
+    return Lifted(new, constants, arguments.callbacks, prelude)

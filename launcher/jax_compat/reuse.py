@@ -10,19 +10,22 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from dataclasses import replace
+from dataclasses import dataclass
 from typing import Any
 
 import jax
-import numpy as np
 
 from launcher.jax_compat import internals
+from launcher.jax_compat.constants import CannotLift, is_key
 from launcher.jax_compat.fingerprint import fingerprint
 from launcher.jax_compat.internals import UnsupportedJax, private
-from launcher.jax_compat.lifting import CannotLift, Lifted, lift
-from launcher.jax_compat.subprograms import with_more_inputs
+from launcher.jax_compat.lifting import Lifted, lift
+from launcher.jax_compat.placement import Constant
+from launcher.jax_compat.subprograms import Params, with_more_inputs, without_inputs
 
 _MOST_PROGRAMS = 1024
+_UNUSED = False
+"""Holds the place of a constant that JAX has dropped from a program."""
 _LISTINGS = ("live_arrays", "live_buffers")
 _PARAMETERS = {
     "args",
@@ -36,17 +39,13 @@ _PARAMETERS = {
 _PARAMETERS |= {"ctx_mesh", "name", "keep_unused", "inline", "compiler_options_kvs"}
 
 
-def _is_key(array: Any) -> bool:
-    return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+@dataclass(frozen=True)
+class _Call:
+    """What stands in for one traced program."""
 
-
-def _own_copy(value: Any) -> Any:
-    """The job may go on to change, donate or delete its array, and where that lies must not decide where this runs."""
-    if _is_key(value):
-        return jax.random.wrap_key_data(
-            _own_copy(jax.random.key_data(value)), impl=jax.random.key_impl(value)
-        )
-    return internals.hidden(jax.device_put(np.array(value)))
+    program: Any
+    constants: list[Constant]
+    callbacks: list[Any]
 
 
 def _without_constants(listing: Callable[[Any], list[Any]]) -> Callable[[Any], list[Any]]:
@@ -73,7 +72,7 @@ class Reuse:
         self._backend = private("lib.xla_client.Client")
         self._listings = {name: found for name, found in vars(self._backend).items() if name in _LISTINGS}
         self._first_of_kind: OrderedDict[Hashable, Any] = OrderedDict()
-        self._lifted: weakref.WeakKeyDictionary[Any, Lifted | None] = weakref.WeakKeyDictionary()
+        self._lifted: weakref.WeakKeyDictionary[Any, _Call | None] = weakref.WeakKeyDictionary()
         self._lock = threading.Lock()
         self.callbacks: dict[int, Any] = {}
         """Those of the programs called so far, which may still be running when the job has let go of them."""
@@ -97,12 +96,28 @@ class Reuse:
                 self._first_of_kind.popitem(last=False)
         return program
 
-    def _lift(self, program: Any) -> Lifted | None:
+    def _hoisted(self, prelude: Lifted, params: Params, own: dict[int, Constant]) -> list[Any]:
+        call = self._prepared(prelude, params, own)
+        count, name = len(call.program.out_avals), f"constants_of_{params['name']}"
+        params = with_more_inputs({**without_inputs(params, count), "name": name}, len(call.constants))
+        # A NaN is the job's mistake only if it reaches a result.
+        with jax.debug_nans(False), jax.debug_infs(False):
+            results, *_ = self._ordinary(*call.constants, jaxpr=call.program, **params)
+        return [result._base_array if is_key(result) else result for result in results]
+
+    def _prepared(self, lifted: Lifted, params: Params, own: dict[int, Constant]) -> _Call:
+        """`own` lets a program and its prelude use one copy of an array."""
+        hoisted = self._hoisted(lifted.prelude, params, own) if lifted.prelude else []
+        constants = [
+            Constant(hoisted[value]) if isinstance(value, int) else own.setdefault(id(value), Constant(value))
+            for value in lifted.constants
+        ]
+        return _Call(self._shared(lifted.program), constants, lifted.callbacks)
+
+    def _lift(self, program: Any, params: Params) -> _Call | None:
         try:
             with jax.transfer_guard("allow"):
-                lifted = lift(program)
-                constants = list(map(_own_copy, lifted.constants))
-            return replace(lifted, program=self._shared(lifted.program), constants=constants)
+                return self._prepared(lift(program, params["ctx_mesh"].abstract_mesh), params, {})
         except CannotLift:
             return None
         except Exception as error:
@@ -111,40 +126,39 @@ class Reuse:
 
     def _call(self, *args: Any, jaxpr: Any, **params: Any) -> Any:
         if jaxpr not in self._lifted:
-            self._lifted[jaxpr] = self._lift(jaxpr)
-        if (lifted := self._lifted[jaxpr]) is None:
+            self._lifted[jaxpr] = self._lift(jaxpr, params)
+        if (call := self._lifted[jaxpr]) is None:
             return self._ordinary(*args, jaxpr=jaxpr, **params)
-        constants = lifted.constants
-        if lifted.callbacks:
-            self.callbacks[id(lifted.callbacks)] = lifted.callbacks
+        if call.callbacks:
+            self.callbacks[id(call.callbacks)] = call.callbacks
         try:
-            with jax.transfer_guard_device_to_device("allow"):
-                outputs, compiled, profiler, jaxs_own = self._ordinary(
-                    *constants, *args, jaxpr=lifted.program, **with_more_inputs(params, len(constants))
-                )
+            outputs, compiled, profiler, jaxs_own = self._ordinary(
+                *call.constants, *args, jaxpr=call.program, **with_more_inputs(params, len(call.constants))
+            )
         except (jax.errors.JaxRuntimeError, private("api_util.InternalFloatingPointError")):
             raise
         except Exception as error:
             failure = error
         else:
             # JAX's fast path passes these first in every later call.
-            return outputs, compiled, profiler, [*jaxs_own, *self._placed(lifted, compiled, len(jaxs_own))]
+            return outputs, compiled, profiler, [*jaxs_own, *_placed(call, compiled, len(jaxs_own))]
         # If the mistake is the job's, this raises it in the job's own terms.
         result = self._ordinary(*args, jaxpr=jaxpr, **params)
         self._lifted[jaxpr] = None
         self._on_failure(failure)
         return result
 
-    def _placed(self, lifted: Lifted, compiled: Any, start: int) -> list[Any]:
-        """The constants on the devices where `compiled` takes them."""
-        placed = list(lifted.constants)
-        shardings = dict(zip(sorted(compiled._kept_var_idx), compiled._in_shardings, strict=True))
-        for index, array in enumerate(placed):
-            sharding = shardings.get(start + index, array.sharding)
-            if sharding.device_set != array.sharding.device_set:
-                with jax.transfer_guard("allow"):
-                    placed[index] = internals.hidden(jax.device_put(array, sharding))
-        placed = [array._base_array if _is_key(array) else array for array in placed]
-        for array in placed:
-            array._launcher_callbacks = lifted.callbacks
-        return placed
+
+def _placed(call: _Call, compiled: Any, start: int) -> list[Any]:
+    """The constants on the devices where `compiled` takes them."""
+    if not call.constants:
+        return []
+    shardings = dict(zip(sorted(compiled._kept_var_idx), compiled._in_shardings, strict=True))
+    placed = []
+    for index, constant in enumerate(call.constants, start):
+        if index in shardings:
+            placed.append(array := constant.on(shardings[index]))
+            array._launcher_callbacks = call.callbacks
+        else:
+            placed.append(_UNUSED)
+    return placed

@@ -17,6 +17,13 @@ def with_more_inputs(params: Params, count: int) -> dict[str, Any]:
     return {**params, **{name: (value,) * count + tuple(params[name]) for name, value in more.items()}}
 
 
+def without_inputs(params: Params, results: int) -> dict[str, Any]:
+    """The parameters of another `jit` on the same mesh, which takes nothing and has that many results."""
+    inputs = dict.fromkeys(("in_shardings", "in_layouts", "donated_invars"), ())
+    outputs = {"out_shardings": (_UNSPECIFIED,) * results, "out_layouts": (None,) * results}
+    return {**params, **inputs, **outputs}
+
+
 def _scan(params: Params, count: int) -> Params:
     if "num_consts" in params:
         return {"num_consts": params["num_consts"] + count}
@@ -52,8 +59,24 @@ _PLAIN_CALLS = {
 }
 
 
-def plain_call(name: str, params: Params, operands: Sequence[Any]) -> tuple[Any, Sequence[Any]] | None:
+def _only_calls(equation: Any) -> bool:
+    """Whether a `jit` inside another program asks for nothing of its own."""
+    params, context = equation.params, equation.ctx
+    return (
+        all(sharding is _UNSPECIFIED for sharding in (*params["in_shardings"], *params["out_shardings"]))
+        and all(layout is None for layout in (*params["in_layouts"], *params["out_layouts"]))
+        and not (
+            params["compiler_options_kvs"] or context.xla_metadata or getattr(context, "compute_type", None)
+        )
+        and getattr(params["inline"], "name", None) != "XLA_LATE"
+    )
+
+
+def plain_call(equation: Any, operands: Sequence[Any]) -> tuple[Any, Sequence[Any]] | None:
     """For an operation that only calls a program once the derivatives are taken: that program and its inputs."""
+    name, params = equation.primitive.name, equation.params
+    if name == "jit":
+        return (params["jaxpr"], operands) if _only_calls(equation) else None
     if name in _PLAIN_CALLS:
         return params[_PLAIN_CALLS[name]], operands
     if name == "custom_linear_solve":
@@ -63,13 +86,21 @@ def plain_call(name: str, params: Params, operands: Sequence[Any]) -> tuple[Any,
     return None
 
 
-def programs_in(name: str, params: Params) -> Sequence[Any]:
-    """The programs of an operation that `extended` can change. Any other keeps its constants."""
+def programs_in(name: str, params: Params, operands: Sequence[Any]) -> Sequence[tuple[Any, Sequence[Any]]]:
+    """The programs of an operation that `extended` can change. Any other keeps its constants.
+
+    With each come the operands that are its first inputs whenever it runs.
+    """
     if name == "cond":
-        return params["branches"]
+        return [(branch, operands[1:]) for branch in params["branches"]]
     if name == "while":
-        return params["cond_jaxpr"], params["body_jaxpr"]
-    return (params["jaxpr"],) if name in _ONE_PROGRAM else ()
+        split = params["cond_nconsts"]
+        of_body = operands[split : split + params["body_nconsts"]]
+        return (params["cond_jaxpr"], operands[:split]), (params["body_jaxpr"], of_body)
+    if name == "scan":
+        count = params["num_consts"] if "num_consts" in params else len(params["ft_in"].unpack()[0])
+        return [(params["jaxpr"], operands[:count])]
+    return [(params["jaxpr"], operands)] if name in _ONE_PROGRAM else ()
 
 
 def extended(
