@@ -13,9 +13,10 @@ import jax
 import numpy as np
 from jax.dtypes import canonicalize_dtype
 
-ANYWHERE, AS_INTEGER, AS_POWER, AS_START, AS_SEED = "anywhere", "integer", "power", "start", "seed"
+ANYWHERE, AS_INDEX, AS_INTEGER = "anywhere", "index", "integer"
+AS_POWER, AS_START, AS_SEED = "power", "start", "seed"
 """The roles of an operand. A seed is always an argument, so that the seeds 0 and 1 are like any other."""
-_ALL_ROLES = frozenset({ANYWHERE, AS_INTEGER, AS_POWER, AS_START})
+_ALL_ROLES = frozenset({ANYWHERE, AS_INDEX, AS_INTEGER, AS_POWER, AS_START})
 _SPECIAL = {0, 1, math.inf, 448, 57344}
 """With either sign. XLA drops or fuses an operation on the first three, and the others are the bounds of 8-bit floats."""
 _CHEAP_POWERS = {-2, -0.5, 0.5, 2, 3, 4}
@@ -30,12 +31,12 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
+_INDICES_FROM = {"dynamic_slice": 1, "dynamic_update_slice": 2}
 _INTEGERS_FROM = {
     **dict.fromkeys(_names("and or min max clamp"), 0),
-    **dict.fromkeys(_names("div rem shift_left shift_right_logical shift_right_arithmetic dynamic_slice"), 1),
-    "dynamic_update_slice": 2,
+    **dict.fromkeys(_names("div rem shift_left shift_right_logical shift_right_arithmetic"), 1),
 }
-"""The place of the first operand that is a mask, a bound, a divisor, a shift or an index."""
+"""The place of the first operand that is a mask, a bound, a divisor or a shift."""
 _SCATTERS = _names("scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max")
 _INDEX_AT = {"cond": 0, "gather": 1, **dict.fromkeys(_SCATTERS, 1)}
 _COMPARISONS = _names("eq ne lt le gt ge")
@@ -118,20 +119,30 @@ class Passed(Known):
     variable: Any
 
 
-def role(name: str, place: int, aval: Any, ends_a_loop: bool) -> str:
-    """`ends_a_loop` says that the operation is in a loop's condition, from which XLA learns the number of rounds."""
+def role(name: str, place: int, aval: Any, makes_an_index: bool = False, ends_a_loop: bool = False) -> str:
+    """What an operation uses an operand as.
+
+    `makes_an_index` says that the result is used `AS_INDEX`. `ends_a_loop` says that the operation is in a loop's
+    condition, from which XLA learns the number of rounds.
+    """
     if name in _TAKE_A_SEED:
         return AS_SEED
     if name in _TAKE_A_START and not aval.shape:
         return AS_START
     if name == "pow" and place == 1:
         return AS_POWER
-    matched = (
-        place >= _INTEGERS_FROM.get(name, math.inf)
+    if (
+        place >= _INDICES_FROM.get(name, math.inf)
         or place == _INDEX_AT.get(name)
+        or (makes_an_index and name in MOVABLE)
         or (ends_a_loop and name in _COMPARISONS)
-    )
-    return AS_INTEGER if matched and jax.dtypes.issubdtype(aval.dtype, np.integer) else ANYWHERE
+    ):
+        found = AS_INDEX
+    elif place >= _INTEGERS_FROM.get(name, math.inf):
+        found = AS_INTEGER
+    else:
+        return ANYWHERE
+    return found if isinstance(aval.dtype, np.dtype) and aval.dtype.kind in "iub" else ANYWHERE
 
 
 def is_key(aval: Any) -> bool:
@@ -149,7 +160,7 @@ def _roles_of(scalar: np.ndarray) -> frozenset[str]:
     number = scalar.item()
     if scalar.dtype == jax.dtypes.float0 or number in _SPECIAL or -number in _SPECIAL:
         return _ALL_ROLES
-    roles = {AS_START, AS_INTEGER} if isinstance(number, int) else {AS_START}
+    roles = {AS_START, AS_INDEX, AS_INTEGER} if isinstance(number, int) else {AS_START}
     return frozenset(roles | {AS_POWER} if number in _CHEAP_POWERS else roles)
 
 
@@ -213,18 +224,18 @@ class Constants:
         stays = outer.stays if same_mesh and (ANYWHERE in outer.stays or not aval.shape) else frozenset()
         return Passed(aval, stays, outer.spread, portable, outer=outer, variable=variable)
 
-    def results(self, equation: Any, operands: Sequence[Known], in_a_loop: bool) -> Sequence[Known]:
+    def results(self, equation: Any, operands: Sequence[Known]) -> Sequence[Known]:
         """Those of an operation in `MOVABLE`."""
         first, aval = operands[0] if operands else None, equation.outvars[0].aval
         if equation.primitive.name == "convert_element_type" and type(first) is Scalar:
             if first.aval.dtype == aval.dtype:  # Only its weakness changes.
                 return [self._scalar(first.value, aval)]
-        key = equation.primitive, equation.ctx, in_a_loop, *operands, *equation.params.items()
+        key = equation.primitive, equation.ctx, *operands, *equation.params.items()
         if (found := self._found.get(key)) is None:
-            found = self._found[key] = self._results(equation, operands, in_a_loop)
+            found = self._found[key] = self._results(equation, operands)
         return found
 
-    def _results(self, equation: Any, operands: Sequence[Known], in_a_loop: bool) -> Sequence[Known]:
+    def _results(self, equation: Any, operands: Sequence[Known]) -> Sequence[Known]:
         name, avals = equation.primitive.name, [variable.aval for variable in equation.outvars]
         stays = frozenset() if is_key(avals[0]) else _ALL_ROLES.intersection(*(x.stays for x in operands))
         size = max(aval.size for aval in avals)
@@ -237,7 +248,7 @@ class Constants:
         large, costly = max([size, *stored]) >= _SMALL, name in _COSTLY
         if folded and large and costly and not portable:
             raise CannotLift
-        operation = Operation(equation, operands, folded and portable and (large or costly or in_a_loop))
+        operation = Operation(equation, operands, folded and portable and (large or costly))
         return [
             Result(aval, stays, spread, portable, operation=operation, place=place)
             for place, aval in enumerate(avals)

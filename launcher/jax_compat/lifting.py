@@ -20,6 +20,7 @@ from jax.interpreters import mlir
 from launcher.jax_compat import subprograms
 from launcher.jax_compat.constants import (
     ANYWHERE,
+    AS_INDEX,
     AS_SEED,
     MOVABLE,
     Array,
@@ -207,7 +208,7 @@ class _Equations:
                 continue
             equation, operands = operation.equation, operation.operands
             name = equation.primitive.name
-            roles = [role(name, place, operand.aval, False) for place, operand in enumerate(operands)]
+            roles = [role(name, place, operand.aval) for place, operand in enumerate(operands)]
             missing = [
                 (operand.operation, then)
                 for operand, then in map(self._settled, operands, itertools.repeat(now), roles)
@@ -230,13 +231,17 @@ class _Rewrite:
     """Builds one program from an old one. Each old value becomes a `Known`, or a variable with a label."""
 
     def __init__(
-        self, arguments: _Arguments, constants: Constants, old: Any, in_a_loop: bool, ends_a_loop: bool
+        self, arguments: _Arguments, constants: Constants, old: Any, ends_a_loop: bool
     ) -> None:
         self._arguments, self._constants, self._old = arguments, constants, old
-        self._in_a_loop, self._ends_a_loop = in_a_loop, ends_a_loop
+        self._ends_a_loop = ends_a_loop
         self._inputs = [Var(variable.aval) for variable in _body(old).invars]
         self._labels: dict[Any, Hashable] = {}
         self._outputs: list[Any] = []
+        self._steps: list[tuple[Any, list[Any], list[Any], int]] = []
+        """The old equations that depend on the inputs, each with its operands, its new outputs and its label."""
+        self._indices: set[Any] = set()
+        self._copies: list[Any] = []
         self.equations = _Equations(arguments)
 
     def run(self, origin: Hashable, sources: Sequence[Any]) -> None:
@@ -251,6 +256,8 @@ class _Rewrite:
             self.equations.atom(result, ("result", origin, place)) if isinstance(result, Known) else result
             for place, result in enumerate(self._walk(self._old, inputs))
         ]
+        # Backwards, since what becomes of an integer depends on whether an index is computed from it.
+        self._copies = list(itertools.starmap(self._copy, reversed(self._steps)))[::-1]
 
     def program(self, names: Sequence[Hashable]) -> Any:
         old = _body(self._old)
@@ -258,7 +265,7 @@ class _Rewrite:
         info = old.debug_info
         if info.arg_names is not None:
             info = info._replace(arg_names=("",) * len(names) + tuple(info.arg_names))
-        new = Jaxpr([], inputs, self._outputs, self.equations.all, old.effects, info)
+        new = Jaxpr([], inputs, self._outputs, self.equations.all + self._copies, old.effects, info)
         return ClosedJaxpr(new, []) if _is_closed(self._old) else new
 
     def _walk(self, program: Any, inputs: Sequence[Any]) -> list[Any]:
@@ -280,48 +287,54 @@ class _Rewrite:
             name, operands = equation.primitive.name, read(equation.invars)
             results: Sequence[Any]
             if name in MOVABLE and not equation.effects and all(isinstance(x, Known) for x in operands):
-                results = self._constants.results(equation, operands, self._in_a_loop)
+                results = self._constants.results(equation, operands)
             elif call := subprograms.plain_call(equation, operands):
                 results = self._walk(*call)
             else:
-                results = self._copy(equation, operands)
+                results = self._note(equation, operands)
             values.update(zip(equation.outvars, results, strict=True))
         return read(body.outvars)
 
-    def _copy(self, equation: Any, operands: list[Any]) -> list[Any]:
-        name, params, labels = equation.primitive.name, equation.params, self._labels
-        arguments, equations = self._arguments, self.equations
+    def _note(self, equation: Any, operands: list[Any]) -> list[Any]:
         if equation.effects and any(isinstance(effect, _InputEffect) for effect in equation.effects):
             raise CannotLift
+        labels = self._labels
         outputs = [type(variable)(variable.aval) for variable in equation.outvars]
         shapes = [getattr(output.aval, "shape", None) for output in outputs]
-        use = arguments.label((name, *map(labels.get, operands, operands), *shapes))
-        atoms = [
-            equations.atom(operand, (use, place), role(name, place, operand.aval, self._ends_a_loop))
-            if isinstance(operand, Known)
-            else operand
-            for place, operand in enumerate(operands)
-        ]
+        use = self._arguments.label((equation.primitive, *map(labels.get, operands, operands), *shapes))
+        for place, output in enumerate(outputs):
+            labels[output] = use, place
+        self._steps.append((equation, operands, outputs, use))
+        return outputs
+
+    def _copy(self, equation: Any, operands: list[Any], outputs: list[Any], use: int) -> Any:
+        name, params = equation.primitive.name, equation.params
+        arguments, equations = self._arguments, self.equations
+        makes_an_index, atoms = not self._indices.isdisjoint(outputs), []
+        for place, operand in enumerate(operands):
+            its_role = role(name, place, operand.aval, makes_an_index, self._ends_a_loop)
+            if isinstance(operand, Known):
+                operand = equations.atom(operand, (use, place), its_role)
+            elif its_role is AS_INDEX:
+                self._indices.add(operand)
+            atoms.append(operand)
         if name in _CALLBACKS:
             arguments.callbacks.append(callback := _Callback(params["callback"]))
             number = np.array(callback.number, np.int32)
             atoms.insert(0, equations.lifted(number, _ShapedArray((), number.dtype), "callback"))
             params = {**params, "callback": CALL_BACK}
         if programs := subprograms.programs_in(name, params, operands):
-            in_a_loop, parts = self._in_a_loop or name in ("scan", "while"), []
+            parts = []
             for place, (program, sources) in enumerate(programs):
                 ends_a_loop = name == "while" and place == 0
-                parts.append(_Rewrite(arguments, self._constants, program, in_a_loop, ends_a_loop))
+                parts.append(_Rewrite(arguments, self._constants, program, ends_a_loop))
                 parts[-1].run((use, place, "input"), sources)
             names = list(dict.fromkeys(needed for part in parts for needed in part.equations.needs))
             new = [part.program(names) for part in parts]
             params, atoms = subprograms.extended(
                 name, params, atoms, new, list(map(equations.argument, names))
             )
-        equations.all.append(equation.replace(invars=atoms, outvars=outputs, params=params))
-        for place, output in enumerate(outputs):
-            labels[output] = use, place
-        return outputs
+        return equation.replace(invars=atoms, outvars=outputs, params=params)
 
 
 def _prelude(hoisted: Sequence[Result], info: Any) -> Lifted:
@@ -340,7 +353,7 @@ def lift(program: Any, mesh: Any = None) -> Lifted:
     `mesh` is the abstract mesh under which the prelude will run.
     """
     arguments = _Arguments()
-    rewrite = _Rewrite(arguments, Constants(mesh), program, in_a_loop=False, ends_a_loop=False)
+    rewrite = _Rewrite(arguments, Constants(mesh), program, ends_a_loop=False)
     rewrite.run("input", ())
     names = list(rewrite.equations.needs)
     new = rewrite.program(names)

@@ -10,7 +10,7 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -46,6 +46,8 @@ class _Call:
     program: Any
     constants: list[Constant]
     callbacks: list[Any]
+    placed: weakref.WeakKeyDictionary[Any, list[Any]] = field(default_factory=weakref.WeakKeyDictionary)
+    """For each executable, the constants where it takes them."""
 
 
 def _without_constants(listing: Callable[[Any], list[Any]]) -> Callable[[Any], list[Any]]:
@@ -153,6 +155,8 @@ def _placed(call: _Call, compiled: Any, start: int) -> list[Any]:
     """The constants on the devices where `compiled` takes them."""
     if not call.constants:
         return []
+    if (found := call.placed.get(compiled)) is not None:
+        return found
     shardings = dict(zip(sorted(compiled._kept_var_idx), compiled._in_shardings, strict=True))
     placed = []
     for index, constant in enumerate(call.constants, start):
@@ -161,4 +165,5 @@ def _placed(call: _Call, compiled: Any, start: int) -> list[Any]:
             array._launcher_callbacks = call.callbacks
         else:
             placed.append(_UNUSED)
+    call.placed[compiled] = placed
     return placed
