@@ -18,7 +18,7 @@ AS_POWER, AS_START, AS_SEED = "power", "start", "seed"
 """The roles of an operand. A seed is always an argument, so that the seeds 0 and 1 are like any other."""
 _ALL_ROLES = frozenset({ANYWHERE, AS_INDEX, AS_INTEGER, AS_POWER, AS_START})
 _SPECIAL = {0, 1, math.inf, 448, 57344}
-"""With either sign. XLA drops or fuses an operation on the first three, and the others are the bounds of 8-bit floats."""
+"""With either sign. XLA drops or fuses an operation on the first three. The others are bounds of 8-bit floats."""
 _CHEAP_POWERS = {-2, -0.5, 0.5, 2, 3, 4}
 """XLA turns these into products and roots."""
 _SMALL = 256
@@ -46,23 +46,23 @@ _TAKE_A_SEED = _names("random_seed random_fold_in")
 
 # Only the operations named here are ever moved. Any other may depend on when or where it runs.
 _FREE = _names(
-    "iota broadcast_in_dim reshape squeeze copy stop_gradient random_wrap random_unwrap pvary reshard name"
+    "iota broadcast_in_dim reshape squeeze copy stop_gradient random_wrap random_unwrap pvary reshard name stage"
 )
 _ELEMENTWISE = _COMPARISONS | _names(
     """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp clz complex conj
     convert_element_type cos cosh digamma div erf erf_inv erfc exp exp2 expm1 floor igamma igammac imag integer_pow
-    is_finite le_to lgamma log log1p logistic lt_to max min mul neg nextafter not or polygamma population_count pow real
-    reduce_precision rem round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt
-    square sub tan tanh xor zeta"""
+    is_finite le_to lgamma log log1p log2 logistic lt_to max min mul neg nextafter not or polygamma population_count
+    pow real reduce_precision rem round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin
+    sinh sqrt square sub tan tanh xor zeta"""
 )
 _ONE_PASS = _TAKE_A_SEED | _names(
     "bitcast_convert_type concatenate dynamic_slice dynamic_update_slice gather pad random_split rev slice split stack "
     "tile transpose unstack"
 )
 _COSTLY = _SCATTERS | _names(
-    """argmax argmin conv_general_dilated cumlogsumexp cummax cummin cumprod cumsum dot_general fft reduce_and reduce_max
-    reduce_min reduce_or reduce_prod reduce_sum reduce_window_max reduce_window_min reduce_window_sum reduce_xor sort
-    top_k"""
+    """argmax argmin conv_general_dilated cumlogsumexp cummax cummin cumprod cumsum dot_general fft reduce_and
+    reduce_max reduce_min reduce_or reduce_prod reduce_sum reduce_window_max reduce_window_min reduce_window_sum
+    reduce_xor sort top_k"""
 )
 _KEEP_THE_SIZE = _FREE | _ELEMENTWISE
 MOVABLE = _KEEP_THE_SIZE | _ONE_PASS | _COSTLY
@@ -142,7 +142,8 @@ def role(name: str, place: int, aval: Any, makes_an_index: bool = False, ends_a_
         found = AS_INTEGER
     else:
         return ANYWHERE
-    return found if isinstance(aval.dtype, np.dtype) and aval.dtype.kind in "iub" else ANYWHERE
+    kinds = "iub" if found is AS_INDEX else "iu"  # A flag may choose between two indices.
+    return found if isinstance(aval.dtype, np.dtype) and aval.dtype.kind in kinds else ANYWHERE
 
 
 def is_key(aval: Any) -> bool:
@@ -164,8 +165,8 @@ def _roles_of(scalar: np.ndarray) -> frozenset[str]:
     return frozenset(roles | {AS_POWER} if number in _CHEAP_POWERS else roles)
 
 
-def _is_all_zeros_or_ones(array: np.ndarray) -> bool:
-    if not array.size or array.flat[0] not in (0, 1):
+def _is_large_and_all_zeros_or_ones(array: np.ndarray) -> bool:
+    if array.size < _SMALL or array.flat[0] not in (0, 1):  # `PRNGKey(0)` is two zeros.
         return False
     bits = array.reshape(-1).view(f"u{min(array.itemsize, 8)}")  # Unlike numbers, they tell 0.0 from -0.0.
     return bits.min() == bits.max()
@@ -212,7 +213,7 @@ class Constants:
             raise CannotLift
         if is_key(aval):
             array = np.array(jax.random.key_data(value))
-        elif _is_all_zeros_or_ones(array := np.array(value, aval.dtype, order="C")):
+        elif _is_large_and_all_zeros_or_ones(array := np.array(value, aval.dtype, order="C")):
             return self._scalar(np.asarray(array.flat[0]), aval)
         return Array(aval, frozenset(), False, self._is_portable(aval), value=array)
 
@@ -220,16 +221,16 @@ class Constants:
         aval = variable.aval
         portable = outer.portable and self._is_portable(aval)
         same_mesh = portable or outer.aval.sharding.mesh == aval.sharding.mesh
-        # A scalar that has to stay is computed again inside. An array is not, as that could be in every round of a loop.
+        # A scalar that has to stay is computed again inside. An array is not, since a loop would repeat that.
         stays = outer.stays if same_mesh and (ANYWHERE in outer.stays or not aval.shape) else frozenset()
         return Passed(aval, stays, outer.spread, portable, outer=outer, variable=variable)
 
     def results(self, equation: Any, operands: Sequence[Known]) -> Sequence[Known]:
         """Those of an operation in `MOVABLE`."""
         first, aval = operands[0] if operands else None, equation.outvars[0].aval
-        if equation.primitive.name == "convert_element_type" and type(first) is Scalar:
-            if first.aval.dtype == aval.dtype:  # Only its weakness changes.
-                return [self._scalar(first.value, aval)]
+        converts = equation.primitive.name == "convert_element_type"
+        if converts and type(first) is Scalar and first.aval.dtype == aval.dtype:
+            return [self._scalar(first.value, aval)]  # Only its weakness changes.
         key = equation.primitive, equation.ctx, *operands, *equation.params.items()
         if (found := self._found.get(key)) is None:
             found = self._found[key] = self._results(equation, operands)

@@ -9,7 +9,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 from jax.sharding import Mesh
 
-from launcher.jax_compat.lifting import CALL_BACK
+from launcher.jax_compat.callbacks import CALL_BACK
 
 _SIMPLE = {type(None), bool, int, str, bytes, object, type(CALL_BACK)}  # A bare `object` is a marker.
 

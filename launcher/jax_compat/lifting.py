@@ -1,12 +1,11 @@
 """Rewrites a traced program to take constants as arguments, as `constants.py` decides. Importing this imports JAX.
 
 The scalars of one dtype travel in one vector, since each argument slows every call. An array is an argument of its own.
-A callback is replaced by `CALL_BACK`, which finds it by a number that is one more scalar.
+Work on constants alone goes to a second program, the prelude, which runs once.
 """
 
 import itertools
-import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +17,7 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
 from launcher.jax_compat import subprograms
+from launcher.jax_compat.callbacks import CALL_BACK, CALLBACK_PRIMITIVES, Callback
 from launcher.jax_compat.constants import (
     ANYWHERE,
     AS_INDEX,
@@ -38,13 +38,14 @@ from launcher.jax_compat.internals import private
 _ShapedArray = jax.core.ShapedArray
 _InputEffect = private("effects.JaxprInputEffect")
 _physical_aval = private("core.physical_aval")
-_CALLBACKS = ("debug_callback", "io_callback", "pure_callback")
+_NO_SOURCE = private("source_info_util.new_source_info")()
 _KEEP, _LIFT, _DECIDE = "keep", "lift", "decide"
 """What is done with the scalars that a known value is made of: all stay, none stays, or each goes by its own role."""
 
 
-def _lower_constant(context: Any, argument: Any, *, index: int | None) -> list[Any]:
-    dtype, shape = argument.type.element_type, _physical_aval(context.avals_out[0]).shape
+def _lower_constant(context: Any, argument: Any, *, index: int | None, shape: tuple[int, ...]) -> list[Any]:
+    """`shape` is a parameter because JAX reuses a lowering for equal inputs and parameters, whatever the result."""
+    dtype = argument.type.element_type
     if index is not None:
         element = stablehlo.slice(argument, [index], [index + 1], [1])
         argument = stablehlo.reshape(ir.RankedTensorType.get([], dtype), element)
@@ -58,33 +59,13 @@ _constant = Primitive("launcher_constant")
 mlir.register_lowering(_constant, _lower_constant)
 
 
-class _Callback:
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function, self.number = function, next(_numbers) % 2**31
-        _callbacks[self.number] = self
-
-
-_numbers = itertools.count()
-_callbacks: weakref.WeakValueDictionary[int, _Callback] = weakref.WeakValueDictionary()
-
-
-class _CallBack:
-    """What every rewritten program calls. Its first operand says which callback is meant."""
-
-    def __call__(self, number: Any, *operands: Any) -> Any:
-        return _callbacks[int(np.asarray(number))].function(*operands)
-
-
-CALL_BACK = _CallBack()
-
-
 @dataclass(frozen=True)
 class Lifted:
     program: Any
     """Takes `constants`, and then the inputs of the original."""
     constants: list[np.ndarray | int]
     """An int is the place of a result of `prelude`."""
-    callbacks: list[_Callback]
+    callbacks: list[Callback]
     """Must be kept for as long as the program may run with these constants."""
     prelude: "Lifted | None"
     """Does the hoisted work. It takes only its own constants."""
@@ -102,7 +83,7 @@ class _Arguments:
     """The new arguments of a whole program. A vector of scalars is named by its dtype, and any other by its `Known`."""
 
     def __init__(self) -> None:
-        self.callbacks: list[_Callback] = []
+        self.callbacks: list[Callback] = []
         self._scalars: dict[np.dtype, list[Any]] = {}
         self._variables: list[tuple[Hashable, Any]] = []
         self._places: dict[Hashable, int] = {}
@@ -125,7 +106,7 @@ class _Arguments:
         return index
 
     def variable(self, name: Hashable) -> Any:
-        """Stands for the argument in one program. A vector's length is known only at the end, so `finish` sets types."""
+        """Stands for the argument in one program. `finish` sets its type, once each vector's length is known."""
         self._variables.append((name, variable := Var(_ShapedArray((), np.dtype(bool)))))
         return variable
 
@@ -148,11 +129,12 @@ class _Arguments:
 
 
 class _Equations:
-    """Those of one new program, which may lie inside another. A known value gets its equations when it is first used."""
+    """Those that give one program its known values. Each value gets its equations when it is first used."""
 
     def __init__(self, arguments: _Arguments, is_prelude: bool = False) -> None:
         self._arguments, self._is_prelude = arguments, is_prelude
         self._computed: dict[tuple[Operation, str], Sequence[Any]] = {}
+        self._already_read: dict[Hashable, Any] = {}
         self.all: list[Any] = []
         self.needs: dict[Hashable, Any] = {}
 
@@ -162,8 +144,11 @@ class _Equations:
         return self.needs[name]
 
     def _read(self, source: Any, index: int | None, aval: Any) -> Any:
-        variable = Var(aval)
-        self.all.append(new_jaxpr_eqn([source], [variable], _constant, {"index": index}, no_effects))
+        key = id(source), index, aval  # The equation keeps `source` alive.
+        if (variable := self._already_read.get(key)) is None:
+            variable = self._already_read[key] = Var(aval)
+            params = {"index": index, "shape": aval.shape}
+            self.all.append(new_jaxpr_eqn([source], [variable], _constant, params, no_effects, _NO_SOURCE))
         return variable
 
     def lifted(self, scalar: np.ndarray, aval: Any, use: Hashable) -> Any:
@@ -230,12 +215,10 @@ class _Equations:
 class _Rewrite:
     """Builds one program from an old one. Each old value becomes a `Known`, or a variable with a label."""
 
-    def __init__(
-        self, arguments: _Arguments, constants: Constants, old: Any, ends_a_loop: bool
-    ) -> None:
+    def __init__(self, arguments: _Arguments, constants: Constants, old: Any, ends_a_loop: bool) -> None:
         self._arguments, self._constants, self._old = arguments, constants, old
         self._ends_a_loop = ends_a_loop
-        self._inputs = [Var(variable.aval) for variable in _body(old).invars]
+        self._inputs: list[Any] = [Var(variable.aval) for variable in _body(old).invars]
         self._labels: dict[Any, Hashable] = {}
         self._outputs: list[Any] = []
         self._steps: list[tuple[Any, list[Any], list[Any], int]] = []
@@ -245,7 +228,7 @@ class _Rewrite:
         self.equations = _Equations(arguments)
 
     def run(self, origin: Hashable, sources: Sequence[Any]) -> None:
-        """`sources` are the values that the first inputs always have. None stands for one that varies."""
+        """`sources` are the values that the first inputs have whenever the program runs."""
         inputs = []
         for place, (variable, source) in enumerate(itertools.zip_longest(self._inputs, sources)):
             self._labels[variable] = origin, place
@@ -318,8 +301,8 @@ class _Rewrite:
             elif its_role is AS_INDEX:
                 self._indices.add(operand)
             atoms.append(operand)
-        if name in _CALLBACKS:
-            arguments.callbacks.append(callback := _Callback(params["callback"]))
+        if name in CALLBACK_PRIMITIVES:
+            arguments.callbacks.append(callback := Callback(params["callback"]))
             number = np.array(callback.number, np.int32)
             atoms.insert(0, equations.lifted(number, _ShapedArray((), number.dtype), "callback"))
             params = {**params, "callback": CALL_BACK}

@@ -15,7 +15,7 @@ from typing import Any
 
 import jax
 
-from launcher.jax_compat import internals
+from launcher.jax_compat import callbacks, internals
 from launcher.jax_compat.constants import CannotLift, is_key
 from launcher.jax_compat.fingerprint import fingerprint
 from launcher.jax_compat.internals import UnsupportedJax, private
@@ -64,15 +64,24 @@ class Reuse:
     """Stands in for the function through which JAX compiles and makes a program's first call."""
 
     def __init__(self, on_failure: Callable[[Exception], None]) -> None:
-        self._pjit, self._on_failure = private("pjit"), on_failure
+        self._on_failure = on_failure
         self._ordinary = private("pjit._pjit_call_impl_python")
         fast_path = inspect.signature(private("pjit._get_fastpath_data")).parameters
         if set(inspect.signature(self._ordinary).parameters) != _PARAMETERS or "const_args" not in fast_path:
             raise UnsupportedJax(
                 f"JAX {jax.__version__} calls its programs in a way that launcher does not know."
             )
-        self._backend = private("lib.xla_client.Client")
-        self._listings = {name: found for name, found in vars(self._backend).items() if name in _LISTINGS}
+        backend = private("lib.xla_client.Client")
+        wrappers = [
+            (private("pjit"), "_pjit_call_impl_python", lambda _: self._call),
+            *((backend, name, _without_constants) for name in _LISTINGS),
+            *((owner, name, callbacks.without_the_number) for owner, name in callbacks.RUNNERS),
+        ]
+        self._patches = [
+            (owner, name, original, wrap(original))
+            for owner, name, wrap in wrappers
+            if (original := vars(owner).get(name))
+        ]
         self._first_of_kind: OrderedDict[Hashable, Any] = OrderedDict()
         self._lifted: weakref.WeakKeyDictionary[Any, _Call | None] = weakref.WeakKeyDictionary()
         self._lock = threading.Lock()
@@ -80,14 +89,12 @@ class Reuse:
         """Those of the programs called so far, which may still be running when the job has let go of them."""
 
     def install(self) -> None:
-        self._pjit._pjit_call_impl_python = self._call
-        for name, listing in self._listings.items():
-            setattr(self._backend, name, _without_constants(listing))
+        for owner, name, _, replacement in self._patches:
+            setattr(owner, name, replacement)
 
     def remove(self) -> None:
-        self._pjit._pjit_call_impl_python = self._ordinary
-        for name, listing in self._listings.items():
-            setattr(self._backend, name, listing)
+        for owner, name, original, _ in self._patches:
+            setattr(owner, name, original)
 
     def _shared(self, program: Any) -> Any:
         if (key := fingerprint(program)) is None:

@@ -1,6 +1,7 @@
 """The job of test_shared_programs.py: scripts in the styles that people write. `case` names the one to run."""
 
 import functools
+from unittest import mock
 
 import equinox as eqx
 import equinox.internal as eqxi
@@ -12,6 +13,7 @@ from flax import nnx
 from flax.training.train_state import TrainState
 from jax import P
 from jax import numpy as jnp
+from jax._src.interpreters import pxla
 from jax.experimental import io_callback
 from jax.sharding import AxisType, NamedSharding
 
@@ -192,7 +194,7 @@ def ints_and_keys(x, n, seed):
     @jax.jit
     def step(y):
         noise = jax.random.normal(key, (4,)) + jax.random.uniform(jax.random.key(seed + 5), (4,))
-        return y * x + noise + jnp.arange(4) % (n + 1) + 1j * x
+        return y * x + noise + (jnp.arange(4) + n) % 3 + 1j * x
 
     return repeated(step, jnp.ones(4, "complex64"))
 
@@ -216,6 +218,77 @@ def callbacks(x, **_):
     y = repeated(pure, y)
     jax.effects_barrier()
     return {"y": y, "heard": heard}
+
+
+def seeds_inside_jit(x, seed, **_):
+    raw = jax.random.PRNGKey(seed)
+
+    @jax.jit
+    def step(y):
+        count = y.argmax()
+        keys = (
+            jax.random.fold_in(jax.random.fold_in(raw, count), seed),
+            jax.random.split(jax.random.key(seed), 300)[count],
+            jax.random.key(seed + 2 + count),
+        )
+        return x * y + sum(jax.random.randint(key, (4,), 0, 7) for key in keys)
+
+    return repeated(step, jnp.ones(4))
+
+
+def table_of(seed):
+    return jnp.asarray(np.random.default_rng(seed).normal(size=(100, 4)).astype("float32") / 10)
+
+
+def work_on_constants(x, seed, **_):
+    table, ones = table_of(seed), np.ones((100, 4), "float32")
+
+    def gram():
+        centred = table - table.mean(axis=0)
+        return x * centred.T @ centred
+
+    @jax.jit
+    def step(y):
+        _ = y * table.max()  # JAX drops this, and the argument with it.
+        y = jax.lax.scan(lambda y, _: (gram() @ y + (ones * y).mean(axis=0), None), y, length=2)[0]
+        y = jax.lax.cond(y[0] > 0, lambda: y + jnp.sort(table, axis=0)[3], lambda: y - table.sum())
+        y = jax.lax.while_loop(lambda y: y[0] < table.max(), lambda y: y + jnp.abs(table).sum(axis=0), y)
+        return jax.grad(jax.checkpoint(lambda y: jnp.sin(gram() @ y).sum()))(y)
+
+    return {"y": repeated(step, jnp.ones(4)), "constant": jax.jit(gram)()}
+
+
+def work_on_constants_under_a_mesh(x, seed, **_):
+    results = []
+    for kind in (AxisType.Auto, AxisType.Explicit):
+        with jax.set_mesh(jax.make_mesh((2,), ("i",), axis_types=(kind,))):
+            table = jax.device_put(table_of(seed), P("i"))
+            step = jax.jit(lambda y, table=table: x * y + jnp.exp(table).sum(axis=0) + jnp.tanh(table))
+            results.append(repeated(step, table))
+    return results
+
+
+def work_on_constants_in_shard_map(x, seed, **_):
+    mesh, table = jax.make_mesh((2,), ("i",), axis_types=(AxisType.Auto,)), table_of(seed)
+    step = jax.shard_map(lambda y: x * table.T @ table @ y, mesh=mesh, in_specs=P("i"), out_specs=P("i"))
+    return repeated(jax.jit(step), jax.device_put(np.ones(8, "float32"), NamedSharding(mesh, P("i"))))
+
+
+def resends_nothing(x, seed, **_):
+    """JAX has no fast path for a program with effects, and so asks for the constants in every call."""
+    mesh, table = jax.make_mesh((2,), ("i",), axis_types=(AxisType.Auto,)), table_of(seed)
+
+    @jax.jit
+    def step(y):
+        jax.debug.callback(lambda _: None, y[0])
+        return y * x + table[y[0].astype(int)]
+
+    y = step(step(jax.device_put(np.ones(4, "float32"), NamedSharding(mesh, P("i")))))
+    with mock.patch.object(pxla, "batched_device_put", wraps=pxla.batched_device_put) as put:
+        y = repeated(step, y).block_until_ready()
+        jax.effects_barrier()
+    # The callback's operand is one element.
+    return {"y": y, "largest_sent": max(call.args[0].size for call in put.call_args_list)}
 
 
 def mutable_array(x, **_):
