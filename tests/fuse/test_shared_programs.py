@@ -45,7 +45,6 @@ SHARED = [
     "seeds_inside_jit",
     "work_on_constants",
     "work_on_constants_under_a_mesh",
-    "resends_nothing",
 ]
 UNSHARED = ["mutable_array", "mistaken", "work_on_constants_in_shard_map"]
 TWO_DEVICES = {"XLA_FLAGS": "--xla_force_host_platform_device_count=2"}
@@ -60,7 +59,7 @@ def cases_project(new_project):
 
 @pytest.fixture(scope="module")
 def sweep(cases_project, sweep_cases):
-    points = dict.fromkeys([*UNSHARED, *SHARED], POINTS)
+    points = dict.fromkeys([*UNSHARED, *SHARED, "resends_nothing"], POINTS)
     return lambda name, *flags, env: sweep_cases(cases_project, name, points, *flags, status=1, env=env)
 
 
@@ -87,23 +86,28 @@ def test_a_trial_gives_the_ordinary_run_to_rounding(fused, ordinary, case):
 def test_nothing_is_compiled_after_the_first_trial(fused, ordinary, case):
     first, *later = (run["compiled"]["programs"] for run in fused.runs(case).values())
     assert first > 0 and later == [0, 0]
-    if case not in ("callbacks", "resends_nothing"):
+    if case != "callbacks":
         assert all(run["compiled"]["programs"] > 0 for run in ordinary.runs(case).values())
 
 
-def test_a_closed_over_array_is_sent_to_the_devices_once(fused):
-    assert [run["metrics"]["largest_sent"] for run in fused.runs("resends_nothing").values()] == [1, 1, 1]
+def test_a_closed_over_array_is_sent_to_the_devices_once(fused, ordinary):
+    runs = fused.runs("resends_nothing")
+    assert [run["metrics"]["largest_sent"] for run in runs.values()] == [1, 1, 1]
+    assert [run["compiled"]["programs"] for run in runs.values()][1:] == [0, 0]
+    for id in runs:
+        np.testing.assert_allclose(fused.datasets(id)["y"][0], ordinary.datasets(id)["y"][0], rtol=2e-5)
 
 
 def test_costly_work_on_constants_that_cannot_be_hoisted_is_compiled_the_ordinary_way(fused):
     _, *later = (run["compiled"]["programs"] for run in fused.runs("work_on_constants_in_shard_map").values())
-    assert later == [1, 1] and "cannot be shared" not in fused.stderr
+    assert later == [1, 1]
 
 
-def test_one_line_says_which_way_and_an_unfused_sweep_says_once_what_it_would_save(fused, ordinary):
-    assert [line for line in fused.stderr.splitlines() if "--fuse" in line] == [
-        "--fuse: each trial runs the job's Python, and they share its compiled programs."
-    ]
+def test_no_rewrite_fails(fused):
+    assert "cannot be shared" not in fused.stderr and "does not know" not in fused.stderr
+
+
+def test_an_unfused_sweep_says_once_what_it_would_save(ordinary):
     assert ordinary.stderr.count("of their time compiling") == ordinary.stderr.count("--fuse would save") == 1
 
 
@@ -133,7 +137,7 @@ def test_run_and_isolate_share_through_the_persistent_cache(project, record, tmp
     runs = launcher.load_runs("runs")
     assert len({record(run)["pid"] for run in runs}) == 3
     for run in runs:
-        assert (record(run)["compiled"]["programs"], record(run)["fusion"]) == (0, {"way": "shared programs"})
+        assert (record(run)["compiled"]["programs"], record(run)["fused"]) == (0, True)
         expected = np.arange(1, 100, dtype="float32") * 0.7
         np.testing.assert_allclose(run.results["y"], expected, rtol=1e-6)
     assert "Identical" in project.launcher("rerun", first.dir).stdout
@@ -373,6 +377,6 @@ def test_on_a_jax_that_it_does_not_know_it_says_so_once_and_runs_the_ordinary_wa
     done = project.launcher(
         "sweep", "job.py:f", "--grid=x: [1.1, 2.2, 3.3, 4.4, 5.5]", "--fuse", "--workers=1"
     )
-    [line] = [line for line in done.stderr.splitlines() if "--fuse" in line]
+    [line] = [line for line in done.stderr.splitlines() if "does not know" in line]
     assert f"does not know JAX {jax.__version__}, so the job runs the ordinary way" in line
     assert [record(run)["fused"] for run in launcher.load_runs("runs")] == [False] * 5
