@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.dtypes import canonicalize_dtype
+from jax.extend.core import Var
 
 ANYWHERE, AS_INDEX, AS_INTEGER = "anywhere", "index", "integer"
 AS_POWER, AS_START, AS_SEED = "power", "start", "seed"
@@ -43,6 +44,9 @@ _COMPARISONS = _names("eq ne lt le gt ge")
 _TAKE_A_START = _names("pad reduce reduce_window select_and_scatter")
 """XLA has fast code for these only when it knows their padding or their first value."""
 _TAKE_A_SEED = _names("random_seed random_fold_in")
+_HAVE_ROLES = _TAKE_A_SEED.union(
+    _TAKE_A_START, _INDICES_FROM, _INDEX_AT, _INTEGERS_FROM, _COMPARISONS, ["pow"]
+)
 
 # Only the operations named here are ever moved. Any other may depend on when or where it runs.
 _FREE = _names(
@@ -86,14 +90,14 @@ class Known:
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
-class Scalar(Known):
+class KnownScalar(Known):
     """One number, which may fill an array."""
 
     value: np.ndarray
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
-class Array(Known):
+class KnownArray(Known):
     value: np.ndarray
     """A copy, since the job may go on to change, donate or delete its array. For keys, their data."""
 
@@ -106,13 +110,13 @@ class Operation:
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
-class Result(Known):
+class KnownResult(Known):
     operation: Operation
     place: int
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
-class Passed(Known):
+class KnownInput(Known):
     """A known value as the input of an inner program."""
 
     outer: Known
@@ -125,6 +129,8 @@ def role(name: str, place: int, aval: Any, makes_an_index: bool = False, ends_a_
     `makes_an_index` says that the result is used `AS_INDEX`. `ends_a_loop` says that the operation is in a loop's
     condition, from which XLA learns the number of rounds.
     """
+    if name not in _HAVE_ROLES and not makes_an_index:  # Most operands, so this saves time.
+        return ANYWHERE
     if name in _TAKE_A_SEED:
         return AS_SEED
     if name in _TAKE_A_START and not aval.shape:
@@ -205,7 +211,7 @@ class Constants:
             if not _can_be_argument(aval):
                 raise CannotLift
             facts = aval, _roles_of(scalar), bool(aval.shape), self._is_portable(aval)
-            found = self._found[key] = Scalar(*facts, value=scalar.copy())
+            found = self._found[key] = KnownScalar(*facts, value=scalar.copy())
         return found
 
     def _array(self, value: Any, aval: Any) -> Known:
@@ -215,7 +221,7 @@ class Constants:
             array = np.array(jax.random.key_data(value))
         elif _is_large_and_all_zeros_or_ones(array := np.array(value, aval.dtype, order="C")):
             return self._scalar(np.asarray(array.flat[0]), aval)
-        return Array(aval, frozenset(), False, self._is_portable(aval), value=array)
+        return KnownArray(aval, frozenset(), False, self._is_portable(aval), value=array)
 
     def passed(self, outer: Known, variable: Any) -> Known:
         aval = variable.aval
@@ -223,13 +229,25 @@ class Constants:
         same_mesh = portable or outer.aval.sharding.mesh == aval.sharding.mesh
         # A scalar that has to stay is computed again inside. An array is not, since a loop would repeat that.
         stays = outer.stays if same_mesh and (ANYWHERE in outer.stays or not aval.shape) else frozenset()
-        return Passed(aval, stays, outer.spread, portable, outer=outer, variable=variable)
+        return KnownInput(aval, stays, outer.spread, portable, outer=outer, variable=variable)
+
+    def reciprocal(self, division: Any, divisor: Any) -> Known | None:
+        """What to multiply by instead. XLA does that for a constant divisor, which is faster and rounds differently."""
+        if not isinstance(divisor, Known) or ANYWHERE in divisor.stays:
+            return None
+        if (aval := divisor.aval).shape or aval.dtype not in (np.float32, np.float64):
+            return None
+        one = np.ones((), aval.dtype)
+        if type(divisor) is KnownScalar:
+            with np.errstate(all="ignore"):
+                return self._scalar(np.asarray(one / divisor.value), aval)
+        return self.results(division.replace(outvars=[Var(aval)]), [self._scalar(one, aval), divisor])[0]
 
     def results(self, equation: Any, operands: Sequence[Known]) -> Sequence[Known]:
         """Those of an operation in `MOVABLE`."""
         first, aval = operands[0] if operands else None, equation.outvars[0].aval
         converts = equation.primitive.name == "convert_element_type"
-        if converts and type(first) is Scalar and first.aval.dtype == aval.dtype:
+        if converts and type(first) is KnownScalar and first.aval.dtype == aval.dtype:
             return [self._scalar(first.value, aval)]  # Only its weakness changes.
         key = equation.primitive, equation.ctx, *operands, *equation.params.items()
         if (found := self._found.get(key)) is None:
@@ -251,6 +269,6 @@ class Constants:
             raise CannotLift
         operation = Operation(equation, operands, folded and portable and (large or costly))
         return [
-            Result(aval, stays, spread, portable, operation=operation, place=place)
+            KnownResult(aval, stays, spread, portable, operation=operation, place=place)
             for place, aval in enumerate(avals)
         ]

@@ -4,6 +4,7 @@ The scalars of one dtype travel in one vector, since each argument slows every c
 Work on constants alone goes to a second program, the prelude, which runs once.
 """
 
+import functools
 import itertools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -23,14 +24,14 @@ from launcher.jax_compat.constants import (
     AS_INDEX,
     AS_SEED,
     MOVABLE,
-    Array,
     CannotLift,
     Constants,
     Known,
+    KnownArray,
+    KnownInput,
+    KnownResult,
+    KnownScalar,
     Operation,
-    Passed,
-    Result,
-    Scalar,
     role,
 )
 from launcher.jax_compat.internals import private
@@ -69,6 +70,13 @@ class Lifted:
     """Must be kept for as long as the program may run with these constants."""
     prelude: "Lifted | None"
     """Does the hoisted work. It takes only its own constants."""
+
+
+@functools.cache
+def _multiplication() -> dict[str, Any]:
+    """Traced, since its parameters differ between releases of JAX."""
+    [equation] = jax.make_jaxpr(jax.lax.mul)(np.float32(2), np.float32(2)).eqns
+    return {"primitive": equation.primitive, "params": equation.params}
 
 
 def _is_closed(program: Any) -> bool:
@@ -110,17 +118,17 @@ class _Arguments:
         self._variables.append((name, variable := Var(_ShapedArray((), np.dtype(bool)))))
         return variable
 
-    def finish(self, names: Sequence[Any], hoisted: list[Result]) -> list[np.ndarray | int]:
+    def finish(self, names: Sequence[Any], hoisted: list[KnownResult]) -> list[np.ndarray | int]:
         """The values of `Lifted.constants`. Adds those that the prelude must compute to `hoisted`."""
         values: list[np.ndarray | int] = []
         avals = {}
         for name in names:
-            if isinstance(name, Result):
+            if isinstance(name, KnownResult):
                 values.append(len(hoisted))
                 hoisted.append(name)
                 like = _physical_aval(name.aval)
             else:
-                like = name.value if isinstance(name, Array) else np.array(self._scalars[name], name)
+                like = name.value if isinstance(name, KnownArray) else np.array(self._scalars[name], name)
                 values.append(like)
             avals[name] = _ShapedArray(like.shape, like.dtype)
         for name, variable in self._variables:
@@ -160,16 +168,16 @@ class _Equations:
             how = _LIFT
         elif how is _DECIDE and its_role in known.stays and ANYWHERE not in known.stays:
             how = _KEEP
-        while type(known) is Passed and (self._is_prelude or how is _KEEP):
+        while type(known) is KnownInput and (self._is_prelude or how is _KEEP):
             known = known.outer
         return known, how
 
-    def _is_computed_here(self, known: Result, how: str) -> bool:
+    def _is_computed_here(self, known: KnownResult, how: str) -> bool:
         return self._is_prelude or how is _KEEP or not known.operation.hoisted
 
     def atom(self, known: Known, use: Hashable, its_role: str = ANYWHERE, how: str = _DECIDE) -> Any:
         known, how = self._settled(known, how, its_role)
-        if type(known) is Scalar:
+        if type(known) is KnownScalar:
             scalar, aval = known.value, known.aval
             stays = how is _KEEP or (how is _DECIDE and ANYWHERE in known.stays)
             if not stays and scalar.dtype not in (bool, jax.dtypes.float0):
@@ -177,9 +185,9 @@ class _Equations:
             if aval.shape:
                 return self._read(Literal(scalar, _ShapedArray((), scalar.dtype)), None, aval)
             return Literal(scalar, aval)
-        if type(known) is Passed:
+        if type(known) is KnownInput:
             return known.variable
-        if type(known) is Result and self._is_computed_here(known, how):
+        if type(known) is KnownResult and self._is_computed_here(known, how):
             return self._compute(known.operation, how)[known.place]
         return self._read(self.argument(known), None, known.aval)
 
@@ -197,7 +205,7 @@ class _Equations:
             missing = [
                 (operand.operation, then)
                 for operand, then in map(self._settled, operands, itertools.repeat(now), roles)
-                if type(operand) is Result
+                if type(operand) is KnownResult
                 and self._is_computed_here(operand, then)
                 and (operand.operation, then) not in self._computed
             ]
@@ -273,6 +281,8 @@ class _Rewrite:
                 results = self._constants.results(equation, operands)
             elif call := subprograms.plain_call(equation, operands):
                 results = self._walk(*call)
+            elif name == "div" and (factor := self._constants.reciprocal(equation, operands[1])):
+                results = self._note(equation.replace(**_multiplication()), [operands[0], factor])
             else:
                 results = self._note(equation, operands)
             values.update(zip(equation.outvars, results, strict=True))
@@ -320,7 +330,7 @@ class _Rewrite:
         return equation.replace(invars=atoms, outvars=outputs, params=params)
 
 
-def _prelude(hoisted: Sequence[Result], info: Any) -> Lifted:
+def _prelude(hoisted: Sequence[KnownResult], info: Any) -> Lifted:
     """It runs once, so none of its scalars is worth keeping."""
     arguments = _Arguments()
     equations = _Equations(arguments, is_prelude=True)
@@ -340,7 +350,7 @@ def lift(program: Any, mesh: Any = None) -> Lifted:
     rewrite.run("input", ())
     names = list(rewrite.equations.needs)
     new = rewrite.program(names)
-    hoisted: list[Result] = []
+    hoisted: list[KnownResult] = []
     constants = arguments.finish(names, hoisted)
     prelude = _prelude(hoisted, _body(program).debug_info) if hoisted else None
     return Lifted(new, constants, arguments.callbacks, prelude)

@@ -14,7 +14,7 @@ _shard_args = private("interpreters.pxla.shard_args")
 _REUSE = private("lib.xla_client.ArrayCopySemantics.REUSE_INPUT")
 
 
-class Constant:
+class PlacedConstant:
     def __init__(self, value: Any) -> None:
         """`value` is an array of NumPy or JAX that nothing else holds."""
         self.aval = jax.core.ShapedArray(value.shape, value.dtype)
@@ -31,10 +31,10 @@ class Constant:
         return array
 
 
-def _place(constants: Sequence[Constant], shardings: Sequence[Any], *_: Any) -> list[Any]:
-    return list(map(Constant.on, constants, shardings))
+def _place(constants: Sequence[PlacedConstant], shardings: Sequence[Any], *_: Any) -> list[Any]:
+    return list(map(PlacedConstant.on, constants, shardings))
 
 
-private("core.pytype_aval_mappings")[Constant] = lambda constant: constant.aval
-private("dtypes.register_canonicalize_value_handler")(Constant, lambda constant: constant)
-private("interpreters.pxla.shard_arg_handlers")[Constant] = _place
+private("core.pytype_aval_mappings")[PlacedConstant] = lambda constant: constant.aval
+private("dtypes.register_canonicalize_value_handler")(PlacedConstant, lambda constant: constant)
+private("interpreters.pxla.shard_arg_handlers")[PlacedConstant] = _place

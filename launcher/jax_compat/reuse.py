@@ -20,7 +20,7 @@ from launcher.jax_compat.constants import CannotLift, is_key
 from launcher.jax_compat.fingerprint import fingerprint
 from launcher.jax_compat.internals import UnsupportedJax, private
 from launcher.jax_compat.lifting import Lifted, lift
-from launcher.jax_compat.placement import Constant
+from launcher.jax_compat.placement import PlacedConstant
 from launcher.jax_compat.subprograms import Params, with_more_inputs, without_inputs
 
 _MOST_PROGRAMS = 1024
@@ -44,7 +44,7 @@ class _Call:
     """What stands in for one traced program."""
 
     program: Any
-    constants: list[Constant]
+    constants: list[PlacedConstant]
     callbacks: list[Any]
     placed: weakref.WeakKeyDictionary[Any, list[Any]] = field(default_factory=weakref.WeakKeyDictionary)
     """For each executable, the constants where it takes them."""
@@ -105,7 +105,7 @@ class Reuse:
                 self._first_of_kind.popitem(last=False)
         return program
 
-    def _hoisted(self, prelude: Lifted, params: Params, own: dict[int, Constant]) -> list[Any]:
+    def _hoisted(self, prelude: Lifted, params: Params, own: dict[int, PlacedConstant]) -> list[Any]:
         call = self._prepared(prelude, params, own)
         count, name = len(call.program.out_avals), f"constants_of_{params['name']}"
         params = with_more_inputs({**without_inputs(params, count), "name": name}, len(call.constants))
@@ -114,11 +114,13 @@ class Reuse:
             results, *_ = self._ordinary(*call.constants, jaxpr=call.program, **params)
         return [result._base_array if is_key(result) else result for result in results]
 
-    def _prepared(self, lifted: Lifted, params: Params, own: dict[int, Constant]) -> _Call:
+    def _prepared(self, lifted: Lifted, params: Params, own: dict[int, PlacedConstant]) -> _Call:
         """`own` lets a program and its prelude use one copy of an array."""
         hoisted = self._hoisted(lifted.prelude, params, own) if lifted.prelude else []
         constants = [
-            Constant(hoisted[value]) if isinstance(value, int) else own.setdefault(id(value), Constant(value))
+            PlacedConstant(hoisted[value])
+            if isinstance(value, int)
+            else own.setdefault(id(value), PlacedConstant(value))
             for value in lifted.constants
         ]
         return _Call(self._shared(lifted.program), constants, lifted.callbacks)

@@ -299,6 +299,15 @@ def test_an_integer_divisor_is_a_constant_in_the_compiled_program(executables, d
     np.testing.assert_array_equal(got, divide(numbers, 7))
 
 
+@pytest.mark.parametrize("divisor", [lambda: 1.7, lambda: jnp.maximum(1.7, 0.3)], ids=["given", "computed"])
+def test_a_float_divisor_becomes_a_factor_and_rounds_as_in_a_plain_step(executables, divisor):
+    expected = jax.jit(lambda y: y / divisor())(normal(300))
+    with sharing.for_one_run(pytest.fail):
+        got = jax.jit(lambda y: y / divisor())(normal(300))
+    assert "divide" not in operations(executables[-1][1])
+    np.testing.assert_array_equal(got, expected)
+
+
 def test_zero_and_one_each_cost_one_more_program_and_a_seed_never_does(executables):
     def call(number):
         return jax.jit(lambda y: y * float(number))(np.float32(3)), executables[-1][1]
