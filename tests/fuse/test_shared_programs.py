@@ -118,11 +118,13 @@ def test_rerun_repeats_a_workers_later_trial_bit_for_bit(cases_project, fused):
 
 
 JOB = """
+    import numpy as np
+
     def f(x=1.0):
         import jax  # Only now, as a job does that sets variables first.
 
-        # XLA simplifies arithmetic with constants, which then rounds differently.
-        return {"y": jax.jit(lambda y: y * x * 0.7 / x)(jax.numpy.arange(1.0, 100.0))}
+        # XLA multiplies by the reciprocals of a constant array, which rounds differently.
+        return {"y": jax.jit(lambda y: y / np.linspace(1, x, 99))(jax.numpy.arange(1.0, 100.0))}
 """
 
 
@@ -138,7 +140,7 @@ def test_run_and_isolate_share_through_the_persistent_cache(project, record, tmp
     assert len({record(run)["pid"] for run in runs}) == 3
     for run in runs:
         assert (record(run)["compiled"]["programs"], record(run)["fused"]) == (0, True)
-        expected = np.arange(1, 100, dtype="float32") * 0.7
+        expected = np.arange(1, 100) / np.linspace(1, record(run)["hparams"]["f.x"], 99)
         np.testing.assert_allclose(run.results["y"], expected, rtol=1e-6)
     assert "Identical" in project.launcher("rerun", first.dir).stdout
 
@@ -153,7 +155,7 @@ def test_a_search_compiles_once(project, record):
 
 
 def scale(x=3.3):
-    return {"y": jax.jit(lambda y: y * x * 0.7 / x)(jax.numpy.arange(1.0, 100.0))}
+    return {"y": jax.jit(lambda y: y / np.linspace(1, x, 99))(jax.numpy.arange(1.0, 100.0))}
 
 
 def test_a_fused_run_in_the_program_leaves_later_runs_ordinary(project):
