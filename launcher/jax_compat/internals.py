@@ -109,11 +109,6 @@ def is_distributed() -> bool:
     return is_imported() and sys.modules["jax"].distributed.is_initialized()
 
 
-def coordinator() -> Any:
-    """The client of `jax.distributed`'s coordination service, which must have been initialised."""
-    return private("distributed.global_state.client")
-
-
 def mesh() -> Any:
     """What `jax.set_mesh` has set, or None."""
     if not is_imported():

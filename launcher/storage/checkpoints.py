@@ -18,12 +18,12 @@ from typing import Any, Literal
 import numpy as np
 
 from launcher.errors import UsageError
-from launcher.storage.exchange import Exchange
 from launcher.storage.files import atomic
 from launcher.storage.files.hdf5 import BadFile, open_h5
 from launcher.storage.files.paths import Location, absolute, list_names
 from launcher.storage.files.primary_process import is_first_process
 from launcher.storage.gathering import Gathered, with_gathered
+from launcher.storage.group_channel import GroupChannel
 from launcher.storage.metrics import run_log
 from launcher.storage.pytrees import encoding
 from launcher.storage.pytrees.nodes import build
@@ -35,7 +35,7 @@ _NAME = re.compile(r"(\d+)_step(-?\d+)(?:_(min|max)(nan|-?inf|-?\d+(?:\.\d+)?(?:
 _UNFINISHED = re.compile(r"\.\d+_step.*\.tmp")
 # The files that process 0 restored last, which it does not prune until the other processes have read them.
 # Only a few are kept, because in a program where process 0 restores alone, the others never reply.
-_announced: collections.deque[tuple[Path, Exchange]] = collections.deque(maxlen=4)
+_announced: collections.deque[tuple[Path, GroupChannel]] = collections.deque(maxlen=4)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,14 +153,14 @@ class Checkpoints:
             raise UsageError(f"which must be 'latest', 'best' or a step, not {which!r}.")
         if self._directory is None:
             return None
-        exchange = Exchange(f"restore {which!r} from {self._directory}")
+        channel = GroupChannel(f"restore {which!r} from {self._directory}")
         if not is_first_process():
-            return _load_announced(self._directory, exchange, like)
-        with exchange.announcing_failure():
+            return _load_announced(self._directory, channel, like)
+        with channel.announcing_failure():
             name, checkpoint = self._choose(self._directory, which, like) or (None, None)
-        exchange.announce(name)
-        if name and exchange.awaits_replies():
-            _announced.append((self._directory / name, exchange))
+        channel.announce(name)
+        if name and channel.awaits_others("loaded"):
+            _announced.append((self._directory / name, channel))
         return checkpoint
 
     def _choose(self, directory: Path, which: str | int, like: Any) -> tuple[str, Checkpoint] | None:
@@ -232,11 +232,11 @@ def _checked_mode(mode: Mode | None) -> Mode | None:
 
 
 def _is_being_restored(path: Path) -> bool:
-    return any(file == path and exchange.awaits_replies() for file, exchange in list(_announced))
+    return any(file == path and channel.awaits_others("loaded") for file, channel in list(_announced))
 
 
-def _load_announced(directory: Path, exchange: Exchange, like: Any) -> Checkpoint | None:
-    if (name := exchange.outcome()) is None:
+def _load_announced(directory: Path, channel: GroupChannel, like: Any) -> Checkpoint | None:
+    if (name := channel.outcome()) is None:
         return None
     try:
         return _load(directory / name, like)
@@ -246,7 +246,7 @@ def _load_announced(directory: Path, exchange: Exchange, like: Any) -> Checkpoin
             "Keep checkpoints on storage that all processes share, and make the same restore calls in each."
         ) from None
     finally:
-        exchange.reply()
+        channel.post("loaded")
 
 
 def _load(path: Path, like: Any) -> Checkpoint:

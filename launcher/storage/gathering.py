@@ -10,8 +10,8 @@ import numpy as np
 
 from launcher.errors import UsageError
 from launcher.jax_compat import internals
-from launcher.storage.exchange import Exchange
 from launcher.storage.files.primary_process import is_first_process, is_in_group
+from launcher.storage.group_channel import GroupChannel
 
 NamedArrays = Sequence[tuple[str, Any]]
 Gathered = Iterator[tuple[int, np.ndarray]]
@@ -57,18 +57,18 @@ def check_same_arrays(arrays: NamedArrays) -> None:
     """Raises in every process unless all have the same split arrays. Gathering others would hang or mix them up."""
     listing = sorted((name, array.shape, str(array.dtype)) for name, array in arrays)
     own = [len(listing), zlib.crc32(ascii(listing).encode())]
-    exchange = Exchange("start saving sharded arrays")
+    channel = GroupChannel("start saving sharded arrays")
     if not is_first_process():
-        exchange.reply(own)
-        return exchange.outcome()
-    with exchange.announcing_failure():
-        for index, other in exchange.replies().items():
+        channel.post("arrays", own)
+        return channel.outcome()
+    with channel.announcing_failure():
+        for index, other in enumerate(channel.wait("arrays", range(1, channel.size)), 1):
             if other != own:
                 raise UsageError(
                     f"The arrays that are sharded across processes differ: process 0 has {own[0]} and process "
                     f"{index} has {other[0]}. Every process must save or return them, with the same names and shapes."
                 )
-    exchange.announce()
+    channel.announce()
 
 
 def with_gathered(arrays: NamedArrays, write: Callable[[Gathered], None]) -> None:
@@ -84,14 +84,14 @@ def with_gathered(arrays: NamedArrays, write: Callable[[Gathered], None]) -> Non
     # By name, since a dict that was built from a set has another order in each process.
     order = sorted(range(len(arrays)), key=lambda index: arrays[index][0])
     gathered = ((index, gather(*arrays[index])) for index in order)
-    exchange = Exchange("finish saving sharded arrays")
+    channel = GroupChannel("finish saving sharded arrays")
     if not is_first_process():
         collections.deque(gathered, maxlen=0)
-        return exchange.outcome()
-    with exchange.announcing_failure():
+        return channel.outcome()
+    with channel.announcing_failure():
         try:
             write(gathered)
         except Exception:
             collections.deque(gathered, maxlen=0)  # The other processes are waiting in the next gather.
             raise
-    exchange.announce()
+    channel.announce()
