@@ -6,7 +6,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from launcher.errors import UsageError, say
@@ -32,7 +32,12 @@ class _Settings:
     role: Role
     stopping: Callable[[], bool]
     is_probing: bool = False
-    keeps_group: bool = False
+    patches: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+
+    def patch(self, owner: Any, name: str, value: Any) -> None:
+        """Lasts until the end of `managed`."""
+        self.patches.callback(setattr, owner, name, getattr(owner, name))
+        setattr(owner, name, value)
 
 
 _settings: _Settings | None = None
@@ -48,32 +53,14 @@ class _Preemption:
         pass
 
 
-def _leave_sigterm() -> None:
-    if state := optional("distributed.global_state"):
-        state.initialize_preemption_sync_manager = lambda: setattr(
-            state, "preemption_sync_manager", _Preemption()
-        )
-
-
-def _quicken_heartbeats() -> None:
-    """For releases whose `initialize` lacks `heartbeat_timeout_seconds`. They allow ten missed beats."""
-    state = private("distributed.global_state")
-    names = [name for name in inspect.signature(state.initialize).parameters if "heartbeat_interval" in name]
-    if names:
-        intervals = dict.fromkeys(names, _SECONDS_WITHOUT_A_HEARTBEAT // 10)
-        state.initialize = functools.partial(state.initialize, **intervals)
-
-
 def variables(address: str, count: int, index: int) -> dict[str, str]:
     """The environment of one process of a group. On one machine, the coordinator listens on loopback alone."""
     own = {"JAX_COORDINATOR_ADDRESS": address, "JAX_NUM_PROCESSES": str(count), "JAX_PROCESS_ID": str(index)}
     return {**own, "JAX_COORDINATOR_BIND_ADDRESS": address} if address.startswith("127.") else own
 
 
-def _arguments(initialize: Callable[..., None], given: dict[str, Any]) -> dict[str, Any]:
+def _arguments(given: dict[str, Any]) -> dict[str, Any]:
     """The job's own arguments, except where the environment says which group this is."""
-    if "heartbeat_timeout_seconds" in inspect.signature(initialize).parameters:
-        given = {"heartbeat_timeout_seconds": _SECONDS_WITHOUT_A_HEARTBEAT, **given}
     names = "JAX_COORDINATOR_ADDRESS", "JAX_NUM_PROCESSES", "JAX_PROCESS_ID"
     address, count, index = (os.environ.get(name, "") for name in names)
     if not (address and count and index):
@@ -92,6 +79,18 @@ def _arguments(initialize: Callable[..., None], given: dict[str, Any]) -> dict[s
     }
 
 
+def _initialize(initialize: Callable[..., None], arguments: dict[str, Any]) -> None:
+    """With a shorter wait for a dead process than JAX's own."""
+    if "heartbeat_timeout_seconds" in inspect.signature(initialize).parameters:
+        return initialize(**{"heartbeat_timeout_seconds": _SECONDS_WITHOUT_A_HEARTBEAT, **arguments})
+    if internals.has_started():
+        return initialize(**arguments)  # It raises JAX's own error.
+    # JAX 0.6 takes intervals, and only in the method behind `initialize`. It allows ten missed beats.
+    method = private("distributed.global_state.initialize")
+    names = [name for name in inspect.signature(method).parameters if "heartbeat_interval" in name]
+    method(**arguments, **dict.fromkeys(names, _SECONDS_WITHOUT_A_HEARTBEAT // 10))
+
+
 def _try_to_join() -> bool:
     if not internals.is_distributed():
         try:
@@ -103,54 +102,49 @@ def _try_to_join() -> bool:
     return True
 
 
-@functools.cache
-def _patch() -> None:
-    """Once for a process. Outside `managed` everything behaves as JAX's own."""
+def _join_once(settings: _Settings) -> None:
+    """The launcher and the job may both call `initialize`, and JAX allows one call."""
     public = sys.modules["jax"].distributed
-    initialize, shutdown = public.initialize, public.shutdown
+    initialize = public.initialize
 
     @functools.wraps(initialize)
     def initialize_once(*args: Any, **keywords: Any) -> None:
-        if _settings is None:
-            return initialize(*args, **keywords)
-        _leave_sigterm()
-        if _settings.role == "alone":
-            return initialize(*args, **keywords)
         given = inspect.signature(initialize).bind(*args, **keywords).arguments
-        if _settings.role == "member" and not internals.is_distributed():
-            _quicken_heartbeats()
-            initialize(**_arguments(initialize, given))
-            if _settings.is_probing:
+        if settings.role == "member" and not internals.is_distributed():
+            _initialize(initialize, _arguments(given))
+            if settings.is_probing:
                 raise _Joined
-        elif _settings.role == "member" and given.get("local_device_ids") is not None:
+        elif settings.role == "member" and given.get("local_device_ids") is not None:
             say("The group was joined already, so local_device_ids may be ignored. Set JAX_LOCAL_DEVICE_IDS.")
 
-    @functools.wraps(shutdown)
-    def shutdown_unless_kept() -> None:
-        if not (_settings and _settings.keeps_group):
-            shutdown()
-
-    public.initialize, public.shutdown = initialize_once, shutdown_unless_kept
+    settings.patch(public, "initialize", initialize_once)
 
 
-@functools.cache
-def _join_before_any_backend() -> None:
+def _join_before_any_backend(settings: _Settings) -> None:
+    """The job's import may use devices, and JAX cannot join a group after that."""
     backends = private("xla_bridge.backends")
 
     @functools.wraps(backends)
     def join_first() -> Any:
-        if _settings and _settings.role == "member" and not _try_to_join():
+        if settings is _settings and not _try_to_join():
             raise UsageError(_NO_GROUP)
         return backends()
 
-    private("xla_bridge").backends = join_first
+    settings.patch(private("xla_bridge"), "backends", join_first)
 
 
 def on_jax_import() -> None:
-    if _settings:
-        _patch()
-        if _settings.role == "member":
-            _join_before_any_backend()
+    if _settings is None:
+        return
+    # Also in a plain run, whose job may call `initialize` at any time.
+    if optional("distributed.global_state.initialize_preemption_sync_manager"):
+        state = private("distributed.global_state")
+        start_ours = functools.partial(setattr, state, "preemption_sync_manager", _Preemption())
+        _settings.patch(state, "initialize_preemption_sync_manager", start_ours)
+    if _settings.role != "alone":
+        _join_once(_settings)
+    if _settings.role == "member":
+        _join_before_any_backend(_settings)
 
 
 @contextlib.contextmanager
@@ -163,9 +157,10 @@ def managed(role: Role, stopping: Callable[[], bool]) -> Iterator[None]:
     global _settings
     before, _settings = _settings, _Settings(role, stopping)
     try:
-        if internals.is_imported():
-            on_jax_import()
-        yield
+        with _settings.patches:
+            if internals.is_imported():
+                on_jax_import()
+            yield
     finally:
         _settings = before
 
@@ -194,7 +189,7 @@ def join(call_job: Callable[[], Any]) -> None:
 def keep_group() -> None:
     """Ignores the job's `shutdown`, since the run needs the group to save its result. JAX leaves it at exit."""
     assert _settings is not None
-    _settings.keeps_group = True
+    _settings.patch(private("distributed.global_state"), "shutdown", lambda: None)
 
 
 def refuse(*_: Any) -> None:

@@ -12,13 +12,14 @@ from typing import Any
 from launcher.errors import UsageError, say
 from launcher.jax_compat import distributed
 from launcher.job.attempt import AlreadyEnded, Attempt, Busy
-from launcher.job.group.board import Board, SharedStop
+from launcher.job.group.shared_stop import SharedStop
 from launcher.job.loaded_job import LoadedJob, Plan
 from launcher.job.process import signals
 from launcher.runs import folder
 from launcher.runs.record import Record
 from launcher.runs.spec import Trial
 from launcher.storage.files.atomic import remove, write_bytes
+from launcher.storage.group_channel import GroupChannel
 
 _SECONDS_BETWEEN_LOOKS = 0.2
 _SECONDS_TO_UNWIND = 1.0
@@ -35,17 +36,17 @@ def _after(seconds: float) -> Any:
     return lambda: time.monotonic() > deadline
 
 
-def _disagreement(board: Board, loaded: LoadedJob, plan: Plan) -> str | None:
+def _disagreement(channel: GroupChannel, loaded: LoadedJob, plan: Plan) -> str | None:
     """Why the processes cannot share one folder, if they cannot."""
     hidden, token = loaded.output_dir / folder.HIDDEN, f"group-{uuid.uuid4().hex}"
-    if board.index == 0:
+    if channel.index == 0:
         write_bytes(hidden / token, b"")
-    ids, tokens = zip(*board.exchange("plan", [plan.id, token]), strict=True)
+    ids, tokens = zip(*channel.exchange("plan", [plan.id, token]), strict=True)
     is_late = _after(_SECONDS_TO_SEE_A_FILE)
     while not (is_visible := (hidden / tokens[0]).exists()) and not is_late():
         time.sleep(_SECONDS_BETWEEN_LOOKS)
-    visible = board.exchange("visible", is_visible)
-    if board.index == 0:
+    visible = channel.exchange("visible", is_visible)
+    if channel.index == 0:
         remove(hidden / token)
     if len(set(ids)) > 1:
         return "The processes have different configurations. Give all of them the same flags."
@@ -59,19 +60,19 @@ def _disagreement(board: Board, loaded: LoadedJob, plan: Plan) -> str | None:
 
 def begin_together(loaded: LoadedJob, plan: Plan, trial: Trial | None = None) -> Attempt:
     """As `Attempt.begin`, with the same outcome in every process of the group."""
-    board = Board()
-    if board.size == 1:
+    channel = GroupChannel("make an attempt", is_jobs_call=False)
+    if channel.size == 1:
         return Attempt.begin(loaded, plan, trial)
-    if problem := _disagreement(board, loaded, plan):
+    if problem := _disagreement(channel, loaded, plan):
         if loaded.options.distributed:
             raise UsageError(problem)
         say(f"{problem} As it is, each has a run of its own, and only process 0 saves checkpoints.")
         return Attempt.begin(loaded, plan, trial)
     if loaded.options.fuse:
         raise UsageError("--fuse cannot share the programs of several processes. Leave it out.")
-    if board.index:
-        [(outcome, detail)] = board.wait("begun", 1)
-        board.post("heard")
+    if channel.index:
+        [(outcome, detail)] = channel.wait("begun", [0])
+        channel.post("heard")
         if outcome == "ended":
             raise AlreadyEnded(Record.from_json(detail.encode()))
         if outcome != "begun":
@@ -86,11 +87,11 @@ def begin_together(loaded: LoadedJob, plan: Plan, trial: Trial | None = None) ->
             detail = (
                 error.record.to_json().decode() if isinstance(error, AlreadyEnded) else f"process 0: {error}"
             )
-            board.post("begun", [kind, detail])
-            board.exchange("heard", None, _after(_SECONDS_TO_LEAVE))
+            channel.post("begun", [kind, detail])
+            channel.exchange("heard", None, _after(_SECONDS_TO_LEAVE))
             raise
-        board.post("begun", ["begun", attempt.resumes])
-    attempt.watch(board)
+        channel.post("begun", ["begun", attempt.resumes])
+    attempt.watch(channel)
     return attempt
 
 
@@ -101,17 +102,17 @@ class SharedAttempt(Attempt):
         super().note_process()
         self.update(processes=distributed.membership()[2])
 
-    def watch(self, board: Board) -> None:
-        self._board, self._stop, self._ending = board, SharedStop(board), threading.Lock()
+    def watch(self, channel: GroupChannel) -> None:
+        self._channel, self._stop, self._ending = channel, SharedStop(channel), threading.Lock()
         self._has_returned = self._has_gathered = self._is_ending = self._is_stuck = False
         self._ended = threading.Event()
-        self.log_name, self.stopping = folder.log_of(board.index), self._stop.read
+        self.log_name, self.stopping = folder.log_of(channel.index), self._stop.read
         threading.Thread(target=self._watch, name="launcher-group", daemon=True).start()
 
     def _failure(self) -> ProcessFailed | None:
         """The first to fail says so, and the errors that it causes in the others follow."""
-        failures = [(when, index, text) for index, (when, text) in self._board.read("failed").items()]
-        if not failures or (first := min(failures))[1] == self._board.index:
+        failures = [(when, index, text) for index, (when, text) in self._channel.read("failed").items()]
+        if not failures or (first := min(failures))[1] == self._channel.index:
             return None
         return ProcessFailed(f"in process {first[1]}, {first[2]}. See {folder.log_of(first[1])}")
 
@@ -124,7 +125,7 @@ class SharedAttempt(Attempt):
     def _watch(self) -> None:
         since = None
         while not self._ended.wait(_SECONDS_BETWEEN_LOOKS):
-            self._stop.update(lambda: self._ended.is_set() or self._board.read("failed"))
+            self._stop.update(lambda: self._ended.is_set() or self._channel.read("failed"))
             reason = self._reason_to_end()
             since = (since or time.monotonic()) if reason else None
             if since and time.monotonic() - since > _SECONDS_TO_UNWIND:
@@ -141,39 +142,43 @@ class SharedAttempt(Attempt):
         from launcher.storage.results.save_load import gather_result
 
         self._has_returned = True
-        stops = self._board.exchange("returned", bool(signals.received()), lambda: self._board.read("ended"))
-        if len(stops) < self._board.size:
+        stops = self._channel.exchange(
+            "returned", bool(signals.received()), lambda: self._channel.read("ended")
+        )
+        if len(stops) < self._channel.size:
             raise self._failure() or KeyboardInterrupt()
         result = gather_result(result)
         self._has_gathered = True
-        if self._board.index == 0:
+        if self._channel.index == 0:
             super().save(result)
         if any(stops):
             raise KeyboardInterrupt
 
     def end(self, error: BaseException | None = None) -> Record:
-        self._is_ending, board = True, self._board
+        self._is_ending, channel = True, self._channel
         with self._ending:
             if self._ended.is_set():
                 return self.record
             if self.record.pruned:  # The others may be waiting for this one.
-                board.post("failed", [len(board.read("failed")), "the run was pruned"])
+                channel.post("failed", [len(channel.read("failed")), "the run was pruned"])
             elif isinstance(error, KeyboardInterrupt):
-                board.post("stop")
+                channel.post("stop")
             elif error is not None and not isinstance(error, ProcessFailed):
-                board.post("failed", [len(board.read("failed")), f"{type(error).__name__}: {error!s:.1000}"])
+                channel.post(
+                    "failed", [len(channel.read("failed")), f"{type(error).__name__}: {error!s:.1000}"]
+                )
                 error = self._failure() or error
-            board.post("ended")
+            channel.post("ended")
             try:
-                if board.index:
-                    self.record = Record.from_json(board.wait("record", 1)[0].encode())
+                if channel.index:
+                    self.record = Record.from_json(channel.wait("record", [0])[0].encode())
                 else:
                     super().end(error)
             finally:
-                if board.index == 0:
-                    board.post("record", self.record.to_json().decode())
+                if channel.index == 0:
+                    channel.post("record", self.record.to_json().decode())
                 # The store lives in process 0.
-                if any(board.exchange("left", self._is_stuck, _after(_SECONDS_TO_LEAVE))):
+                if any(channel.exchange("left", self._is_stuck, _after(_SECONDS_TO_LEAVE))):
                     atexit.register(leave, self.record)  # JAX's exit handler would wait for the stuck one.
                 self._ended.set()
         return self.record
@@ -184,6 +189,6 @@ def leave(record: Record) -> None:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError):
             stream.flush()
-    if Board().index == 0:  # JAX aborts the others when their coordinator goes.
+    if distributed.membership()[1] == 0:  # JAX aborts the others when their coordinator goes.
         time.sleep(2 * _SECONDS_BETWEEN_LOOKS)
     os._exit({"interrupted": 130, "pruned": 0}.get(record.status, 1))
