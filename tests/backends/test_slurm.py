@@ -22,7 +22,7 @@ GATED = """
         while os.path.exists(f"hold_{x}"): time.sleep(0.05)
         import late
         if os.path.exists(f"fail_{x}"): raise ValueError("no good")
-        return {"y": x * late.FACTOR, "pid": os.getpid()}
+        return {"y": x * late.FACTOR, "pid": os.getpid(), "task": int(os.environ.get("SLURM_JOB_ID", 0))}
 """
 CHECKPOINTED = """
     import os, time, launcher
@@ -87,7 +87,8 @@ def test_arrays_are_split_at_the_limit_and_give_the_local_ids_and_results(projec
     runs = launcher.sweep("job.py:f", backend="slurm", slurm=options, trials_per_task=2, **keywords)
     local = launcher.sweep("job.py:f", output_dir="local", workers=1, **keywords)
     assert [(run.id, run.metrics["y"]) for run in runs] == [(run.id, run.metrics["y"]) for run in local]
-    assert len(runs) == 10 and len({run.metrics["pid"] for run in runs}) == 5
+    assert len(runs) == 10 and len({run.metrics["task"] for run in runs}) == 5
+    assert len({run.metrics["pid"] for run in runs}) == 10
     assert all(run.hparams["text"] == text for run in runs) and not runs.where(stale=True)
     manifests = Path("runs/.launcher/slurm").glob("study-*/manifest.json")
     assert sorted(len(json.loads(file.read_text())["tasks"]) for file in manifests) == [1, 4]
@@ -256,6 +257,19 @@ def test_a_task_cancelled_before_it_starts_is_reported(project):
     assert "(x: 0) not run" in errors and "Traceback" not in errors
 
 
+def test_a_task_that_another_version_queued_stops_and_the_command_then_runs_it(project):
+    sweep = launch("--grid", "x: [0]", "--slurm", "hold: true")
+    [task] = wait_until(queue)
+    [manifest] = Path("runs/.launcher/slurm").glob("*/manifest.json")
+    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "launcher": "another"}))
+    slurm("scontrol", "release", task)
+    errors = finish(sweep, 1)
+    assert "(x: 0) not run" in errors and "Give the sweep's command again" in errors
+    assert "Traceback" not in errors and not Path("started_0").exists()
+    finish(launch("--grid", "x: [0]"), 0)
+    assert statuses() == ["done"]
+
+
 def test_options_that_slurm_refuses_are_a_usage_error(project):
     errors = finish(launch("--grid", "x: range(2)", "--slurm", "partition: absent"), 2)
     assert "nvalid partition" in errors and "Traceback" not in errors and not queue()
@@ -306,6 +320,29 @@ def test_a_trial_of_two_tasks_loses_one_and_resumes(project, sharded):
     project.launcher(*command)
     sharded.assert_trained(4)
     wait_until(lambda: not queue())
+
+
+def test_two_tasks_go_on_after_a_death_and_after_the_warning_of_the_time_limit(project):
+    job = """
+        import os, jax.experimental.multihost_utils, launcher
+        def f(x):
+            here = launcher.current_run()
+            if x == 0 and jax.process_index() == 1:
+                os._exit(7)
+            if x == 1 and not here.checkpoints.restore():
+                while not here.stopping:
+                    open(f"started_{jax.process_index()}", "w").close()
+                    jax.experimental.multihost_utils.sync_global_devices("step")
+                here.checkpoints.save(3, {})
+            return {"restarts": int(os.environ.get("SLURM_RESTART_COUNT", 0)), "size": jax.process_count()}
+    """
+    project.write("job.py", job)
+    sweep = launch("--grid", "x: range(2)", "--processes=2", "--trials_per_task=2")
+    wait_until(lambda: len(list(Path().glob("started_*"))) == 2)
+    slurm("scancel", "--signal=USR2", *queue())
+    assert "process 1: its process exited with status 7" in finish(sweep, 1)
+    assert statuses() == ["killed", "done"]
+    assert launcher.load_runs("runs")[1].metrics == {"restarts": 1, "size": 2}
 
 
 def test_srun_starts_a_group_that_loses_one_process_and_resumes(project, sharded):

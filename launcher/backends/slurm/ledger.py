@@ -2,6 +2,7 @@
 
     manifest.json    the format version, the ids of each task's trials, and which launcher has queued them
     <index>.jsonl    what the task has done so far, a line at a time
+    <index>.<restarts>.<process>.jsonl    the same for each process of a task with --processes
 
 submitit's script, logs and pickles lie beside them. Results are never read from here.
 """
@@ -74,8 +75,8 @@ def read_manifest(folder: Path) -> list[list[str]]:
 class Report:
     """The lines of one task. Only the task writes them, also after it is requeued."""
 
-    def __init__(self, folder: Path, index: int) -> None:
-        self._path = folder / f"{index}.jsonl"
+    def __init__(self, folder: Path, name: int | str) -> None:
+        self._path = folder / f"{name}.jsonl"
         self._offset = 0
 
     def write(self, kind: str, **fields: Any) -> None:

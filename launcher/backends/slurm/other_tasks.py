@@ -1,71 +1,74 @@
-"""Runs a trial's processes as the tasks of one Slurm job step. Task 0 runs the sweep, and leaves orders in a file."""
+"""Runs a trial's processes as the tasks of one Slurm job step.
 
-import contextlib
+Task 0 runs the sweep's loop. The other tasks read in the ledger which trial it has begun, and report deaths there.
+"""
+
 import os
-import pickle
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from launcher.backends.worker.group import LOOPBACK, WorkerGroup, hear
+from launcher.backends.slurm.ledger import Report
+from launcher.backends.worker.group import LOOPBACK, ProcessGroup, hear
 from launcher.backends.worker.handle import Worker, wait
 from launcher.backends.worker.shutdown import stop
 from launcher.runs.events import Task
-from launcher.storage.files.atomic import write_bytes
-from launcher.storage.files.paths import list_names
+from launcher.runs.spec import Trial
 
 _SECONDS_BETWEEN_LOOKS = 0.2
-_ORDER = "order.pickle"
-_LAST = -1
 
 
-def orders_folder(array: Path, index: int) -> Path:
-    """A new one for each time that the job is started."""
-    return array / f"{index}.orders.{os.environ.get('SLURM_RESTART_COUNT', 0)}"
+def _report(folder: Path, index: int, process: int) -> Report:
+    """A file for each process, since appends from several nodes can overwrite each other."""
+    return Report(folder, f"{index}.{os.environ.get('SLURM_RESTART_COUNT', 0)}.{process}")
 
 
 class OtherTasks:
     """Task 0's side."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._number = folder, 0
+    def __init__(self, folder: Path, index: int, processes: int) -> None:
+        self._own, *self._others = (_report(folder, index, process) for process in range(processes))
+        self._number = 0
         self.host = LOOPBACK if os.environ.get("SLURM_STEP_NUM_NODES") == "1" else socket.gethostname()
 
-    def submit(self, task: Task | None, address: str) -> None:
+    def submit(self, task: Task, address: str) -> None:
         self._number += 1
-        write_bytes(self._folder / _ORDER, pickle.dumps((self._number, task, address)))
+        self._own.write("run", number=self._number, id=task.trials[0].id, address=address)
+
+    def kill(self) -> None:
+        self._own.write("kill")
 
     def deaths(self) -> dict[int, str]:
-        prefix = f"death.{self._number}."
-        names = (name for name in list_names(self._folder) if name.startswith(prefix))
-        return {int(name.removeprefix(prefix)): (self._folder / name).read_text("utf-8") for name in names}
+        lines = (line for report in self._others for line in report.read())
+        return {line["process"]: line["cause"] for line in lines if line["number"] == self._number}
 
     def close(self) -> None:
-        write_bytes(self._folder / _ORDER, pickle.dumps((_LAST, None, "")))
+        self._own.write("exit")
 
 
-def follow(folder: Path, index: int, group: WorkerGroup, leave: Callable[[], object]) -> None:
-    """Runs process `index` of each trial that task 0 orders, until it has no more or `leave` is true."""
-    number, members = 0, list[Worker]()
+def follow(
+    folder: Path, index: int, group: ProcessGroup, trials: Sequence[Trial], leave: Callable[[], object]
+) -> None:
+    """Runs this task's process of each trial that task 0 begins, until task 0 exits or `leave` is true."""
+    process, by_id = int(os.environ["SLURM_PROCID"]), {trial.id: trial for trial in trials}
+    leader, own = _report(folder, index, 0), _report(folder, index, process)
+    order, members = {"kind": "kill"}, list[Worker]()
     try:
-        while number != _LAST and not leave():
-            order = number, None, ""
-            with contextlib.suppress(OSError):  # Not there yet, or just replaced.
-                order = pickle.loads((folder / _ORDER).read_bytes())
-            if order[0] != number:
-                number, task, address = order
+        while order["kind"] != "exit" and not leave():
+            for order in leader.read()[-1:]:  # Task 0 has ended the trials of any earlier lines.
                 for member in members:
                     if member.working:
                         member.kill("the group has ended")
                 stop(members, hurry=False)
-                members = [group.member(None, address, index)] if task else []
-                for member in members if task else ():
-                    member.submit(task)
+                members = []
+                if order["kind"] == "run":
+                    task = Task((by_id[order["id"]],))
+                    members = [group.start_member(task, order["address"], process, group.shares[0])]
             wait(members, _SECONDS_BETWEEN_LOOKS)
             for member in members:
                 hear(member)
                 if member.death:
-                    write_bytes(folder / f"death.{number}.{index}", member.death.encode(errors="replace"))
+                    own.write("died", number=order["number"], process=process, cause=member.death)
                     members = []
     finally:
         stop(members, hurry=True)

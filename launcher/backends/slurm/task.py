@@ -13,9 +13,9 @@ from typing import Any
 from launcher.backends.local import LocalBackend
 from launcher.backends.slurm import commands
 from launcher.backends.slurm.ledger import Report, is_from_this_launcher, read_manifest
-from launcher.backends.slurm.other_tasks import OtherTasks, follow, orders_folder
+from launcher.backends.slurm.other_tasks import OtherTasks, follow
 from launcher.backends.source_bundle import unpacked
-from launcher.backends.worker.group import WorkerGroup
+from launcher.backends.worker.group import ProcessGroup
 from launcher.errors import UsageError
 from launcher.job.process.signals import slurm_warning
 from launcher.runs.events import Finished
@@ -135,11 +135,11 @@ def _run_trials(
     signals, report = _Signals(), Report(folder, index)
     try:
         with unpacked(sources.read_bytes(), whole_group=False) as worker, contextlib.ExitStack() as stack:
-            if isinstance(worker, WorkerGroup):
-                orders = orders_folder(folder, index)
-                if process := int(os.environ["SLURM_PROCID"]):
-                    return follow(orders, process, worker, signals.received)
-                worker.other_hosts = stack.enter_context(contextlib.closing(OtherTasks(orders)))
+            if isinstance(worker, ProcessGroup):
+                if int(os.environ["SLURM_PROCID"]):
+                    return follow(folder, index, worker, trials, signals.received)
+                others = OtherTasks(folder, index, worker.request.options.processes)
+                worker.other_hosts = stack.enter_context(contextlib.closing(others))
             output_dir = as_path(worker.request.output_dir)
             lines = report.read()
             left = _left(trials, lines, output_dir)

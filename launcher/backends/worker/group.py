@@ -23,8 +23,9 @@ class OtherHosts(Protocol):
     host: str
     """This machine's name, as they know it."""
 
-    def submit(self, task: Task | None, address: str) -> None:
-        """Has them drop what they run, and run `task`."""
+    def submit(self, task: Task, address: str) -> None: ...
+
+    def kill(self) -> None: ...
 
     def deaths(self) -> dict[int, str]:
         """By process: how it has ended before its time."""
@@ -36,7 +37,7 @@ def _free_port() -> int:
         return probe.getsockname()[1]
 
 
-class WorkerGroup(Worker):
+class ProcessGroup(Worker):
     """Its own process only checks points. `shares` are those of the group's first processes, which run here."""
 
     def __init__(self, work: Work, shares: Sequence[MachineShare], **options: Any) -> None:
@@ -60,8 +61,8 @@ class WorkerGroup(Worker):
                 "devices. If the module needs them, as for a mesh of a fixed shape, move that code into the function."
             ) from None
 
-    def member(self, share: MachineShare | None, address: str, index: int) -> Worker:
-        share = share or self.shares[0]
+    def start_member(self, task: Task, address: str, index: int, share: MachineShare) -> Worker:
+        """Every process of every group starts here, as a `--distributed` run."""
         environment = {
             **share.environment,
             **distributed.variables(address, self.request.options.processes, index),
@@ -69,13 +70,17 @@ class WorkerGroup(Worker):
         options = {**self._options, "timeout": None if index else self._timeout}
         assert isinstance(self.work, ResolvedJob)
         request = replace(self.request, options=replace(self.request.options, processes=1, distributed=True))
-        return Worker(replace(self.work, request=request), replace(share, environment=environment), **options)
+        member = Worker(
+            replace(self.work, request=request), replace(share, environment=environment), **options
+        )
+        member.submit(task)
+        return member
 
     def submit(self, task: Task) -> None:
         address = f"{self.other_hosts.host if self.other_hosts else LOOPBACK}:{_free_port()}"
-        self.members = [self.member(share, address, index) for index, share in enumerate(self.shares)]
-        for member in self.members:
-            member.submit(task)
+        self.members = [
+            self.start_member(task, address, index, share) for index, share in enumerate(self.shares)
+        ]
         if self.other_hosts:
             self.other_hosts.submit(task, address)
         self.busy, self._task, self._is_settled = True, task, False
@@ -96,7 +101,7 @@ class WorkerGroup(Worker):
             for member in self.members:
                 member.kill(cause)
             if self.other_hosts:
-                self.other_hosts.submit(None, "")
+                self.other_hosts.kill()
             if not any(isinstance(each, Finished) for each in events):  # It died before the run began.
                 events = [each for each in events if not isinstance(each, Returned)]
                 events.append(Finished(trial, "not run", trial.replaces, cause))
@@ -116,4 +121,4 @@ def hear(member: Worker) -> list[Event]:
 
 def make_worker(work: Work, shares: Sequence[MachineShare], **options: Any) -> Worker:
     is_group = (work.request if isinstance(work, ResolvedJob) else work).options.processes > 1
-    return WorkerGroup(work, shares, **options) if is_group else Worker(work, shares[0], **options)
+    return ProcessGroup(work, shares, **options) if is_group else Worker(work, shares[0], **options)
