@@ -4,6 +4,7 @@
 #     sudo tests/with_slurm.sh "$(command -v python)" -m pytest -m slurm
 #
 # It needs root. The daemons live in a network namespace that has only loopback, and end with the command.
+# With --install in place of a command, it only installs the packages.
 set -euo pipefail
 
 if [ $# -eq 0 ] || [ "$(id -u)" -ne 0 ]; then
@@ -12,20 +13,23 @@ if [ $# -eq 0 ] || [ "$(id -u)" -ne 0 ]; then
 fi
 export PATH="$PATH:/usr/sbin:/sbin"
 
-if [ "$1" != --inside ]; then
-    if ! hash slurmctld slurmd sbatch munged ip 2>/dev/null; then
-        apt-get update -qq
-        # Debian starts a daemon when it installs one. These must not listen on the machine's own network.
-        if [ ! -e /usr/sbin/policy-rc.d ]; then
-            printf '#!/bin/sh\nexit 101\n' >/usr/sbin/policy-rc.d
-            chmod +x /usr/sbin/policy-rc.d
-            trap 'rm -f /usr/sbin/policy-rc.d' EXIT
-        fi
-        DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
-            slurmctld slurmd slurm-client munge iproute2 >/dev/null
+install() (
+    if hash slurmctld slurmd sbatch munged ip 2>/dev/null; then return; fi
+    apt-get update -qq
+    # Debian starts a daemon when it installs one. These must not listen on the machine's own network.
+    if [ ! -e /usr/sbin/policy-rc.d ]; then
+        printf '#!/bin/sh\nexit 101\n' >/usr/sbin/policy-rc.d
+        chmod +x /usr/sbin/policy-rc.d
+        trap 'rm -f /usr/sbin/policy-rc.d' EXIT
     fi
-    unshare --net bash "$0" --inside "$@"
-    exit
+    DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
+        slurmctld slurmd slurm-client munge iproute2 >/dev/null
+)
+
+if [ "$1" != --inside ]; then
+    install
+    if [ "$1" = --install ]; then exit; fi
+    exec unshare --net bash "$0" --inside "$@"
 fi
 shift
 
