@@ -6,6 +6,7 @@ import socket
 import subprocess
 from pathlib import Path
 
+import jax
 import pytest
 
 import launcher
@@ -88,6 +89,47 @@ def test_a_signal_to_one_process_stops_all_at_one_step(project, sharded):
     [run] = launcher.sweep("job.py:train", [{}], processes=2)
     assert run._record.processes == 2
     sharded.assert_trained(int(step) + 1)
+
+
+def test_a_module_may_use_devices_and_the_job_hears_of_a_signal_at_jaxs_sync_point(project):
+    job = """
+        import itertools, os, signal, jax
+        from jax.distributed import initialize, shutdown
+        from jax.experimental.multihost_utils import reached_preemption_sync_point, sync_global_devices
+
+        SIZE = jax.process_count()
+
+        def train():
+            initialize()
+            for step in itertools.count():
+                sync_global_devices("step")
+                if reached_preemption_sync_point(step):
+                    break
+                if step == 1 and jax.process_index() == 1:
+                    os.kill(os.getpid(), signal.SIGTERM)
+            shutdown()
+            print(f"{SIZE} processes stop at {step}, joined: {jax.distributed.is_initialized()}")
+    """
+    project.write("job.py", job)
+    outputs = start_both("--distributed")[1]
+    assert len({re.search(r"2 processes stop at (\d+), joined: True", each)[1] for each in outputs}) == 1
+    assert launcher.load_runs("runs")[0].status == "interrupted"
+
+
+def test_a_plain_run_leaves_jaxs_ways_to_join_and_leave_a_group_alone(project):
+    def functions():
+        state, backends = jax._src.distributed.global_state, jax._src.xla_bridge.backends
+        return jax.distributed.initialize, jax.distributed.shutdown, state.shutdown, backends
+
+    before, seen = functions(), []
+    start_service = jax._src.distributed.global_state.initialize_preemption_sync_manager
+
+    def f():
+        seen.append(functions())
+
+    launcher.run(f)
+    assert seen == [before]
+    assert jax._src.distributed.global_state.initialize_preemption_sync_manager == start_service
 
 
 def test_a_process_that_waits_in_a_collective_for_one_that_has_stopped_ends_too(project, sharded):
