@@ -35,6 +35,7 @@ class GroupChannel:
     def __init__(self, purpose: str, *, is_jobs_call: bool = True) -> None:
         """`is_jobs_call` says that a long wait may be the job's mistake, and deserves a warning."""
         self._patience = _SECONDS_BEFORE_SAYING if is_jobs_call else math.inf
+        self._client: Any
         self._client, self.index, self.size = distributed.membership() if is_in_group() else (None, 0, 1)
         if self._client:
             _counts[purpose] += 1

@@ -25,6 +25,7 @@ _SECONDS_BETWEEN_LOOKS = 0.2
 _SECONDS_TO_UNWIND = 1.0
 _SECONDS_TO_SEE_A_FILE = 10
 _SECONDS_TO_LEAVE = 3
+_SECONDS_TO_EXIT = 8
 
 
 class ProcessFailed(Exception):
@@ -189,6 +190,13 @@ def leave(record: Record) -> None:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError):
             stream.flush()
-    if distributed.membership()[1] == 0:  # JAX aborts the others when their coordinator goes.
-        time.sleep(2 * _SECONDS_BETWEEN_LOOKS)
-    os._exit({"interrupted": 130, "pruned": 0}.get(record.status, 1))
+    try:
+        channel, is_late = GroupChannel("exit"), _after(_SECONDS_TO_EXIT)
+        if channel.index:
+            channel.post("exiting")
+        else:  # JAX aborts the others when their coordinator goes, so it goes last.
+            while channel.awaits_others("exiting") and not is_late():
+                time.sleep(_SECONDS_BETWEEN_LOOKS)
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
+    finally:
+        os._exit({"interrupted": 130, "pruned": 0}.get(record.status, 1))
