@@ -115,7 +115,7 @@ def run_batch(runner: TrialRunner, resolved: ResolvedJob, task: Task) -> None:
             return runner.send(_halves(task))
         if isinstance(failure, UsageError):
             raise
-        raise UsageError(f"--vmap: the job cannot be compiled as one program: {failure}") from failure
+        raise UsageError(f"--vmap: {failure}") from failure
     if most < count:
         return runner.send(Returned(replace(task, is_sized=True).split(most)))
 

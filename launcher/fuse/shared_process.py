@@ -7,7 +7,6 @@ while it runs. Afterwards the process is compared with what it was, and is repla
 import atexit
 import contextlib
 import gc
-import logging
 import os
 import sys
 import threading
@@ -120,9 +119,6 @@ def _release(unloaded: Unloaded) -> None:
             if before is settings.ABSENT or handler not in before:
                 with contextlib.suppress(Exception):
                     handler.close()
-    for name in unloaded.modules:
-        # `logging.config` disables the loggers that exist already, and in a new process this one would not.
-        logging.root.manager.loggerDict.pop(name, None)
     empty_modules(unloaded.modules)
 
 
@@ -135,6 +131,7 @@ class SharedProcess(TrialRunner):
         self._after_job: dict[str, Any] | None = None
         """The variables and JAX's settings after this process's first import, and after its first job."""
         self._first_sizes: tuple[int, int] | None = None
+        self._held_loggers: set[str] = set()
         self._is_warm = False
         self._unfit: str | None = None
         """Why this process must not run another trial."""
@@ -250,6 +247,7 @@ class SharedProcess(TrialRunner):
             if equinox := sys.modules.get("equinox"):  # `filter_jit` keeps every function and its constants.
                 equinox.clear_caches()
             gc.collect()
+            settings.forget_unheld_loggers(self._held_loggers)
             gc.freeze()  # So that the next collection walks only what the next trial makes.
         if reason := reason or self._growth():
             self.say(f"--fuse: a process is not shared with the next trial when {reason}.")

@@ -54,10 +54,6 @@ def on_jax_import() -> None:
         _reuse.install()
 
 
-def is_wanted() -> bool:
-    return _say is not None
-
-
 def is_on() -> bool:
     return _reuse is not None
 

@@ -109,10 +109,10 @@ def test_keywords_may_be_numpy_scalars(job):
 
 def test_an_interrupted_rerun_of_all_does_not_promise_to_go_on(project):
     job = """
-        import os, signal, time
+        import os, psutil, signal, time
         def f(x):
             if x == 1 and os.path.exists("stop"):
-                os.kill(os.getppid(), signal.SIGINT)
+                os.kill(psutil.Process().parent().ppid(), signal.SIGINT)
                 time.sleep(600)
     """
     project.write("job.py", job)
@@ -155,7 +155,7 @@ def test_two_sweeps_on_one_folder_share_the_work(project, job):
             open(f"in{os.getppid()}", "w")
             while sum(name.startswith("in") for name in os.listdir()) < 2:
                 time.sleep(0.01)
-            return job.f(x, pause=0.02)
+            return {**job.f(x, pause=0.02), "template": os.getppid()}
     """
     project.write("gate.py", gate)
     command = ["launcher", "sweep", "gate.py:f", "--grid", "x: range(30)", "--workers", "1"]
@@ -164,7 +164,7 @@ def test_two_sweeps_on_one_folder_share_the_work(project, job):
         sweep.communicate(timeout=120)
     assert [sweep.returncode for sweep in sweeps] == [1, 1]
     assert calls() == list(range(30))
-    assert len({run.metrics["pid"] for run in launcher.load_runs("runs") if run.status == "done"}) == 2
+    assert len({run.metrics["template"] for run in launcher.load_runs("runs") if run.status == "done"}) == 2
 
 
 def test_shards_cover_the_sweep_once_in_whatever_order_it_is_typed(job):

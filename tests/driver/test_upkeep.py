@@ -271,7 +271,7 @@ for text in {OBJECTS!r}:
     for step, number in enumerate("112"):
         os.environ["OTHER"] = str(np.random.rand())
         run_cell(text.replace("$", number) + "\\ndef train(): return x.step", step)
-        sent.append(job_of(train)[0].sent)
+        sent.append(job_of(train)[0].globals_digest)
     assert sent[0] == sent[1] != sent[2], text
 """
     project.python("-c", script)
@@ -281,7 +281,7 @@ def test_a_notebooks_runs_go_stale_when_anything_that_the_job_uses_changes(proje
     script = f"""{CELLS}
 def again(text, number):
     run_cell(text, number)
-    return job_of(train)[0].sent
+    return job_of(train)[0].globals_digest
 
 first = again({NOTEBOOK!r}, 0)
 print(first)
@@ -294,7 +294,7 @@ if sys.argv[1:]:
     sent = [again(f"tx = {{text}}\\ndef train(): return tx", 20) for text in texts]
     assert len(set(sent)) == 4 and sent[2] == sent[4]
     unused = again("tx = optax.cosine_decay_schedule(1, 9)\\ndef train(): return tx", 21)
-    assert tx(0) == 1 and job_of(train)[0].sent == unused
+    assert tx(0) == 1 and job_of(train)[0].globals_digest == unused
     run_cell({NOTEBOOK!r}, 30)
     y = launcher.run(train).metrics["y"]
     holder.size += 1

@@ -14,6 +14,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -21,7 +22,8 @@
 
 static const char *root, *mode;
 static char folder[NAME_MAX + 1], last_read[PATH_MAX];
-static int folders, writes;
+static int writes;
+static int *folders; /* Shared with forks, since each trial of a sweep is one. */
 
 static const char *path_of(int descriptor, char *path) {
     char link[64];
@@ -33,6 +35,7 @@ static const char *path_of(int descriptor, char *path) {
 
 __attribute__((constructor)) static void start(void) {
     char program[PATH_MAX] = "";
+    folders = mmap(NULL, sizeof *folders, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     if (readlink("/proc/self/exe", program, PATH_MAX - 1) > 0 && strstr(strrchr(program, '/'), "python"))
         root = getenv("FAULTS_ROOT"), mode = getenv("FAULTS");
 }
@@ -48,15 +51,15 @@ static int fails(const char *call, const char *path) {
     if (!size || *name == '.') return 0;
     if (size != strlen(folder) || strncmp(name, folder, size)) {
         sprintf(folder, "%.*s", (int)size, name);
-        folders++, writes = 0;
+        ++*folders, writes = 0;
     }
-    if (++writes == folders) {
+    if (++writes == *folders) {
         FILE *trace = fopen(getenv("FAULTS_TRACE"), "a");
         fprintf(trace, "%s %s %s\n", folder, call, name);
         fclose(trace);
     }
     errno = ENOSPC;
-    return writes == folders || (writes > folders && !strcmp(mode, "lasting"));
+    return writes == *folders || (writes > *folders && !strcmp(mode, "lasting"));
 }
 
 #define WRITING(type, name, path, parameters, ...) \

@@ -81,12 +81,14 @@ def test_an_import_that_catches_the_error_does_not_hide_it(project, gpu, record)
     assert not (project.path / "went_on").exists()
 
 
-def test_a_job_that_is_one_program_does_not_fall_back(project, gpu, record):
+def test_a_job_that_is_one_program_does_not_fall_back(project, gpu):
     project.write("job.py", "import jax\ndef f(x=0.0): return x * 2")
     project.write("fault", "plugin")
     flags = "--grid", "x: [1.5, 2.5]", "--vmap"
-    project.launcher("sweep", "job.py:f", *flags, env=gpu)
-    assert [record(run)["devices"] for run in launcher.load_runs("runs")] == [[], []]
+    done = project.launcher("sweep", "job.py:f", *flags, env=gpu, status=2)
+    assert "could not start the worker's GPU" in done.stderr and not list(
+        project.path.glob("runs/*/run.json")
+    )
 
 
 def test_later_runs_of_a_process_fail_too_until_they_choose_the_cpu(project, gpu):

@@ -59,7 +59,7 @@ def test_a_local_function_has_the_name_that_stored_ids_hash(project, index, name
 
 @on_python_3_11
 def test_a_notebook_has_the_digests_that_stored_runs_hold(project):
-    done = project.python("-c", f"{CELLS}run_cell({NOTEBOOK!r})\nprint(job_of(train)[0].sent)")
+    done = project.python("-c", f"{CELLS}run_cell({NOTEBOOK!r})\nprint(job_of(train)[0].globals_digest)")
     assert json.loads(done.stdout) == {
         "@load": "7b839ac6ff41426c",
         "Config": "205d5eef9ed959df",

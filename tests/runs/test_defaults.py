@@ -67,3 +67,34 @@ def test_an_older_run_under_dynamic_registration_shows_its_default(project):
     second = launcher.run("job.py:f", "scale.by: 3, lr: 1", gin_files=["a.gin"])
     runs = Runs([as_older(first), second])
     assert [run.id for run in runs.where("by: 2, lr: 0.1")] == [first.id]
+
+
+def test_the_record_has_the_jobs_own_defaults_from_the_start(project, record):
+    project.write(
+        "job.py",
+        """
+        import json, launcher
+
+        def f(lr=0.1, steps=5):
+            return json.loads((launcher.current_run().dir / "run.json").read_text())["defaults"]
+        """,
+    )
+    run = launcher.run("job.py:f", "lr: 1")
+    assert run.results == record(run)["defaults"] == {"f.steps": 5}
+
+
+def test_a_child_keeps_its_parents_defaults_when_the_parent_is_gone(project):
+    project.write("job.py", "def f(lr=0.1): ...\ndef g(split='test'): ...")
+    parent = launcher.run("job.py:f")
+    launcher.run("job.py:g", parent=parent, output_dir="evals")
+    (parent.dir / "run.json").unlink()
+    assert defaults_of(launcher.load_runs("evals")[0]) == {"f.lr": 0.1, "g.split": "test"}
+
+
+def test_the_point_has_what_the_sweep_set(project, record):
+    project.write("job.py", "def f(lr=0.1, steps=5, seed=0): ...")
+    project.write("base.gin", "")
+    project.write("a.gin", "")
+    point = {"lr": 1, "seed": 2, "gin_file": "a.gin"}
+    [run] = launcher.sweep("job.py:f", [point], hparams="steps: 1", gin_files=["base.gin"], workers=1)
+    assert record(run)["point"] == {"gin_file": ["a.gin"], "f.lr": 1, "seed": 2}

@@ -10,7 +10,7 @@ from launcher.backends.local import LocalBackend
 from launcher.driver.request import make_request
 from launcher.errors import UsageError
 from launcher.runs.code import Code
-from launcher.runs.events import Finished, Notice, Returned, Started
+from launcher.runs.events import Finished, Notice, Returned, Started, Task
 from launcher.runs.record import Record, RecordedJob, write_record
 from launcher.runs.spec import Job, Request, ResolvedJob
 from launcher.sweeps.backend import Backend
@@ -68,7 +68,7 @@ class InMemory(Backend):
         if isinstance(ending, BaseException):
             raise ending
         if ending in ("returned", "busy"):
-            return [Notice("Not yet."), Returned.singly([trial], busy=ending == "busy")]
+            return [Notice("Not yet."), Returned((Task((trial,)),), busy=ending == "busy")]
         status, _, mark = ending.partition(" ")
         write(self._project, trial.point, status)
         event = Finished(trial, status, "first")

@@ -131,8 +131,8 @@ def test_a_grid_is_pruned_by_setting_resumed_shown_and_taken_to_its_end(project,
         "that each explains: x (" in done.stdout and "(the mean of 2 runs) at\n    x: 0, y: " in done.stdout
     )
     worst = runs.where(x=7, y=0, seed=0)[0]
-    assert list(worst.history["val/loss"]["step"]) == [0, 1, 2, 3, 4] and record(worst)["format"] == 2
-    assert record(runs.best("val/loss", "max"))["format"] == 1
+    assert list(worst.history["val/loss"]["step"]) == [0, 1, 2, 3, 4] and record(worst)["format"] == 3
+    assert record(runs.best("val/loss", "max"))["format"] == 3
 
     assert "0/2" in project.launcher("ls", "--over=seed", "--sort=-val/loss").stdout.splitlines()[-3]
     project.launcher("plot", "--y=val/loss", "--x=x", "--out=plot.svg")

@@ -14,6 +14,8 @@ from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+from absl import logging
+
 from launcher.backends.worker import template
 from launcher.backends.worker.exiting import exit_process
 from launcher.backends.worker.messages import Check, Checked, Idle, Preload, Refused, Work
@@ -129,6 +131,7 @@ def _receive(connection: Connection) -> object:
 def main(descriptor: int, lifeline: int, shares_process: bool, cache_folder: str | None, born: float) -> None:
     connection = _connect(descriptor, lifeline)
     faulthandler.enable()
+    logging.set_verbosity(logging.INFO)  # As `app.run` does for `launcher run`.
     # Workers share the cache without a lock. One that meets a half-written entry compiles for itself.
     warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache entry")
     work, request = connection.recv(), _receive(connection)

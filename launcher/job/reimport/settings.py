@@ -13,6 +13,7 @@ import os
 import signal
 import sys
 import warnings
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -113,6 +114,26 @@ def _write_logger(key: tuple[logging.Logger, str], value: Any) -> None:
         logger.setLevel(value)
     else:
         setattr(logger, name, list(value) if isinstance(value, tuple) else value)
+
+
+def forget_unheld_loggers(held: set[str]) -> None:
+    """Removes the loggers that nothing refers to any more, and adds the others' names to `held`.
+
+    `logging.config` disables every logger that exists already, and in a new process these would not.
+    """
+    loggers = logging.root.manager.loggerDict
+    for name in sorted(loggers.keys() - held, reverse=True):  # Children first, since they hold their parents.
+        if isinstance(loggers[name], logging.Logger):
+            logger = weakref.ref(loggers.pop(name))
+            above = (loggers.get(name.rsplit(".", count)[0]) for count in range(1, name.count(".") + 1))
+            places = [each.loggerMap for each in above if isinstance(each, logging.PlaceHolder)]
+            places = [place for place in places if place.pop(logger(), True) is None]  # type: ignore[arg-type]
+            if (survivor := logger()) is None:
+                continue
+            loggers[name] = survivor
+            for place in places:
+                place[survivor] = None  # type: ignore[index]
+        held.add(name)
 
 
 def _write_flag(name: str, flag: Any) -> None:
