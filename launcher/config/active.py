@@ -160,6 +160,8 @@ class Usage:
     queried: set[Key] = field(default_factory=set)
     defaults: dict[str, dict[str, Any]] = field(default_factory=dict)
     """By selector: the defaults before its first call, since a function can change them in place."""
+    catch_up: Callable[[], None] = field(default=lambda: None, compare=False, repr=False)
+    """Brings `calls` up to date while the configuration is still active."""
 
     def used(self) -> set[Key]:
         supplied = (value for arguments in self.calls.values() for value in arguments.values())
@@ -291,6 +293,20 @@ def activated(configuration: Configuration) -> Iterator[Usage]:
         table.put(key, installed_value(key, value))
     imports = [statement for context in configuration.names.dynamic for statement in context.imports]
     operative: dict[Call, dict[str, Any]] = {}
+
+    def note_calls() -> None:
+        for (scope, selector), supplied in operative.copy().items():  # The job's threads may be adding to it.
+            noted = usage.calls[scope, selector] = {}
+            for name, value in supplied.copy().items():
+                source = configuration.applying(scope, selector, name)
+                if source and table.is_installed(source, value):
+                    noted[name] = source
+                elif name in usage.defaults.get(selector, ()) and _is_default(selector, name, value):
+                    noted[name] = usage.defaults[selector][name]
+                else:
+                    noted[name] = outline(from_gin(value))
+
+    usage.catch_up = note_calls
     try:
         with holding(table, imports) as operative:
             for hook in internals._FINALIZE_HOOKS:
@@ -299,16 +315,8 @@ def activated(configuration: Configuration) -> Iterator[Usage]:
                         gin.bind_parameter(name, value)
             yield usage
     finally:
-        for (scope, selector), supplied in operative.items():
-            noted = usage.calls[scope, selector] = {}
-            for name, value in supplied.items():
-                source = configuration.applying(scope, selector, name)
-                if source and table.is_installed(source, value):
-                    noted[name] = source
-                elif name in usage.defaults.get(selector, ()) and _is_default(selector, name, value):
-                    noted[name] = usage.defaults[selector][name]
-                else:
-                    noted[name] = outline(from_gin(value))
+        usage.catch_up = lambda: None  # So that the job's values are not kept alive.
+        note_calls()
 
 
 def _is_default(selector: str, name: str, value: Any) -> bool:

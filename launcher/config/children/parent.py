@@ -64,12 +64,13 @@ class _Children:
         return self._reports.read() if self._reports else []
 
     def end(self) -> None:
+        self.collect()
+        if self._reports and not self._is_child:
+            self._reports.close()
+
+    def collect(self) -> None:
         """Enters the children's uses in Gin's records, as if this process had made them."""
-        if self._reports is None or self._is_child:
-            return
-        uses = self.uses()
-        self._reports.close()
-        for use in uses:
+        for use in () if self._is_child else self.uses():
             if use.is_query:
                 self._table.usage.queried.update(use.arguments.values())
             elif registry.matching(use.call[1]):
@@ -105,15 +106,20 @@ handover.attach()
 
 
 @contextlib.contextmanager
-def configuring_children(configuration: Configuration, module: ModuleType | None) -> Iterator[None]:
-    """Goes directly inside `activated`. `module` is the job's, if it has one."""
+def configuring_children(
+    configuration: Configuration, module: ModuleType | None
+) -> Iterator[Callable[[], None]]:
+    """Goes directly inside `activated`. `module` is the job's, if it has one.
+
+    What the children have used is entered in Gin's records after the block, or earlier by the function that it yields.
+    """
     children = _Children(configuration, module)
     handover.attach()
     _runs.append(children)
     handover.sources.append(children.spawn)
     try:
         with own_loky_workers():
-            yield
+            yield children.collect
     finally:
         handover.sources.remove(children.spawn)
         _runs.remove(children)
