@@ -146,7 +146,7 @@ def a_result_is_gathered_once_and_saved_by_process_0_alone():
     result = gather_result({"state": new_state(3), "loss": 0.5, "other": object()})
     for name in ("result.h5", "rescued.h5") if is_first() else ():
         saved = save_results(name, result, attrs={})
-        assert saved.metrics["loss"] == 0.5 and list(saved.skipped) == ["other"]
+        assert saved.metrics["loss"] == 0.5 and saved.pickled == ["other"]
         with launcher.load_h5py(name) as file:
             for path in ("params/w", "params/half/0", "optimizer/0/mu/w", "keys"):
                 np.testing.assert_array_equal(file["state"][path], W + 3)

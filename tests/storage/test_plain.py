@@ -21,6 +21,7 @@ from hypothesis.extra import numpy as arrays
 from launcher import h5_to_dict, load_h5py, save_h5py
 from launcher.errors import UsageError
 from launcher.storage.files.paths import list_names
+from launcher.storage.results.objects import load_objects
 from launcher.storage.results.save_load import save_results
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "plain_v1.h5"
@@ -310,8 +311,7 @@ def troubled():
         ({"a": deep}, "a" + "/0" * 99, "levels deep"),
         ({1: 0, "1": 0}, "1", "collides"),
         ({"a/b": 0, "a": {"b": 0}}, "a/b", "collides"),
-        ({"a": 0, "a/b": 0}, "a/b", "collides"),
-        ({"a/b": 0, "a": 0}, "a", "collides"),
+        ({"a": {"b": 0}, "a/b/c": 0, "a/b": 0}, "a/b", "collides"),
         ({"a": np.ones((1,) * 33)}, "a", "Error"),
         ({"a": np.array([(len,)], [("f", "O")])}, "a", "no native HDF5 equivalent"),
     ]
@@ -328,7 +328,10 @@ def test_an_unstorable_leaf_is_named_and_the_old_file_stays(tmp_path):
 def test_a_run_keeps_the_rest_of_its_results(file):
     for value, path, reason in troubled():
         saved = save_results(file, {"before": 1, **value, "after": 2}, attrs={})
-        assert list(saved.skipped) == [path] and reason in saved.skipped[path]
+        if reason in ("deleted", "levels deep"):  # These cannot be pickled either.
+            assert list(saved.skipped) == [path] and reason in saved.skipped[path]
+        else:
+            assert saved.pickled == list(load_objects(file.with_suffix(".objects.pkl"))) == [path]
         loaded = h5_to_dict(file)
         assert (
             (loaded["before"], loaded["after"]) == (saved.metrics["before"], saved.metrics["after"]) == (1, 2)

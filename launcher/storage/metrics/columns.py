@@ -119,15 +119,22 @@ class Columns:
             )
         return dtype, huge
 
-    def _reserve(self, names: list[str]) -> None:
-        groups = {name[:index] for name in names for index, letter in enumerate(name) if letter == "/"}
+    def clashes(self, names: list[str]) -> list[str]:
+        """The paths that would be both a dataset and a group, if `names` were added."""
+        groups = _groups_of(names)
         clashes = [name for name in names if name in groups or name in self._groups]
-        clashes += [name for name in groups if name in self._columns or name in self._values]
-        if clashes:
+        return clashes + [name for name in groups if name in self._columns or name in self._values]
+
+    def _reserve(self, names: list[str]) -> None:
+        if clashes := self.clashes(names):
             raise UsageError(
                 f"Cannot log {clashes[0]!r} both as a value and as a dict of values. Rename one."
             )
-        self._groups |= groups
+        self._groups |= _groups_of(names)
+
+
+def _groups_of(names: list[str]) -> set[str]:
+    return {name[:index] for name in names for index, letter in enumerate(name) if letter == "/"}
 
 
 def has_huge_integers(array: np.ndarray) -> bool:

@@ -1,11 +1,14 @@
 """Reads a run's logged metrics, and merges a resumed attempt's rows with the earlier attempt's.
 
-Each metric is stored as two datasets, NAME/step and NAME/value.
+Each metric is stored as two datasets, NAME/step and NAME/value. Those of `loss` leave no room for a metric
+`loss/value`, so whichever of two such metrics comes later is stored under `launcher_aside/`, with its name quoted.
 """
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote, unquote
 
 import h5py
 import numpy as np
@@ -17,7 +20,7 @@ from launcher.storage.metrics.columns import Columns
 from launcher.storage.results.leaves import TEXT
 
 Metric = dict[str, np.ndarray]
-_ANY_STEP = np.zeros((), np.int64)
+_ASIDE = "launcher_aside/"
 
 
 def read(path: Path, *, last: bool = False) -> dict[str, Metric]:
@@ -50,18 +53,22 @@ def _metrics_in(group: h5py.Group, path: Path, last: bool) -> Iterator[tuple[str
         count = min(len(step), len(value))  # Ctrl-C can leave one a row longer than the other.
         rows = slice(max(count - 1, 0) if last else 0, count)
         values = value.asstr()[rows] if h5py.check_string_dtype(value.dtype) else value[rows]
-        yield group.name[1:], {"step": step[rows], "value": values}
+        name = group.name[1:]
+        name = unquote(name.removeprefix(_ASIDE)) if name.startswith(_ASIDE) else name
+        yield name, {"step": step[rows], "value": values}
     for item in items.values():
         if isinstance(item, h5py.Group):
             yield from _metrics_in(item, path, last)
 
 
+@functools.lru_cache(maxsize=4096)
+def _quoted(name: str) -> str:
+    return quote(name, safe="")
+
+
 def declare(columns: Columns, row: Mapping[str, Any]) -> None:
     """Checks a row of metrics, which may still be on a device, against the rows declared before it."""
-    datasets = {}
-    for name, value in row.items():
-        datasets[f"{name}/value"], datasets[f"{name}/step"] = value, _ANY_STEP
-    columns.declare(datasets, label=lambda dataset: dataset.rpartition("/")[0])
+    columns.declare({_quoted(name): value for name, value in row.items()}, label=unquote)
 
 
 class History:
@@ -79,6 +86,7 @@ class History:
         self.last_step: float | None = None
         self.on_row: Callable[[str, float, np.ndarray], None] | None = None
         self._inherited = inherited
+        self._datasets: dict[str, tuple[str, str]] = {}
         self._not_continued: set[str] = set()
         self._covered: dict[str, int] = {}  # How many inherited rows of each metric are covered.
         self._held: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {}
@@ -109,7 +117,7 @@ class History:
         if not len(values := values[done:]):
             return
         steps = self._next_step[name] + np.arange(len(values)) if steps is None else steps[done:]
-        self.columns.extend({f"{name}/step": steps, f"{name}/value": values})
+        self.columns.extend(dict(zip(self._datasets_of(name), (steps, values), strict=True)))
         self.last_step = steps[-1].item()
         self._next_step[name], self.last[name] = self.last_step + 1, values[-1, ...].copy()
         if self.on_row:
@@ -127,9 +135,7 @@ class History:
         """The number of rows of each metric that a checkpoint saved now would cover."""
         self._has_moved_on = True
         return {
-            name: self._covered.get(name, 0)
-            if name in self._not_continued
-            else self.columns.count(f"{name}/step")
+            name: self._covered.get(name, 0) if name in self._not_continued else self._count(name)
             for name in self.last
         }
 
@@ -141,19 +147,30 @@ class History:
         for name, old in self._inherited.items():
             self._covered[name] = min(max(counts.get(name, 0), self._covered.get(name, 0)), len(old["step"]))
             # Rows logged before the restore, such as an initial score, repeat the earlier attempt's.
-            if name not in self._not_continued and self.columns.count(f"{name}/step") <= self._covered[name]:
+            if name not in self._not_continued and self._count(name) <= self._covered[name]:
                 self._reinstate(name)
 
     def last_scalars(self) -> dict[str, bool | int | float | str]:
         values = {name: value.item() for name, value in self.last.items() if not value.shape}
         return {name: value for name, value in values.items() if isinstance(value, bool | int | float | str)}
 
+    def _datasets_of(self, name: str) -> tuple[str, str]:
+        """Those of the metric's steps and of its values."""
+        if name not in self._datasets:
+            is_aside = name.startswith(_ASIDE) or self.columns.clashes([f"{name}/step", f"{name}/value"])
+            group = _ASIDE + _quoted(name) if is_aside else name
+            self._datasets[name] = f"{group}/step", f"{group}/value"
+        return self._datasets[name]
+
+    def _count(self, name: str) -> int:
+        return self.columns.count(self._datasets_of(name)[0])
+
     def _append(self, name: str, step: np.ndarray | None, value: np.ndarray) -> None:
         if name in self._not_continued:
             self._continue_at(name, step)
         if step is None:
             step = np.asarray(self._next_step.get(name, 0))
-        self.columns.append({f"{name}/step": step, f"{name}/value": value})
+        self.columns.append(dict(zip(self._datasets_of(name), (step, value), strict=True)))
         self.last_step = at = step.item()
         self._next_step[name], self.last[name] = at + 1, value
         if self.on_row:
@@ -165,8 +182,9 @@ class History:
 
     def _keep(self, name: str, count: int) -> None:
         steps, values = self._inherited[name]["step"][:count], self._inherited[name]["value"][:count]
-        self.columns.replace(f"{name}/step", steps)
-        self.columns.replace(f"{name}/value", values.astype(TEXT) if values.dtype.hasobject else values)
+        step_dataset, value_dataset = self._datasets_of(name)
+        self.columns.replace(step_dataset, steps)
+        self.columns.replace(value_dataset, values.astype(TEXT) if values.dtype.hasobject else values)
         self._next_step[name] = steps[-1].item() + 1 if count else 0
         if count:
             self.last[name] = values[-1, ...]

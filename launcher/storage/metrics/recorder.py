@@ -53,6 +53,8 @@ class Recorder:
         self._last_warning = ""
         self.failure: Exception | None = None
         """Why the last write failed, if it did."""
+        self.dropped: Exception | None = None
+        """Why a logged value could not be kept, if one could not."""
         # Two locks, so that logging never waits for a write. Reentrant, for a save in a signal handler.
         self._memory_lock, self._disk_lock = threading.RLock(), threading.RLock()
         self._is_writing = False
@@ -156,14 +158,18 @@ class Recorder:
         try:
             update(*args)
         except UsageError as error:
-            self._warn_once(f"A logged value was dropped. {error}")
+            self._drop(f"A logged value was dropped. {error}")
 
     def _to_host_or_drop(self, name: str, value: Any) -> np.ndarray | None:
         try:
             return value if isinstance(value, np.ndarray) else to_host(name, value)
         except (RuntimeError, ValueError) as error:
-            self._warn_once(f"A logged {name!r} was dropped: it failed or was deleted on the device. {error}")
+            self._drop(f"A logged {name!r} was dropped: it failed or was deleted on the device. {error}")
             return None
+
+    def _drop(self, message: str) -> None:
+        self.dropped = self.dropped or UsageError(message)
+        self._warn_once(message)
 
     def _keep_flushing(self) -> None:
         rest = FLUSH_SECONDS

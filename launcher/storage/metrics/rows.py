@@ -53,7 +53,7 @@ def _gathered(name: str, value: Any) -> Any:
 @functools.lru_cache(maxsize=4096, typed=True)
 def _name_of(key: Any) -> str:
     """The path at which `save_h5py` would put `key`."""
-    [(name, _)] = leaves(to_tree({key: 0}, pack_lists=False)[0])
+    [(name, _)] = leaves(to_tree({key: 0}, pack_lists=False).tree)
     return name
 
 

@@ -78,7 +78,7 @@ class RunLog:
     @property
     def failure(self) -> Exception | None:
         """After `close`: why some rows are not in the file."""
-        return self._recorder.failure if self._recorder else None
+        return (self._recorder.failure or self._recorder.dropped) if self._recorder else None
 
     def _start(self) -> "Recorder":
         from launcher.storage.metrics.recorder import Recorder

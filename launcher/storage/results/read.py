@@ -9,6 +9,7 @@ import numpy as np
 
 from launcher.storage.files.hdf5 import BadFile
 from launcher.storage.results.leaves import ENCODES
+from launcher.storage.results.write import NAME_ATTR
 
 _MAX_SOFT_LINKS = 16
 
@@ -33,6 +34,11 @@ def read_group(group: h5py.Group, filename: str) -> dict[str, Any]:
     return result
 
 
+def real_name(name: str, node: Any) -> str:
+    """The key that the job gave to the entry `name` of a group."""
+    return str(node.attrs.get(NAME_ATTR, name)) if "%2F" in name else name
+
+
 class _GroupReader:
     def __init__(self) -> None:
         self.position = "/"
@@ -53,9 +59,9 @@ class _GroupReader:
             try:
                 node = _follow(group, name.encode("utf-8", "surrogateescape"), _MAX_SOFT_LINKS)
                 if isinstance(node, h5py.Group):
-                    result[name] = self.group(node)
+                    result[real_name(name, node)] = self.group(node)
                 elif isinstance(node, h5py.Dataset):
-                    result[name] = _read_dataset(node)
+                    result[real_name(name, node)] = _read_dataset(node)
             except _NotFollowed as reason:
                 self.left_out.append(f"{self.position}, {reason}")
         self._groups[group] = result

@@ -19,7 +19,7 @@ from launcher.storage.pytrees import encoding
 from launcher.storage.results.compression import check_compaction
 from launcher.storage.results.leaves import ENCODES, Leaf, from_gathered
 from launcher.storage.results.read import read_group
-from launcher.storage.results.tree import Tree, to_tree
+from launcher.storage.results.tree import Converted, Tree, place_of, to_tree
 from launcher.storage.results.write import FORMAT, FORMAT_ATTR, leaves, write_tree
 
 _MAX_METRICS = 256
@@ -33,13 +33,8 @@ class Saved:
 
     metrics: dict[str, bool | int | float | str]  # Scalar leaves, shallowest first. Floats may be NaN or inf.
     non_finite: list[str]
-    skipped: dict[str, str]  # Why each of these could not be stored.
-
-
-@dataclasses.dataclass(frozen=True)
-class _Result:
-    tree: Tree
-    skipped: dict[str, str]
+    pickled: list[str]  # What HDF5 cannot hold, and is kept beside it.
+    skipped: dict[str, str]  # Why each of these could not be kept at all.
 
 
 def save_h5py(
@@ -73,14 +68,15 @@ def save_h5py(
             lines[_MAX_PROBLEMS_SHOWN:] = [f"  and {len(lines) - _MAX_PROBLEMS_SHOWN} more"]
         raise UsageError("\n".join([f"Cannot save {target}. Convert or remove:", *lines]))
 
-    tree, skipped = to_tree(value, pack_lists=pack_lists)
-    if skipped:
-        refuse(skipped)
+    converted = to_tree(value, pack_lists=pack_lists)
+    if converted.skipped:
+        refuse(converted.skipped)
+    tree = converted.tree
     split = _split_arrays(tree)
 
     def write(gathered: Gathered) -> None:
         _fill_in(tree, split, gathered)
-        write_tree(target, tree, {}, compression, keep_bits, lambda name, reason: refuse({name: reason}))
+        write_tree(target, tree, {}, compression, keep_bits, lambda name, _, reason: refuse({name: reason}))
 
     with_gathered(split, write)
 
@@ -90,12 +86,12 @@ def gather_result(result: Any) -> object:
 
     Every process of a group must call this. It raises in all of them if an array cannot be gathered.
     """
-    tree, skipped = to_tree(result, pack_lists=True)
-    split = _split_arrays(tree)
+    converted = to_tree(result, pack_lists=True)
+    split = _split_arrays(converted.tree)
     if is_in_group():  # Also without split arrays, since a job may return them in process 0 only.
         check_same_arrays(split)
-    with_gathered(split, functools.partial(_fill_in, tree, split))
-    return _Result(tree, skipped)
+    with_gathered(split, functools.partial(_fill_in, converted.tree, split))
+    return converted
 
 
 def _split_arrays(tree: Tree) -> NamedArrays:
@@ -105,10 +101,7 @@ def _split_arrays(tree: Tree) -> NamedArrays:
 def _fill_in(tree: Tree, split: NamedArrays, gathered: Gathered) -> None:
     for index, data in gathered:
         path, array = split[index]
-        *parents, name = path.split("/")
-        group: Any = tree
-        for parent in parents:
-            group = group[parent]
+        group, name = place_of(tree, path.split("/"))
         group[name] = from_gathered(array, data)
 
 
@@ -120,21 +113,33 @@ def save_results(
     compression: str | None = None,
     keep_bits: int | None = None,
 ) -> Saved:
-    """Saves a job's return value, skipping what cannot be stored. Packs lists, and puts `attrs` on the root.
+    """Saves a job's return value, with packed lists and `attrs` on the root.
 
-    This never communicates. In a group of processes, `value` is what `gather_result` returned in process 0.
+    What HDF5 cannot hold is pickled, in a file with the suffix `.objects.pkl`.
+    This never communicates. In a
+    group of processes, `value` is what `gather_result` returned in process 0.
     """
     check_compaction(compression, keep_bits)
-    result = value if isinstance(value, _Result) else _Result(*to_tree(value, pack_lists=True))
-    tree, skipped = result.tree, result.skipped
+    result = value if isinstance(value, Converted) else to_tree(value, pack_lists=True)
+    tree = result.tree
     if split := _split_arrays(tree):
         raise UsageError(
             f"Cannot save {split[0][0]}, parts of which are in other processes. "
             "Have every process call gather_result, and save what it returns in process 0."
         )
-    write_tree(as_path(path), tree, attrs, compression, keep_bits, refused=skipped.__setitem__)
+    write_tree(as_path(path), tree, attrs, compression, keep_bits, refused=result.keep_object)
+    refused: dict[str, str] = {}
+    if result.objects:
+        from launcher.storage.results.objects import save_objects
+
+        refused = save_objects(as_path(path).with_suffix(".objects.pkl"), result.objects)
+    skipped = {
+        name: f"{result.skipped.get(name, 'it is a function')}, and pickling it fails with {error}"
+        for name, error in refused.items()
+    }
     metrics = dict(itertools.islice(_scalars(tree), _MAX_METRICS))
-    return Saved(metrics, [name for name, leaf in leaves(tree) if not _is_finite(leaf)], skipped)
+    non_finite = [name for name, leaf in leaves(tree) if not _is_finite(leaf)]
+    return Saved(metrics, non_finite, [name for name in result.objects if name not in refused], skipped)
 
 
 def load_h5py(path: Location) -> h5py.File:

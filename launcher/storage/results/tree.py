@@ -18,6 +18,7 @@ from launcher.storage.pytrees.nodes import key_name
 from launcher.storage.results.leaves import Leaf, NoDatasetForm, enum_value, is_array, is_clean, pack, to_leaf
 
 Tree = dict[str, "Tree | Leaf"]
+"""A leaf cannot be a group too. So beside the leaf `loss`, the path `loss/aux` is one key, with its slash."""
 _Path = tuple[str, ...]
 
 ROOT_LEAF = "value"
@@ -35,20 +36,41 @@ class _Role(enum.IntEnum):
 _Child = tuple[Any, Any, _Role]
 
 
-def to_tree(value: Any, *, pack_lists: bool) -> tuple[Tree, dict[str, str]]:
-    """Returns the storable part of `value`, and the reason for each path that was left out.
+@dataclasses.dataclass(frozen=True)
+class Converted:
+    tree: Tree = dataclasses.field(default_factory=dict)
+    skipped: dict[str, str] = dataclasses.field(default_factory=dict)
+    """Why each of these paths is not in the tree."""
+    objects: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """The values that were skipped, and a model's functions that hold data."""
 
-    The leaf of an array that is sharded across processes holds that array itself, still to be gathered.
-    """
+    def keep_object(self, name: str, value: Any, reason: str | None) -> None:
+        while name in self.objects:
+            name += "'"
+        self.objects[name] = value
+        if reason:
+            self.skipped[name] = reason
+
+
+def to_tree(value: Any, *, pack_lists: bool) -> Converted:
+    """The leaf of an array that is sharded across processes holds that array itself, still to be gathered."""
     walk = _Walk(pack_lists)
     walk.visit(value, (), _Role.DATA)
-    return walk.tree, walk.skipped
+    return walk.converted
+
+
+def place_of(tree: Tree, path: Sequence[str]) -> tuple[Tree, str]:
+    """The group that holds `path`, which is made if need be, and the key of `path` in that group."""
+    group, key = tree, path[0]
+    for name in path[1:]:
+        child = group.setdefault(key, {})
+        group, key = (group, f"{key}/{name}") if isinstance(child, Leaf) else (child, name)
+    return group, key
 
 
 class _Walk:
     def __init__(self, pack_lists: bool) -> None:
-        self.tree: Tree = {}
-        self.skipped: dict[str, str] = {}
+        self.converted = Converted()
         self._pack_lists = pack_lists
         self._ancestors: set[int] = set()
 
@@ -56,8 +78,10 @@ class _Walk:
         try:
             self._visit(value, path, role)
         except Exception as error:  # A user's object can raise anything when it is looked into.
-            if role != _Role.STATIC and not (role == _Role.FIELD and _is_code(value)):
-                self.skipped["/".join(path) or ROOT_LEAF] = describe(error)
+            is_code = role == _Role.FIELD and _is_code(value)
+            if role != _Role.STATIC and (not is_code or _holds_data(value)):
+                name = "/".join(path) or ROOT_LEAF
+                self.converted.keep_object(name, value, None if is_code else describe(error))
 
     def _visit(self, value: Any, path: _Path, role: _Role) -> None:
         value = _unwrapped(value)
@@ -72,8 +96,9 @@ class _Walk:
             raise NoDatasetForm("it contains itself")
         if max(len(self._ancestors), len(path)) >= _MAX_DEPTH:
             raise NoDatasetForm(f"it is nested more than {_MAX_DEPTH} levels deep")
-        if role != _Role.STATIC:
-            self._group(path)
+        if role != _Role.STATIC and path:
+            group, name = place_of(self.converted.tree, path)
+            group.setdefault(name, {})
         self._ancestors.add(id(value))
         try:
             for key, child, child_role in children:
@@ -82,20 +107,11 @@ class _Walk:
             self._ancestors.remove(id(value))
 
     def _place(self, path: _Path, leaf: Leaf) -> None:
-        *parents, name = path or (ROOT_LEAF,)
-        if self._group(parents).setdefault(name, leaf) is not leaf:
+        group, name = place_of(self.converted.tree, path or (ROOT_LEAF,))
+        if isinstance(earlier := group.get(name, {}), Leaf):
             raise NoDatasetForm("its path collides with that of an earlier entry; rename one of the keys")
-
-    def _group(self, path: Sequence[str]) -> Tree:
-        group = self.tree
-        for depth, name in enumerate(path, 1):
-            child = group.setdefault(name, {})
-            if isinstance(child, Leaf):
-                raise NoDatasetForm(
-                    f"its path collides with the leaf {'/'.join(path[:depth])!r}; rename one of the keys"
-                )
-            group = child
-        return group
+        group[name] = leaf
+        group.update({f"{name}/{key}": node for key, node in earlier.items()})
 
 
 def describe(error: Exception) -> str:
@@ -109,6 +125,12 @@ def _is_code(value: Any) -> bool:
         return True
     is_wrapper = hasattr(value, "__wrapped__") or type(value).__name__ == "ufunc"
     return callable(value) and is_wrapper and not is_array(value) and not dataclasses.is_dataclass(value)
+
+
+def _holds_data(function: Any) -> bool:
+    return isinstance(function, functools.partial) or bool(
+        inspect.isfunction(function) and function.__closure__
+    )
 
 
 def _segments(key: Any) -> _Path:

@@ -23,6 +23,8 @@ from launcher.storage.results.tree import Tree, describe
 
 FORMAT = 1
 FORMAT_ATTR = "launcher_plain_format"
+NAME_ATTR = "launcher_name"
+"""The real name of a group or dataset whose name has a slash, which is written as `%2F`."""
 _IN_MEMORY_BYTES = 4 << 20
 _BLOCK_BYTES = 1 << 20
 # The index of a compressed dataset is larger than this, so compression would add to the file.
@@ -52,9 +54,9 @@ def write_tree(
     attrs: Mapping[str, str | int],
     compression: str | None,
     keep_bits: int | None,
-    refused: Callable[[str, str], None],
+    refused: Callable[[str, Any, str], None],
 ) -> None:
-    """Writes the file. What HDF5 rejects is removed from `tree` and reported to `refused(path, reason)`."""
+    """Writes the file. What HDF5 rejects is removed from `tree` and reported to `refused(path, value, reason)`."""
     compress = compression is not None or keep_bits is not None
 
     def fill(file: Any, check: Callable[[], None]) -> None:
@@ -92,7 +94,7 @@ class _Writer:
         self,
         compress: bool,
         keep_bits: int | None,
-        refused: Callable[[str, str], None],
+        refused: Callable[[str, Any, str], None],
         check: Callable[[], None],
     ) -> None:
         self._compress, self._keep_bits, self._refused, self._check = compress, keep_bits, refused, check
@@ -106,22 +108,25 @@ class _Writer:
 
     def group(self, parent: Any, tree: Tree, prefix: str) -> None:
         for name, node in list(tree.items()):
-            encoded = name.encode()
+            encoded = name.replace("/", "%2F").encode()
             try:
                 if isinstance(node, Leaf):
-                    self._dataset(parent, encoded, node)
-                    continue
-                child = h5g.create(parent, encoded, lcpl=self._link, gcpl=self._group)
+                    child = self._dataset(parent, encoded, node)
+                else:
+                    child = h5g.create(parent, encoded, lcpl=self._link, gcpl=self._group)
+                if "/" in name:
+                    _set_attrs(child, {NAME_ATTR: name})
             except Exception as error:
                 self._check()
-                self._refused(prefix + name, describe(error))
+                self._refused(prefix + name, node.array if isinstance(node, Leaf) else node, describe(error))
                 del tree[name]
                 with contextlib.suppress(KeyError):
                     parent.unlink(encoded)
             else:
-                self.group(child, node, f"{prefix}{name}/")
+                if not isinstance(node, Leaf):
+                    self.group(child, node, f"{prefix}{name}/")
 
-    def _dataset(self, parent: Any, name: bytes, leaf: Leaf) -> None:
+    def _dataset(self, parent: Any, name: bytes, leaf: Leaf) -> Any:
         array, dtype = leaf.array, leaf.dtype
         block = _block_shape(array.shape, dtype.itemsize)
         creation = self._contiguous
@@ -139,7 +144,7 @@ class _Writer:
         keep_bits = self._keep_bits if array.ndim and can_round(dtype) and not leaf.holds_integers else None
         _set_attrs(dataset, leaf.attrs if keep_bits is None else {**leaf.attrs, "keep_bits": keep_bits})
         if not array.size:
-            return
+            return dataset
         for start in itertools.product(*map(functools.partial(range, 0), array.shape, block)):
             self._check()
             index: Any = tuple(slice(first, first + size) for first, size in zip(start, block, strict=True))
@@ -151,6 +156,7 @@ class _Writer:
             else:
                 space.select_hyperslab(start, data.shape)
                 dataset.write(h5s.create_simple(data.shape), space, data)
+        return dataset
 
 
 def _block_shape(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
