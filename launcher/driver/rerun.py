@@ -27,7 +27,7 @@ from launcher.errors import UsageError
 from launcher.job.attempt import Attempt
 from launcher.job.code.locate import BUILT_IN, job_in_file, job_of, locate
 from launcher.runs.code import digest
-from launcher.runs.folder import CONFIG
+from launcher.runs.folder import CONFIG, OBJECTS
 from launcher.runs.record import SETTLED, Record
 from launcher.runs.run import Run
 from launcher.runs.spec import Job, Parent, Pruning, Request, Trial
@@ -206,6 +206,8 @@ def _compare(original: Run, again: Run) -> tuple[bool, str]:
     notes = []
     if unsaved := original._record.unsaved:
         notes.append(f"Not compared, since they were not saved: {listing(unsaved)}.")
+    if (original.dir / OBJECTS).exists():
+        notes.append(f"Not compared: the objects in {OBJECTS}.")
     if results.differences and _way(original) != _way(again):
         notes.append(
             "The rerun could not be fused as the recorded run was. Fusing can change how numbers round."

@@ -24,6 +24,7 @@ from launcher.storage.metrics.run_log import METRICS as METRICS
 from launcher.storage.run_outputs import CHECKPOINTS as CHECKPOINTS
 
 RESULTS = "results.h5"
+OBJECTS = "results.objects.pkl"
 CONFIG = "config.gin"
 OPERATIVE_CONFIG = "operative_config.gin"
 LOG = "log.txt"
@@ -54,7 +55,9 @@ def contest_folder(output_dir: Path, contest: str) -> Path:
 
 def is_per_attempt(name: str) -> bool:
     """Whether each attempt writes this file anew."""
-    return name in (RESULTS, CONFIG, OPERATIVE_CONFIG, LOG) or bool(re.fullmatch(r"log\.\d+\.txt", name))
+    return name in (RESULTS, OBJECTS, CONFIG, OPERATIVE_CONFIG, LOG) or bool(
+        re.fullmatch(r"log\.\d+\.txt", name)
+    )
 
 
 def writable_output_dir(output_dir: Location) -> Path:

@@ -136,6 +136,12 @@ class Run:
             )
         return h5_to_dict(path)
 
+    def load_objects(self) -> dict[str, Any]:
+        """The returned objects that HDF5 cannot hold, by path. This unpickles: use it only on runs that you trust."""
+        from launcher.storage.results.objects import load_objects
+
+        return load_objects(self.dir / folder.OBJECTS)
+
     @cached_property
     def history(self) -> dict[str, dict[str, Any]]:
         """What the job logged: for each metric, its `step` and `value` arrays."""

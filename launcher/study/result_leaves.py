@@ -10,6 +10,7 @@ import numpy as np
 from launcher.runs.folder import RESULTS
 from launcher.runs.run import Run
 from launcher.storage.files.hdf5 import BadFile
+from launcher.storage.results.read import real_name
 from launcher.storage.results.save_load import load_h5py
 
 
@@ -35,13 +36,19 @@ def _walk(
     """Yields the datasets under `group`. Skips soft and external links, which the launcher never writes."""
     seen.add(group)
     names = list(group) if only is None else [only.removeprefix(prefix).partition("/")[0]]
+    if only and "/" in only.removeprefix(prefix) and isinstance(group.get(names[0]), h5py.Dataset):
+        names = list(group)  # `loss/aux` is stored beside the leaf `loss`.
     if all(name.isdecimal() for name in names):
         names.sort(key=int)
     for name in names:
         if name in ("", ".") or not isinstance(group.get(name, getlink=True), h5py.HardLink):
             continue
-        node, path = group[name], prefix + name
-        if isinstance(node, h5py.Group) and node not in seen and path != only:
+        path = prefix + real_name(name, node := group[name])
+        if (
+            isinstance(node, h5py.Group)
+            and node not in seen
+            and (only is None or only.startswith(f"{path}/"))
+        ):
             yield from _walk(node, f"{path}/", only, seen)
         elif only in (None, path) and _is_leaf(node):
             yield path, node
