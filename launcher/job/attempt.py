@@ -98,6 +98,7 @@ class Attempt:
         self._unsaved_files: set[str] = set()
         self._resumed_across: list[str] = []
         self._lost: list[str] = []
+        self._losses: list[str] = []
         self._has_saved = False
         self.trial = Trial(plan.id, {})
         self.usage = Usage()
@@ -193,13 +194,9 @@ class Attempt:
         with contextlib.suppress(OSError):  # No reason to lose a result; the next run tries again.
             code.keep(self.loaded.output_dir)
 
-    def note_background(self, abandoned: list[str], failures: list[BaseException]) -> None:
+    def note_background(self, abandoned: list[str], failures: list[str]) -> None:
         self.has_abandoned = bool(abandoned)
-        self._remarks += [
-            f"Work that the job left in the background failed with {type(error).__name__}: {error}. "
-            f"Anything that it was saving is lost. See {self.folder / folder.LOG}"
-            for error in failures
-        ]
+        self._losses += failures
         self._remarks += [
             f"The run did not wait for {name}, which the job left running. Anything that it was saving may be lost."
             for name in abandoned
@@ -222,9 +219,11 @@ class Attempt:
 
     def close_log(self, log: RunLog) -> None:
         with self.tolerating(folder.METRICS):
-            self.update(metrics=log.close())
+            self.update(metrics={**log.close(), **self.record.metrics})
             if log.failure:
                 raise log.failure
+        if reason := self.record.unsaved.get(folder.METRICS):
+            self._losses.append(f"{self.folder / folder.METRICS} lacks values that the job logged. {reason}")
 
     def _keep_jobs_file(self, name: str) -> None:
         """Moves a file that the job wrote under one of the launcher's names out of the way."""
@@ -269,6 +268,13 @@ class Attempt:
         self._has_saved = True
         metrics, unsaved = {**self.record.metrics, **saved.metrics}, {**self.record.unsaved, **saved.skipped}
         self.update(metrics=metrics, unsaved=unsaved, non_finite=list(saved.non_finite))
+        if saved.skipped:
+            self._losses.append(f"Convert or remove what could not be saved: {', '.join(saved.skipped)}")
+        if saved.pickled:
+            self._remarks.append(
+                f"HDF5 cannot hold {', '.join(saved.pickled)[:200]}, which went to {folder.OBJECTS}. "
+                "Read it with run.load_objects()."
+            )
 
     def _using_reserve(self, write: Callable[[], T], leaving: int) -> T:
         """Calls `write`. If that fails, frees the reserve but for `leaving` bytes, and calls it once more."""
@@ -292,7 +298,7 @@ class Attempt:
             for item in self.record.unused
         )
         unsaved = (
-            f"{self.folder / name} is missing or incomplete, which does not affect the result. {reason}"
+            f"{self.folder / name} is missing or incomplete. {reason}"
             if name in self._unsaved_files
             else f"Result '{name}' was not saved: {reason}"
             for name, reason in self.record.unsaved.items()
@@ -326,6 +332,9 @@ class Attempt:
             self.update(status="interrupted")
         elif error is not None:
             self.update(status="failed", error=_described(error))
+        elif self._losses:
+            message = f"{'; '.join(self._losses)[:_LONGEST_MESSAGE].rstrip('.')}. {folder.RESULTS} is saved."
+            self.update(status="failed", returned=True, error=RecordedError("LostWork", message))
         elif self._lost:
             message = (
                 f"the job ran without its parent's {', '.join(self._lost)}, since the function or its value was "

@@ -89,3 +89,8 @@ Event = Started | Finished | Returned | Requeued | Notice
 @dataclass(frozen=True)
 class Listening:
     """From a runner to the worker's owner: the running job would use the grace period, if it were asked to stop."""
+
+
+@dataclass(frozen=True)
+class Saving:
+    """From a runner to the worker's owner: a result is being written. This lasts until `Finished` or `Listening`."""

@@ -151,6 +151,12 @@ class SharedAttempt(Attempt):
         if any(stops):
             raise KeyboardInterrupt
 
+    def note_background(self, abandoned: list[str], failures: list[str]) -> None:
+        if self._has_gathered:  # The run is done only when the work of every process is.
+            posts = self._board.exchange("settled", [abandoned, failures], lambda: self._board.read("ended"))
+            abandoned, failures = ([each for post in posts for each in post[part]] for part in (0, 1))
+        super().note_background(abandoned, failures)
+
     def end(self, error: BaseException | None = None) -> Record:
         self._is_ending, board = True, self._board
         with self._ending:
