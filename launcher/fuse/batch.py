@@ -20,7 +20,7 @@ from launcher.job.code import tracebacks
 from launcher.job.loaded_job import LoadedJob
 from launcher.job.process import compile_clock, signals
 from launcher.job.runner import TrialRunner
-from launcher.runs.events import Finished, Returned, Task
+from launcher.runs.events import Finished, Returned, Saving, Task
 from launcher.runs.folder import LOG
 from launcher.runs.record import Record, read_record
 from launcher.runs.run import Run
@@ -144,6 +144,8 @@ def run_batch(runner: TrialRunner, resolved: ResolvedJob, task: Task) -> None:
         compiled = compile_clock.read().since(clock)
         # Whether the batch was too large or one trial is at fault, smaller batches will tell.
         is_divided = count > 1 and isinstance(error, Exception)
+        if error is None:
+            runner.send(Saving())
         list(writers.map(end, range(count)))
     if is_divided:
         begun = ((trial, attempt) for trial, attempt in zip(task.trials, attempts, strict=True) if attempt)

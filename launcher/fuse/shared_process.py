@@ -29,6 +29,7 @@ from launcher.job.execute import NeedsNewProcess
 from launcher.job.loaded_job import LoadedJob, Plan
 from launcher.job.process import cpu_fallback
 from launcher.job.process.buffers import live_bytes
+from launcher.job.process.children import direct_children
 from launcher.job.reimport import settings
 from launcher.job.reimport.library_functions import LibraryFunctions
 from launcher.job.reimport.modules import RenewableCode, Unloaded
@@ -94,12 +95,7 @@ def _comes_from_sharing(error: BaseException | None) -> str | None:
 
 
 def _live_child() -> str | None:
-    try:
-        if hasattr(os, "waitid"):  # Far quicker than the listing below.
-            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-    except ChildProcessError:
-        return None
-    for child in psutil.Process().children():
+    for child in direct_children():
         with contextlib.suppress(psutil.Error):
             if child.status() != psutil.STATUS_ZOMBIE and "resource_tracker" not in " ".join(child.cmdline()):
                 return child.name()

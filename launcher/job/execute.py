@@ -22,6 +22,7 @@ from launcher.job.process.output import captured
 from launcher.job.process.pending_work import BackgroundWork
 from launcher.job.pruning.pruner import Pruned, Pruner, asks_to_prune
 from launcher.runs import folder
+from launcher.runs.events import Listening, Notice, Saving
 from launcher.runs.record import Record
 from launcher.runs.run import Run
 from launcher.seeds import seed_generators
@@ -29,6 +30,7 @@ from launcher.storage.metrics.run_log import read_history
 from launcher.storage.run_outputs import Journal
 
 Guard = Callable[[], contextlib.AbstractContextManager[Any]]
+Tell = Callable[[Notice | Listening | Saving], None]
 
 
 class NeedsNewProcess(BaseException):
@@ -58,25 +60,35 @@ def _is_users(handler: Any) -> bool:
     return code is not None and is_user_file(code.co_filename)
 
 
-def _call(attempt: Attempt, terminal: TextIO | None, guard: Guard, on_wait: Callable[[str], None]) -> Any:
-    configuration, sources = attempt.plan.configuration, attempt.loaded.sources
+def _finish_background(attempt: Attempt, background: BackgroundWork, tell: Tell) -> None:
+    """After a signal, the work gets what is left of the grace period."""
+
+    def say_waiting(text: str) -> None:
+        _say(text)
+        tell(Notice(text))
+
+    give_up = functools.partial(signals.is_overdue, attempt.loaded.options.grace)
+    if background.look() and not give_up():
+        tell(Listening())
+        background.wait(say_waiting, give_up)
+        tell(Saving())
+    failures = []
+    for name, error in background.failures():
+        _say(f"In {name}:\n{tracebacks.formatted(error).rstrip()}")
+        failures.append(f"In the background, {name} failed with {type(error).__name__}: {error}")
+    attempt.note_background(background.abandoned(), failures)
+
+
+def _call(
+    attempt: Attempt, terminal: TextIO | None, guard: Guard, tell: Tell, save: Callable[[Any], None]
+) -> None:
+    """Calls the job, gives its result to `save`, and only then waits for what the job has left running."""
+    configuration = attempt.plan.configuration
 
     def on_use(attribute: str) -> None:
         attempt.shared_folder |= attribute in ("dir", "checkpoints")
 
-    def say_waiting(text: str) -> None:
-        _say(text)
-        on_wait(text)
-
-    def finish_background() -> None:
-        # An interrupt ends the wait and not the save. The caller finds it in `signals.received`.
-        with contextlib.suppress(signals.Interrupted), signals.held(False):
-            background.wait(say_waiting)
-        for failure in background.failures:
-            _say(tracebacks.formatted(failure).rstrip())
-        attempt.note_background(background.abandoned, background.failures)
-
-    journal, background = Journal(attempt.folder), BackgroundWork(sources.owns, sources.runs_in)
+    journal, background = Journal(attempt.folder), BackgroundWork(attempt.loaded.sources)
     stopping = attempt.stopping if isinstance(attempt, SharedAttempt) else signals.stopping
     pruner = Pruner(attempt.loaded.output_dir, attempt.trial, journal, attempt.update)
     if attempt.trial.pruning and attempt.resumes:
@@ -90,23 +102,31 @@ def _call(attempt: Attempt, terminal: TextIO | None, guard: Guard, on_wait: Call
     try:
         with (
             activated(configuration) as usage,
-            configuring_children(configuration, imported_module(attempt.loaded.job)),
+            configuring_children(configuration, imported_module(attempt.loaded.job)) as hear_children,
             running(context),
             own_files_checked(attempt.loaded.output_dir, attempt.folder, str(attempt.record.attempt)),
             background.watching(),
-            guard(),
         ):
             try:
-                with signals.held(False):
+                with guard(), signals.held(False):
                     seed_generators(configuration.seed)
                     result = attempt.loaded.function()
                     _wait_for(result)
+                is_whole = not signals.received()
+                tell(Saving())
+                with contextlib.suppress(Exception):  # This is all done again below, and reported there.
+                    background.look()  # Before the save, during which some of the work may end.
+                    hear_children()
+                    usage.catch_up()
+                    attempt.note_usage(usage, returned=False)  # For the attributes of the results.
+                save(result)
             except (Exception, SystemExit, Pruned) as error:
                 if asks_to_prune(error):
                     pruner.note_pruned(str(tracebacks.original(error)))
-                finish_background()  # The next attempt can go on from a checkpoint that is still on its way.
+                # The next attempt can go on from a checkpoint that is still on its way.
+                _finish_background(attempt, background, tell)
                 raise
-            finish_background()
+            _finish_background(attempt, background, tell)
         returned = True
     finally:
         attempt.update(compiled=compile_clock.read().since(clock))
@@ -116,20 +136,22 @@ def _call(attempt: Attempt, terminal: TextIO | None, guard: Guard, on_wait: Call
         with attempt.tolerating(folder.OPERATIVE_CONFIG):
             attempt.note_usage(usage, returned=returned)
             attempt.note_process()
-    if not attempt.record.pruned and not signals.received():
+    if not attempt.record.pruned and is_whole:
         pruner.finish()
-    return result
 
 
-def _save(attempt: Attempt, call: Callable[[], Any]) -> BaseException | None:
-    """Saves what `call` returns. Gives the exception that ends the attempt, if any."""
+def _outcome(attempt: Attempt, call: Callable[[Callable[[Any], None]], None]) -> BaseException | None:
+    """Has `call` save a result. Gives the exception that ends the attempt, if any."""
     has_returned = False
-    try:
-        result = call()
+
+    def save(result: Any) -> None:
+        nonlocal has_returned
         # A job may catch the interrupt and return what it has. That is kept, but it is not a finished run.
-        cut_short = signals.received()
-        has_returned = not cut_short
+        has_returned = not signals.received()
         attempt.save(result)
+
+    try:
+        call(save)
     except NeedsNewProcess as reason:
         _say(f"This trial starts again in a new process, because {reason}.")
         return reason
@@ -148,7 +170,8 @@ def _save(attempt: Attempt, call: Callable[[], Any]) -> BaseException | None:
         return signals.Interrupted(number) if number else tracebacks.original(error)
     for remark in attempt.remarks():
         _say(remark)
-    return signals.Interrupted(cut_short) if cut_short else None
+    number = signals.received()
+    return signals.Interrupted(number) if number and (attempt.has_abandoned or not has_returned) else None
 
 
 def execute(
@@ -156,22 +179,20 @@ def execute(
     *,
     echo: bool,
     guard: Guard = cpu_fallback.refused,
-    on_wait: Callable[[str], None] = lambda text: None,
+    tell: Tell = lambda message: None,
     on_failure: Callable[[BaseException], None] = lambda error: None,
-    on_listening: Callable[[], None] = lambda: None,
 ) -> tuple[Record, BaseException | None]:
     """Runs the job of a begun attempt, and ends the attempt. Returns its record and the job's exception, if any.
 
     The caller holds signals back meanwhile.
     `guard` goes around the call of the job.
-    `on_wait` gets a message when work that the job left in the background takes long.
+    `tell` gets the messages for the owner of a worker.
     `on_failure` sees the job's exception while the arrays of its frames are still alive, for a debugger.
-    `on_listening` hears that the job would use the grace period.
     """
 
     @contextlib.contextmanager
     def around_job() -> Iterator[None]:
-        with guard(), signals.with_grace(attempt.loaded.options.grace, _is_users, on_listening):
+        with guard(), signals.with_grace(attempt.loaded.options.grace, _is_users, lambda: tell(Listening())):
             yield
 
     error: BaseException | None = None
@@ -180,7 +201,7 @@ def execute(
         with job_buffers(lambda: attempt.loaded.sources.modules().values()) as buffers:
             on_loss = functools.partial(attempt.note_unsaved, log)
             with captured(attempt.folder / log, echo=echo, on_loss=on_loss) as terminal:
-                error = _save(attempt, lambda: _call(attempt, terminal, around_job, on_wait))
+                error = _outcome(attempt, functools.partial(_call, attempt, terminal, around_job, tell))
                 said = attempt.remarks()
             if error is None:
                 attempt.update(held_bytes=buffers.spare_held())

@@ -16,7 +16,7 @@ from launcher.job.group import joining
 from launcher.job.loaded_job import LoadedJob, Plan, load_job
 from launcher.job.process import compile_clock, cpu_fallback, signals
 from launcher.job.process.accelerators import visible_gpus
-from launcher.runs.events import Event, Finished, Listening, Notice, Returned, Started, Task
+from launcher.runs.events import Event, Finished, Listening, Notice, Returned, Saving, Started, Task
 from launcher.runs.spec import ResolvedJob, Trial
 
 _LEAST_SECONDS_OF_A_SLOW_IMPORT = 0.25
@@ -28,11 +28,14 @@ class TrialRunner:
 
     def __init__(self, code: UserCode | None = None) -> None:
         self.code = code or UserCode()
-        self.send: Callable[[Event | Listening], None] = print
+        self.send: Callable[[Event | Listening | Saving], None] = print
         """May be called from several threads."""
         self._born = 0.0
         self.was_given_gpu = bool(visible_gpus().names)
         self.say = functools.cache(lambda text: self.send(Notice(text)))
+
+    def tell(self, message: Notice | Listening | Saving) -> None:
+        self.say(message.text) if isinstance(message, Notice) else self.send(message)
 
     def before_forking(self) -> None:
         """Does once, in a template, what each process would otherwise do."""
@@ -107,8 +110,7 @@ class TrialRunner:
                 attempt,
                 echo=False,
                 guard=self.around_job,
-                on_wait=self.say,
-                on_listening=lambda: self.send(Listening()),
+                tell=self.tell,
             )
         except OSError as failure:
             self.send(Finished(trial, "failed", trial.replaces, f"its record cannot be written: {failure}"))

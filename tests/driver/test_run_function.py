@@ -46,9 +46,12 @@ def test_a_move_to_previous_that_was_cut_short_is_completed(project):
 
 
 def test_an_unstorable_leaf_and_nan_are_named_and_the_rest_is_saved(project):
-    run = launcher.run(lambda: {"loss": math.nan, "file": sys.stdin, "steps": [1, 2, 3]})
+    with pytest.raises(ValueError, match="Convert or remove what could not be saved: file"):
+        launcher.run(lambda: {"loss": math.nan, "file": sys.stdin, "steps": [1, 2, 3], "kept": abs})
+    [run] = launcher.load_runs("runs")
+    assert run.load_objects() == {"kept": abs}
     facts = record(run.dir)
-    assert (facts["status"], list(facts["unsaved"]), facts["non_finite"]) == ("done", ["file"], ["loss"])
+    assert (facts["status"], list(facts["unsaved"]), facts["non_finite"]) == ("failed", ["file"], ["loss"])
     assert run.results["steps"].tolist() == [1, 2, 3]
     assert math.isnan(launcher.load_runs("runs")[0].metrics["loss"])
 
@@ -165,7 +168,7 @@ def test_files_that_a_job_writes_under_the_launchers_names_are_kept(project):
     assert (path / "job_config.gin").read_text() == "own" and "job.x = 2" in (path / "config.gin").read_text()
 
 
-def test_a_callable_object_in_a_dataclass_is_named_as_unsaved(project):
+def test_a_callable_object_in_a_dataclass_is_pickled(project):
     job = """
         import dataclasses
         class Model:
@@ -173,7 +176,9 @@ def test_a_callable_object_in_a_dataclass_is_named_as_unsaved(project):
         def f(): return dataclasses.make_dataclass("R", ["loss", "model", "act"])(1.0, Model(), abs)
     """
     project.write("job.py", job)
-    assert list(record(launcher.run("job.py:f").dir)["unsaved"]) == ["model"]
+    assert launcher.run("job.py:f").metrics == {"loss": 1.0}
+    program = "import launcher; print(*launcher.load_runs('runs')[0].load_objects())"
+    assert project.python("-c", program).stdout == "model\n"
 
 
 @pytest.mark.parametrize(

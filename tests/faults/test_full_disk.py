@@ -30,7 +30,7 @@ def limit_files():
 
 
 def check(run, said, name, record):
-    assert run.status == "done" and run.results["answer"] == 42
+    assert run.status == ("failed" if name == "metrics.h5" else "done") and run.results["answer"] == 42
     assert list(record(run)["unsaved"]) == ([name] if name else [])
     assert (f"{run.dir}/{name} is missing or incomplete" in said) == bool(name)
 
@@ -38,7 +38,9 @@ def check(run, said, name, record):
 @pytest.mark.parametrize(("how", "name"), [("print", "log.txt"), ("C", "log.txt"), ("metrics", "metrics.h5")])
 def test_a_run_outlives_its_log(project, record, how, name):
     project.write("job.py", JOB)
-    done = project.launcher("job.py:f", f"--hparams=how: {how}", preexec_fn=limit_files)
+    done = project.launcher(
+        "job.py:f", f"--hparams=how: {how}", preexec_fn=limit_files, status=int(how == "metrics")
+    )
     [run] = launcher.load_runs("runs")
     check(run, done.stderr, name, record)
     assert "File too large" in done.stderr
@@ -48,7 +50,9 @@ def test_a_run_outlives_its_log(project, record, how, name):
 def test_a_trial_outlives_its_log_and_the_next_is_not_blamed(project, record):
     project.write("job.py", JOB)
     grid = "--grid=how: [print, kept stream, descriptor, C, metrics, quiet]"
-    done = project.launcher("sweep", "job.py:f", grid, "--workers=1", preexec_fn=limit_files)
+    done = project.launcher(
+        "sweep", "job.py:f", grid, "--workers=1", "--fuse", preexec_fn=limit_files, status=1
+    )
     runs = launcher.load_runs("runs")
     assert len({record(run)["pid"] for run in runs}) == 1 and len(runs) == 6
     for run in runs:

@@ -106,6 +106,44 @@ def test_a_job_is_stopped_when_it_has_no_time_or_no_use_for_it(stopped, command,
     assert not (run.dir / "checkpoints").exists()
 
 
+SLOW_TO_SAVE = """
+    import time
+    class Slow:
+        def __array__(self, *arguments, **keywords):
+            open("saving", "w").close()
+            time.sleep(2)
+            return __import__("numpy").arange(3)
+    def f(x=0.0): return {"slow": Slow(), "x": x}
+"""
+
+
+@pytest.mark.parametrize(
+    ("command", "number"),
+    [
+        (["run"], signal.SIGINT),
+        (["sweep"], signal.SIGTERM),
+        (["sweep", "--fuse"], signal.SIGINT),
+        (["sweep", "--vmap", "--grid=x: [1.0, 2.0]", "--workers=1"], signal.SIGINT),
+    ],
+)
+def test_a_result_that_is_being_saved_is_waited_for(project, wait_until, command, number):
+    project.write("job.py", SLOW_TO_SAVE)
+    process = project.start(command[0], "job.py:f", "--grace=0", *command[1:])
+    wait_until(Path("saving").exists, alive=process)
+    process.send_signal(number)
+    errors = process.communicate(timeout=100)[1]
+    outcomes = [(run.status, run.results["slow"].tolist()) for run in launcher.load_runs("runs")]
+    assert outcomes == [("done", [0, 1, 2])] * (1 + ("--vmap" in command)), errors
+
+
+def test_a_timeout_does_not_kill_the_save_of_a_result(project):
+    project.write(
+        "job.py", SLOW_TO_SAVE.replace("time.sleep(2)", "open('minutes', 'w').write(' ' * 99); time.sleep(1)")
+    )
+    project.launcher_with_fast_clock("sweep", "job.py:f", "--timeout=600")
+    assert launcher.load_runs("runs")[0].results["slow"].tolist() == [0, 1, 2]
+
+
 def test_slurms_warning_asks_a_single_run_to_stop(stopped, monkeypatch):
     monkeypatch.setenv("SLURM_JOB_ID", "1")
     assert (stopped("run", "polls", numbers=[signal.SIGUSR2])[2].dir / "checkpoints").exists()

@@ -1,6 +1,7 @@
 """Controls a worker from outside: gives each check and task a process, hears its events, and times its trials."""
 
 import contextlib
+import math
 import multiprocessing.connection
 import os
 import sys
@@ -15,10 +16,11 @@ from launcher.backends.worker.process import Process, Surroundings, describe_exi
 from launcher.backends.worker.supply import ProcessSupply
 from launcher.errors import UsageError
 from launcher.job.cache.folder import sweep_folder
-from launcher.runs.events import Event, Finished, Listening, Notice, Returned, Started, Task
+from launcher.job.process.idleness import IdleClock
+from launcher.runs.events import Event, Finished, Listening, Notice, Returned, Saving, Started, Task
 from launcher.runs.spec import Request, ResolvedJob, Trial
 
-SECONDS_TO_EXIT = 10
+_FAILED_EXIT_HANDLER = b"Exception ignored in atexit"
 _MOST_DEATHS_BEFORE_A_TRIAL = 4
 
 
@@ -55,9 +57,10 @@ class Worker:
         self._started: dict[str, float] = {}
         self._deaths_before_a_trial = 0
         self._has_worked = False
-        self._leaving: float | None = None
-        """When a process that is exiting is killed. Until it is gone it may hold the device."""
-        self._is_listening = False
+        self.leaving: IdleClock | None = None
+        """While its process is exiting. Until that is gone it may hold the device."""
+        self.phase: Listening | Saving | None = None
+        """What the running trial has said last about being stopped."""
         self.busy = False
         self.death: str | None = None
         """How its last process ended, if that was not as planned."""
@@ -71,7 +74,7 @@ class Worker:
     @property
     def working(self) -> bool:
         """Whether it has a check or trials that have not ended."""
-        return self.busy and self._leaving is None and (bool(self._open) or not self._task.trials)
+        return self.busy and self.leaving is None and (bool(self._open) or not self._task.trials)
 
     def check(self, request: Check, warn: Callable[[str], None]) -> Checked:
         """Waits for the answer. It asks again if the process ends without one."""
@@ -108,19 +111,20 @@ class Worker:
             return [Finished(trial, "failed", trial.replaces, message.message) for trial in trials]
         if isinstance(message, Checked):
             self._checked, self._deaths_before_a_trial = message, 0
-        elif isinstance(message, Listening):
-            self._is_listening = True
+        elif isinstance(message, Listening | Saving):
+            self.phase = message
         elif isinstance(message, Idle):
             self.busy = message.exits
-            self._leaving = time.monotonic() + SECONDS_TO_EXIT if message.exits else None
+            if message.exits and self.process:
+                self.leaving = IdleClock(self.process.child.pid)
         elif isinstance(message, Started):
             self._deaths_before_a_trial, self._has_worked = 0, True
             self._started[message.id] = time.monotonic()
         elif isinstance(message, Finished | Returned):
-            self._is_listening = False
             for trial in [message.trial] if isinstance(message, Finished) else message.trials:
                 del self._open[trial.id]
                 self._started.pop(trial.id, None)
+            self.phase = self.phase if self._open else None
         return [message] if isinstance(message, Event) else []
 
     def events(self) -> list[Event]:
@@ -139,9 +143,9 @@ class Worker:
                     break
         except (EOFError, OSError):
             return events + self._lost()
-        if self._leaving is not None and time.monotonic() > self._leaving:
+        if self.leaving and not self.is_exiting():
             return events + self._lost("it did not exit")
-        since = next(iter(self._started.values()), None)
+        since = None if isinstance(self.phase, Saving) else next(iter(self._started.values()), None)
         if self._timeout and since is not None and time.monotonic() - since > self._timeout:
             events += self._lost(f"it ran past the --timeout of {self._timeout:g} s")
         return events
@@ -149,21 +153,31 @@ class Worker:
     def kill(self, cause: str) -> list[Event]:
         return self._lost(cause) if self.process else []
 
-    def may_be_saving(self) -> bool:
-        """Reads what the process has said so far, and says whether its job is using the grace period."""
-        with contextlib.suppress(EOFError, OSError):
+    def is_exiting(self) -> bool:
+        """Whether its process is running exit handlers or threads that are worth waiting for."""
+        if (clock := self.leaving) is None:
+            return False
+        return not clock.has_run_out() and time.monotonic() - clock.start < (self._timeout or math.inf)
+
+    def catch_up(self) -> None:
+        """Reads what the process has said so far, for an owner that has no more use for the events."""
+        with contextlib.suppress(EOFError, OSError, UsageError):
             while self.process and self.process.connection.poll():
-                if isinstance(message := self.process.connection.recv(), Listening | Finished):
-                    self._is_listening = isinstance(message, Listening)
-            return self._is_listening
-        return False
+                self._handle(self.process.connection.recv())
+
+    def dismiss(self) -> None:
+        """Has a process that is not working exit in an orderly way, since the job may have exit handlers."""
+        if self.process and not self.leaving:
+            self.process.send(None)
+            self.leaving = IdleClock(self.process.child.pid)
 
     def release(self, grace: float = 0) -> tuple[int, bytes, Task]:
         """Ends the process. Returns its exit status, the output that no log has, and what is left of its task."""
-        status, output = self.process.end(grace) if self.process else (0, b"")
+        process, has_finished = self.process, self.leaving is not None
+        status, output = process.end(grace, spare_children=has_finished) if process else (0, b"")
         left = self._task.with_trials(self._open.values())
-        self.process, self._unsent, self._leaving, self._open, self._started = None, None, None, {}, {}
-        self.busy = self._is_listening = False
+        self.process, self._unsent, self.leaving, self._open, self._started = None, None, None, {}, {}
+        self.busy, self.phase = False, None
         return status, output, left
 
     def close(self) -> None:
@@ -172,10 +186,10 @@ class Worker:
         self._held.close()
 
     def _lost(self, cause: str | None = None) -> list[Event]:
-        was_leaving, started = self._leaving is not None, set(self._started)
+        was_leaving, started = self.leaving is not None, set(self._started)
         status, output, left = self.release(0 if cause else 1)
         if was_leaving:
-            return []
+            return [Notice(text) for text in exit_troubles(output, was_killed=bool(cause))]
         self.death = cause or describe_exit(status)
         # A batch may be too large for the memory, and comes back in halves.
         self._deaths_before_a_trial += not started and len(left.trials) < 2
@@ -183,6 +197,20 @@ class Worker:
             death, last = describe_exit(status), output[-4000:].decode(errors="replace")
             raise UsageError(f"The worker keeps dying before any trial: {death}.\n{last}".rstrip())
         return settle_lost(self.request.output_dir, left, started, "killed", self.death, output)
+
+
+def exit_troubles(output: bytes, *, was_killed: bool) -> list[str]:
+    """What the user should hear about the exit of a process, which no run's log has."""
+    _, has_failed, report = output.partition(_FAILED_EXIT_HANDLER)
+    troubles = [
+        f"An exit handler has failed: atexit{report[:4000].decode(errors='replace').rstrip()}"
+    ] * bool(has_failed)
+    if was_killed:
+        troubles.append(
+            "A worker did not exit after its trial, and was killed. End the job's threads before it returns, and "
+            "see that its exit handlers end."
+        )
+    return troubles
 
 
 def with_members(workers: Iterable[Worker]) -> list[Worker]:

@@ -174,13 +174,14 @@ class Process:
             self.connection.send_bytes(_pickled(work))
             self.work = work
 
-    def end(self, grace: float = 0) -> tuple[int, bytes]:
+    def end(self, grace: float = 0, *, spare_children: bool = False) -> tuple[int, bytes]:
         """Kills the process and its children, and returns its exit status and the output that no log has."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.child.wait(max(grace, 0))
         self.child.send_signal(signal.SIGKILL)  # A new fork may not have its session yet.
         with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.child.pid, signal.SIGKILL)
+            if not spare_children:
+                os.killpg(self.child.pid, signal.SIGKILL)
         status = self.child.wait()
         self._output.seek(max(self._output.seek(0, os.SEEK_END) - _MOST_OUTPUT, 0))
         output = self._output.read()

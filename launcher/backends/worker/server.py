@@ -49,12 +49,19 @@ def _die_with_owner(lifeline: int) -> None:
         threading.Thread(target=wait, daemon=True).start()
 
 
-def _connect(descriptor: int, lifeline: int) -> Connection:
+def _spare_children(lifeline: int) -> None:
+    """From now on only this process dies with the owner. A child that it has forked holds the pipe too."""
+    if hasattr(fcntl, "F_SETSIG"):
+        with contextlib.suppress(OSError):  # The job has closed it.
+            fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
+
+
+def _connect(descriptor: int, lifeline: int) -> tuple[Connection, int]:
     copy = os.dup(lifeline)  # With a number that is low enough for `select`.
     os.close(lifeline)
     _die_with_owner(copy)
     os.set_inheritable(descriptor, False)
-    return Connection(os.dup(descriptor))  # So that the socket closes only when the process exits.
+    return Connection(os.dup(descriptor)), copy  # So that the socket closes only when the process exits.
 
 
 def _check(runner: TrialRunner, resolved: ResolvedJob, request: Check) -> Checked:
@@ -123,7 +130,7 @@ def _receive(connection: Connection) -> object:
 
 
 def main(descriptor: int, lifeline: int, shares_process: bool, cache_folder: str | None, born: float) -> None:
-    connection = _connect(descriptor, lifeline)
+    connection, lifeline = _connect(descriptor, lifeline)
     faulthandler.enable()
     # Workers share the cache without a lock. One that meets a half-written entry compiles for itself.
     warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache entry")
@@ -144,7 +151,7 @@ def main(descriptor: int, lifeline: int, shares_process: bool, cache_folder: str
             os.dup2(output, 2)
             for inherited in (output, descriptor):
                 os.close(inherited)
-            connection = _connect(forks_descriptor, lifeline)
+            connection, lifeline = _connect(forks_descriptor, lifeline)
             request = _receive(connection)
         options = (work.request if isinstance(work, ResolvedJob) else work).options
         server = _Server(connection, runner)
@@ -153,4 +160,5 @@ def main(descriptor: int, lifeline: int, shares_process: bool, cache_folder: str
             if options.fuse:
                 sharing.start(runner.say)
             server.serve(work, request)
+        _spare_children(lifeline)
         exit_process(runner.code)

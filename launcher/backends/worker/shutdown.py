@@ -1,36 +1,50 @@
-"""Stops workers. A running trial gets a moment to record its interruption, or else the grace period."""
+"""Stops workers. A running trial gets a moment, or the grace period. A result that is being written is waited for."""
 
+import math
 import signal
 import threading
 import time
 from collections.abc import Callable, Iterable
 
-from launcher.backends.worker.handle import SECONDS_TO_EXIT, Worker, with_members
+from launcher.backends.worker.handle import Worker, exit_troubles, with_members
 from launcher.backends.worker.lost import settle_lost
 from launcher.backends.worker.process import Process
 from launcher.errors import say
 from launcher.job.process import signals
+from launcher.runs.events import Saving
 
+_SECONDS_BEFORE_SAYING = 0.3
 _SECONDS_TO_STOP = 1.2
+_SECONDS_TO_STOP_UNHURRIED = 10
 _SECONDS_TO_RECORD = 1
 
 
+def _extra_time(worker: Worker, hurry: bool) -> tuple[float, str]:
+    """How much longer than a moment the worker's process gets, and what to say about that."""
+    if isinstance(worker.phase, Saving):
+        return math.inf, "Waiting for results that are being written."
+    if not worker.phase and not worker.is_exiting():
+        return 0, ""
+    grace = worker.request.options.grace
+    return (
+        (grace, f"Running jobs have {grace:g} s to save and return.")
+        if worker.phase or hurry
+        else (math.inf, "")
+    )
+
+
 def _await_exits(live: dict[Worker, Process], hurry: bool, is_urgent: Callable[[], bool]) -> None:
-    start, grace = time.monotonic(), 0.0
-    while alive := [worker for worker in live if live[worker].child.poll() is None]:
-        saving = [worker for worker in alive if worker.may_be_saving()]
-        if saving and not grace and (grace := saving[0].request.options.grace):
-            say(f"Running jobs have {grace:g} s to save and return. Ctrl-C again stops them at once.")
-        if is_urgent():
-            return
-        seconds = _SECONDS_TO_STOP if hurry or signals.received() else SECONDS_TO_EXIT
-        if (waited := time.monotonic() - start) > seconds + grace:
-            return
-        if waited > seconds:
-            if not saving:
-                return
-            for worker in set(alive).difference(saving):
+    start, said = time.monotonic(), {""}
+    while (alive := [worker for worker in live if live[worker].child.poll() is None]) and not is_urgent():
+        hurry, waited = hurry or bool(signals.received()), time.monotonic() - start
+        for worker in alive:
+            worker.catch_up()
+            extra, reason = _extra_time(worker, hurry)
+            if waited > extra + (_SECONDS_TO_STOP if hurry else _SECONDS_TO_STOP_UNHURRIED):
                 live[worker].child.send_signal(signal.SIGKILL)
+            elif reason not in said and waited > _SECONDS_BEFORE_SAYING:
+                said.add(reason)
+                say(f"{reason} Ctrl-C again stops them at once.")
         time.sleep(0.005)
 
 
@@ -40,14 +54,14 @@ def stop(
     everyone = with_members(workers)
     live = {worker: worker.process for worker in everyone if worker.process}
     for worker, process in live.items():
-        if worker.working or hurry:
-            process.child.send_signal(signal.SIGTERM)
-        else:  # An orderly exit, since the job may have exit handlers with work to do.
-            process.send(None)
+        worker.catch_up()
+        process.child.send_signal(signal.SIGTERM) if worker.working else worker.dismiss()
     _await_exits(live, hurry, is_urgent)
     recorders = []
     for worker in everyone:
-        _, output, left = worker.release()
+        was_leaving, (status, output, left) = bool(worker.leaving), worker.release()
+        for trouble in exit_troubles(output, was_killed=status == -signal.SIGKILL and was_leaving):
+            say(trouble)
         worker.close()
         started = {
             trial.id for trial in left.trials if worker in live

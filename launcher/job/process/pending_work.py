@@ -1,141 +1,142 @@
-"""Waits for the work that a job has left to threads, pools and processes, such as a checkpoint being written."""
+"""Waits for the work that a job has left to threads, pools and processes, and finds the failures that nobody saw."""
 
-import concurrent.futures
+import concurrent.futures._base
 import contextlib
-import sys
+import os
 import threading
 import time
-import weakref
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
-from multiprocessing.process import BaseProcess
-from types import FrameType
+import traceback
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError, Future
 from typing import Any
 
-import psutil
-
+from launcher.job.code.user_code import UserCode
+from launcher.job.process.children import Child, child_ids, new_children
+from launcher.job.process.idleness import IdleClock
 from launcher.job.process.patching import replaced
 
-MOST_IDLE_SECONDS = 30.0
 _SECONDS_BEFORE_SAYING = 2.0
-_LEAST_SHARE_OF_A_CORE = 0.01
 _POOLS = ("concurrent.futures.", "multiprocessing.", "loky.", "joblib.")
-"""Their threads and processes wait for work, and end only with the interpreter."""
-
-Work = threading.Thread | BaseProcess | Future[Any]
-
-
-def _is_running(work: Work) -> bool:
-    with contextlib.suppress(ValueError):  # A process that was closed.
-        return not work.done() if isinstance(work, Future) else work.is_alive()
-    return False
+"""Their threads wait for work, and end only with the interpreter."""
+_TASK = "a task in a pool"
 
 
-def _name(work: Work) -> str:
-    if isinstance(work, Future):
-        return "a task in a pool"
-    return f"the {'thread' if isinstance(work, threading.Thread) else 'process'} {work.name}"
+class _WatchedFuture(Future[Any]):
+    """What the executors of `concurrent.futures` return during a job."""
+
+    unsettled: dict[Future[Any], None] = {}
+    """Those that have not ended, or have failed, and whose outcome nobody has asked for."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._unsettled = _WatchedFuture.unsettled
+        self._unsettled[self] = None
+        self.is_waived = False
+
+    def set_result(self, result: Any) -> None:
+        self._unsettled.pop(self, None)
+        super().set_result(result)
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error = super().exception(timeout)
+        self._unsettled.pop(self, None)
+        return error
+
+    def result(self, timeout: float | None = None) -> Any:
+        self.exception(timeout)
+        return super().result()
+
+    def cancel(self) -> bool:  # As `map` does with the rest, once it has raised an exception.
+        self.is_waived = True
+        return super().cancel()
 
 
-def _cpu_seconds(works: Iterable[Work]) -> float:
-    """Of this process and, if any of `works` may be in one, of its children."""
-    seconds = time.process_time()
-    if not all(isinstance(work, threading.Thread) for work in works):
-        for child in psutil.Process().children(recursive=True):
-            with contextlib.suppress(psutil.Error):
-                seconds += sum(child.cpu_times()[:2])
-    return seconds
+def _serves_a_pool(thread: threading.Thread) -> bool:
+    return str(getattr(getattr(thread, "_target", None) or thread, "__module__", "")).startswith(_POOLS)
 
 
 class BackgroundWork:
-    """What a job has started, and Python would wait for before it exits."""
+    """What a job has started, and has not seen to its end."""
 
-    def __init__(
-        self, is_users: Callable[[FrameType], bool], runs_users_code: Callable[[threading.Thread], bool]
-    ) -> None:
-        self._is_users, self._runs_users_code = is_users, runs_users_code
-        self._users_daemons: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._others = set(threading.enumerate()) - {threading.current_thread()}
-        self._started: set[Work] = set()
-        self._most_started = 100
-        self.abandoned: list[str] = []
-        """After `wait`: the names of what is still running."""
-        self.failures: list[BaseException] = []
-        """After `wait`: what went wrong while it waited."""
-
-    def _note(self, work: Work) -> None:
-        if threading.current_thread() not in self._others:
-            self._started.add(work)
-            if isinstance(work, Future):  # So that its result is not kept alive.
-                work.add_done_callback(self._started.discard)
-            elif len(self._started) > self._most_started:
-                self._started -= {each for each in self._started.copy() if not _is_running(each)}
-                self._most_started = 100 + 2 * len(self._started)
-
-    def _noting_start(self, start: Callable[[Any], None]) -> Callable[[Any], None]:
-        def start_and_note(work: threading.Thread | BaseProcess) -> None:
-            start(work)
-            if not work.daemon and not sys._getframe(1).f_globals.get("__name__", "").startswith(_POOLS):
-                self._note(work)
-            elif work.daemon and self._is_users(sys._getframe(1)):
-                self._users_daemons.add(work)
-
-        return start_and_note
-
-    def _noting_submit(self, submit: Callable[..., Future[Any]]) -> Callable[..., Future[Any]]:
-        def submit_and_note(*arguments: Any, **keywords: Any) -> Future[Any]:
-            self._note(future := submit(*arguments, **keywords))
-            return future
-
-        return submit_and_note
+    def __init__(self, code: UserCode) -> None:
+        self._code, self._earlier_threads, self._earlier_children = code, threading.enumerate(), child_ids()
+        self._futures: dict[Any, None] = {}
+        self._threads: dict[threading.Thread, None] = {}
+        self._children: dict[int, Child] = {}
+        self._uncaught: list[tuple[str, BaseException]] = []
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for kind in (threading.Thread, BaseProcess):
-                stack.enter_context(replaced(kind, "start", self._noting_start(kind.start)))
-            for pool in (ThreadPoolExecutor, ProcessPoolExecutor):
-                stack.enter_context(replaced(pool, "submit", self._noting_submit(pool.submit)))
-            yield
-
-    def wait(self, say: Callable[[str], None]) -> None:
-        """Returns when all has ended, or nothing happens any more."""
-        failures, main = self.failures, threading.main_thread()
-        awaited: set[Work] = set()
         show = threading.excepthook
 
-        def note_failure(event: Any) -> None:
-            if event.thread in self._started and event.exc_type is not SystemExit:
-                failures.append(event.exc_value)
-            else:
-                show(event)
+        def note_uncaught(event: Any) -> None:
+            is_users = any(self._code.owns(frame) for frame, _ in traceback.walk_tb(event.exc_traceback))
+            if event.exc_type is not SystemExit and (is_users or event.thread not in self._earlier_threads):
+                self._uncaught.append((f"the thread {getattr(event.thread, 'name', '')}", event.exc_value))
+            show(event)
+
+        _WatchedFuture.unsettled = self._futures
+        with (
+            replaced(threading, "excepthook", note_uncaught),
+            replaced(concurrent.futures._base, "Future", _WatchedFuture),
+        ):
+            try:
+                yield
+            finally:
+                _WatchedFuture.unsettled = {}
+
+    def _new_threads(self) -> list[threading.Thread]:
+        return [each for each in threading.enumerate() if each not in self._earlier_threads]
+
+    def _running(self) -> list[str]:
+        self._threads |= {
+            each: None for each in self._new_threads() if not (each.daemon or _serves_a_pool(each))
+        }
+        return [
+            *(f"the thread {each.name}" for each in self._threads if each.is_alive()),
+            *(_TASK for each in self._futures.copy() if not each.done()),
+            *(each.name for each in self._children.values() if each.is_running()),
+        ]
+
+    def look(self) -> list[str]:
+        """Notes the work that there is now, and returns the names of what is running."""
+        self._children |= new_children({*self._earlier_children, *self._children})
+        return self._running()
+
+    def wait(self, say: Callable[[str], None], give_up: Callable[[], bool]) -> None:
+        """Returns when all has ended, or nothing happens any more."""
+        clock, pause, has_said = IdleClock(os.getpid()), 0.001, False
 
         def is_main_alive() -> bool:  # A thread may be looping until the program ends.
-            return threading.current_thread() not in self._started
+            return threading.current_thread() in self._earlier_threads
 
-        with replaced(threading, "excepthook", note_failure), replaced(main, "is_alive", is_main_alive):
-            start = since = time.monotonic()
-            used, said = None, False
-            while running := [work for work in self._started.copy() if _is_running(work)]:
-                awaited.update(running)
-                if isinstance(first := running[0], Future):
-                    concurrent.futures.wait([first], 0.25)
-                else:
-                    first.join(0.25)
-                if not said and (now := time.monotonic()) - start > _SECONDS_BEFORE_SAYING:
-                    say(f"The job has ended. Waiting for {_name(first)}, which it left running.")
-                    said, since, used = True, now, _cpu_seconds(running)
-                if used is not None and (seconds := time.monotonic() - since) > MOST_IDLE_SECONDS:
-                    before, used, since = used, _cpu_seconds(running), time.monotonic()
-                    if 0 <= used - before < _LEAST_SHARE_OF_A_CORE * seconds:
-                        break
-        daemons = set(threading.enumerate()) - self._others - {threading.current_thread()}
-        for thread in daemons.intersection(self._users_daemons):
-            thread.join(0.05)  # A timer that was cancelled needs a moment.
-        own = (each for each in daemons if each in self._users_daemons or self._runs_users_code(each))
-        self.abandoned = sorted({_name(work) for work in (*running, *filter(_is_running, own))})
-        for work in awaited.difference(running):
-            if isinstance(work, Future) and not work.cancelled() and (error := work.exception()):
-                failures.append(error)
-            elif isinstance(work, BaseProcess) and getattr(work, "_popen", None) and work.exitcode:
-                failures.append(ChildProcessError(f"{_name(work)} ended with status {work.exitcode}"))
+        with replaced(threading.main_thread(), "is_alive", is_main_alive):
+            while (running := self._running() or self.look()) and not give_up() and not clock.has_run_out():
+                if not has_said and (has_said := time.monotonic() - clock.start > _SECONDS_BEFORE_SAYING):
+                    say(f"The job has ended. Waiting for {running[0]}, which it left running.")
+                time.sleep(pause := min(2 * pause, 0.05))
+
+    def abandoned(self) -> list[str]:
+        """The names of what is still running, with the job's own daemon threads."""
+        daemons = (
+            each
+            for each in self._new_threads()
+            if (not each.finished.is_set() if isinstance(each, threading.Timer) else self._code.runs_in(each))
+        )
+        return sorted({*self._running(), *(f"the thread {each.name}" for each in daemons)})
+
+    def failures(self) -> list[tuple[str, BaseException]]:
+        """The name and the exception of each piece of work that has failed."""
+        failures = self._uncaught.copy()
+        for thread in self._threads:
+            try:
+                if not thread.is_alive():
+                    thread.join()  # Orbax's threads keep their exceptions for this call.
+            except Exception as error:
+                if not isinstance(error, CancelledError):
+                    failures.append((f"the thread {thread.name}", error))
+        errors = [
+            (_TASK, each.exception()) for each in self._futures.copy() if each.done() and not each.is_waived
+        ]
+        errors += [(each.name, each.failure()) for each in self._children.values()]
+        return failures + [(name, error) for name, error in errors if error]

@@ -10,6 +10,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import FrameType
@@ -55,6 +56,7 @@ class _State:
     installed = False
     held = False
     received: int | None = None
+    received_at = 0.0
     ctrl_cs = 0
     displaced: dict[int, Any] = {}
     handlers: dict[int, Any] = {}
@@ -97,6 +99,11 @@ def grace() -> float:
 def is_urgent() -> bool:
     """Whether Ctrl-C has come twice."""
     return _State.ctrl_cs > 1
+
+
+def is_overdue(grace: float) -> bool:
+    """Whether the first signal came more than `grace` seconds ago, or Ctrl-C has come twice."""
+    return is_urgent() or (bool(_State.received) and time.monotonic() - _State.received_at > grace)
 
 
 def stopping() -> bool:
@@ -156,6 +163,7 @@ def _give_time(job: _Job, came: int, number: int, frame: FrameType | None) -> No
 def _on_signal(came: int, frame: FrameType | None) -> None:
     number = came if came == signal.SIGINT else signal.SIGTERM
     job, is_first, _State.received = _State.job, not _State.received, number
+    _State.received_at = time.monotonic() if is_first else _State.received_at
     _State.ctrl_cs += number == signal.SIGINT
     if job and is_first and (job.is_listening or came in job.handlers()):
         _give_time(job, came, number, frame)
