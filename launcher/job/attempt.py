@@ -57,6 +57,10 @@ def _encoded(text: str) -> bytes:
     return text.encode(errors="backslashreplace")
 
 
+def _stamp(path: Path) -> object:
+    return path.exists() and ((status := path.stat()).st_ino, status.st_size, status.st_mtime_ns)
+
+
 def _described(error: BaseException) -> RecordedError:
     message = f"the job called sys.exit({error.code!r})" if isinstance(error, SystemExit) else str(error)
     return RecordedError(type(error).__name__, message[:_LONGEST_MESSAGE])
@@ -100,6 +104,7 @@ class Attempt:
         self._lost: list[str] = []
         self._losses: list[str] = []
         self._has_saved = False
+        self._save_again: Callable[[], object] = lambda: None
         self.trial = Trial(plan.id, {})
         self.usage = Usage()
         self.resumes = False
@@ -195,6 +200,8 @@ class Attempt:
             code.keep(self.loaded.output_dir)
 
     def note_background(self, abandoned: list[str], failures: list[str]) -> None:
+        save_again, self._save_again = self._save_again, lambda: None
+        save_again()
         self.has_abandoned = bool(abandoned)
         self._losses += failures
         self._remarks += [
@@ -266,6 +273,11 @@ class Attempt:
                 raise error from None
             raise OSError(f"{error}. The results were saved as {rescued} instead.") from None
         self._has_saved = True
+        if self.shared_folder and self._reserve:  # The job's threads may yet write a results.h5 of their own.
+            stamp = _stamp(path := self.folder / folder.RESULTS)
+            self._save_again = lambda: (
+                _stamp(path) == stamp or self._using_reserve(save_here, _ROOM_FOR_RECORD)
+            )
         metrics, unsaved = {**self.record.metrics, **saved.metrics}, {**self.record.unsaved, **saved.skipped}
         self.update(metrics=metrics, unsaved=unsaved, non_finite=list(saved.non_finite))
         if saved.skipped:

@@ -79,6 +79,22 @@ def test_a_failure_during_the_job_counts_unless_the_job_has_seen_it(project):
     assert [run.results["value"] for run in runs] == [1] * len(runs)
 
 
+def test_a_background_save_to_the_launchers_file_name_keeps_both_files(project):
+    job = """
+        import threading, time, launcher
+        def save(path):
+            while not path.exists(): time.sleep(0.01)
+            time.sleep(0.2)
+            path.write_text("own")
+        def f():
+            threading.Thread(target=save, args=[launcher.current_run().dir / "results.h5"]).start()
+            return 1
+    """
+    project.write("job.py", job)
+    run = launcher.run("job.py:f")
+    assert (run.results["value"], (run.dir / "job_results.h5").read_text()) == (1, "own")
+
+
 def test_children_that_serve_the_job_are_not_waited_for(project):
     job = """
         import concurrent.futures as futures, multiprocessing, subprocess
