@@ -83,12 +83,12 @@ def _call(
     attempt: Attempt, terminal: TextIO | None, guard: Guard, tell: Tell, save: Callable[[Any], None]
 ) -> None:
     """Calls the job, gives its result to `save`, and only then waits for what the job has left running."""
-    configuration = attempt.plan.configuration
+    configuration, sources = attempt.plan.configuration, attempt.loaded.sources
 
     def on_use(attribute: str) -> None:
         attempt.shared_folder |= attribute in ("dir", "checkpoints")
 
-    journal, background = Journal(attempt.folder), BackgroundWork(attempt.loaded.sources)
+    journal, background = Journal(attempt.folder), BackgroundWork(sources.owns, sources.runs_in)
     stopping = attempt.stopping if isinstance(attempt, SharedAttempt) else signals.stopping
     pruner = Pruner(attempt.loaded.output_dir, attempt.trial, journal, attempt.update)
     if attempt.trial.pruning and attempt.resumes:

@@ -8,9 +8,9 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future
+from types import FrameType
 from typing import Any
 
-from launcher.job.code.user_code import UserCode
 from launcher.job.process.children import Child, child_ids, new_children
 from launcher.job.process.idleness import IdleClock
 from launcher.job.process.patching import replaced
@@ -58,8 +58,11 @@ def _serves_a_pool(thread: threading.Thread) -> bool:
 class BackgroundWork:
     """What a job has started, and has not seen to its end."""
 
-    def __init__(self, code: UserCode) -> None:
-        self._code, self._earlier_threads, self._earlier_children = code, threading.enumerate(), child_ids()
+    def __init__(
+        self, is_users: Callable[[FrameType], bool], runs_users_code: Callable[[threading.Thread], bool]
+    ) -> None:
+        self._is_users, self._runs_users_code = is_users, runs_users_code
+        self._earlier_threads, self._earlier_children = threading.enumerate(), child_ids()
         self._futures: dict[Any, None] = {}
         self._threads: dict[threading.Thread, None] = {}
         self._children: dict[int, Child] = {}
@@ -70,7 +73,7 @@ class BackgroundWork:
         show = threading.excepthook
 
         def note_uncaught(event: Any) -> None:
-            is_users = any(self._code.owns(frame) for frame, _ in traceback.walk_tb(event.exc_traceback))
+            is_users = any(self._is_users(frame) for frame, _ in traceback.walk_tb(event.exc_traceback))
             if event.exc_type is not SystemExit and (is_users or event.thread not in self._earlier_threads):
                 self._uncaught.append((f"the thread {getattr(event.thread, 'name', '')}", event.exc_value))
             show(event)
@@ -121,7 +124,11 @@ class BackgroundWork:
         daemons = (
             each
             for each in self._new_threads()
-            if (not each.finished.is_set() if isinstance(each, threading.Timer) else self._code.runs_in(each))
+            if (
+                not each.finished.is_set()
+                if isinstance(each, threading.Timer)
+                else self._runs_users_code(each)
+            )
         )
         return sorted({*self._running(), *(f"the thread {each.name}" for each in daemons)})
 
