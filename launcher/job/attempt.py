@@ -356,7 +356,8 @@ class Attempt:
         elif error is not None:
             self.update(status="failed", error=_described(error))
         elif self._losses:
-            message = f"{'; '.join(self._losses)[:_LONGEST_MESSAGE].rstrip('.')}. {folder.RESULTS} is saved."
+            message = "; ".join(self._losses)[:_LONGEST_MESSAGE].rstrip(".")
+            message += f". The results are in {self.folder / folder.RESULTS}."
             self.update(status="failed", returned=True, error=RecordedError("LostWork", message))
         elif self._lost:
             message = (
