@@ -5,7 +5,6 @@ import math
 import os
 import pickle
 import shutil
-import sys
 from pathlib import Path
 
 import jax
@@ -47,7 +46,9 @@ def test_a_move_to_previous_that_was_cut_short_is_completed(project):
 
 def test_an_unstorable_leaf_and_nan_are_named_and_the_rest_is_saved(project):
     with pytest.raises(ValueError, match="Convert or remove what could not be saved: file"):
-        launcher.run(lambda: {"loss": math.nan, "file": sys.__stdin__, "steps": [1, 2, 3], "kept": abs})
+        launcher.run(
+            lambda: {"loss": math.nan, "file": (line for line in []), "steps": [1, 2, 3], "kept": abs}
+        )
     [run] = launcher.load_runs("runs")
     assert run.load_objects() == {"kept": abs}
     facts = record(run.dir)

@@ -50,7 +50,7 @@ def failed_writes():
 def check_attempt(folder, said):
     """`said` is what the user was shown about the attempt in `folder`. Returns whether it is recorded as done."""
     record = read_record(folder)
-    status = record and true_record(folder, record)["status"]
+    status = record and true_record(folder, record).status
     losses = read_history(folder / "metrics.h5").get("loss", {"value": []})["value"]
     assert list(losses) == [1, 2][: len(losses)]
     for checkpoint in folder.glob("checkpoints/*.h5"):
@@ -62,7 +62,7 @@ def check_attempt(folder, said):
 
     results = folder / "results.h5"
     if not results.exists():
-        [results] = Path("rescued").resolve().glob(f"launcher-*-{record['attempt'][:8]}.h5")
+        [results] = Path("rescued").resolve().glob(f"launcher-*-{record.attempt[:8]}.h5")
     assert launcher.h5_to_dict(results)["answer"] == 42
     if status != "done":
         assert str(results.resolve()) in said
@@ -75,7 +75,7 @@ def check_attempt(folder, said):
         "operative_config.gin": (folder / "operative_config.gin").exists(),
     }
     for name, is_whole in are_whole.items():
-        assert is_whole or (name in record["unsaved"] and f"{name} is missing or incomplete" in said)
+        assert is_whole or (name in record.unsaved and f"{name} is missing or incomplete" in said)
     return True
 
 
@@ -108,6 +108,7 @@ def test_a_trial_in_a_worker(project, environment, subtests):
         f"--grid=x: range({MORE_THAN_ITS_WRITES})",
         "--output_dir=disk",
         "--workers=1",
+        "--fuse",  # The failing disk counts the trials of one process.
     )
     lines = project.launcher(*sweep, env=environment, status=1).stderr.splitlines()
     assert not [line for line in lines if "killed" in line or "Traceback" in line]

@@ -50,9 +50,9 @@ def journals(folder, count):
 
 def stored(result, log, folder):
     """What a run's folder would hold."""
-    tree, skipped = to_tree(result, pack_lists=True)
-    arrays = {name: (leaf.array, leaf.attrs) for name, leaf in leaves(tree)}
-    return arrays, skipped, log.close(), read_history(folder / "metrics.h5")
+    converted = to_tree(result, pack_lists=True)
+    arrays = {name: (leaf.array, leaf.attrs) for name, leaf in leaves(converted.tree)}
+    return arrays, converted.skipped, log.close(), read_history(folder / "metrics.h5")
 
 
 def ordinary_runs(folder, name, points, *bindings):

@@ -47,7 +47,7 @@ def test_a_background_save_lands_after_the_result_and_before_done_or_fails_the_r
 def test_a_failed_background_save_fails_a_single_run(project):
     project.write("job.py", SAVING)
     done = project.launcher("job.py:f", "--hparams=how: program, fails: true", status=1)
-    assert "ended with status 1. results.h5 is saved" in done.stderr
+    assert "ended with status 1. The results are in" in done.stderr
 
 
 def test_a_failure_during_the_job_counts_unless_the_job_has_seen_it(project):

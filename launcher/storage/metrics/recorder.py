@@ -115,6 +115,8 @@ class Recorder:
                 self._fetch(wait=True)
                 self._apply_or_drop(self._history.settle, self._checkpoint_step)
             self._flush()
+            if self.failure:  # There will be no later try, and lost rows fail the run.
+                self._flush()
         finally:
             self._closed.set()
             if self._flusher is not None:
