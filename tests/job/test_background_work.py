@@ -213,3 +213,16 @@ def test_a_thread_that_never_ends_is_given_up_and_named(project, capsys):
     errors = capsys.readouterr().err
     assert run.status == "done" and "did not wait for the thread idler" in errors
     assert "Waiting for the thread idler" in errors and "monitor" not in errors
+
+
+def test_a_late_failure_in_any_process_of_a_group_fails_the_run(project):
+    job = """
+        import subprocess, jax
+        def f():
+            subprocess.Popen(f"sleep {jax.process_index()}; exit {jax.process_index()}", shell=True)
+            return 1
+    """
+    project.write("job.py", job)
+    assert "ended with status 1" in project.launcher("job.py:f", "--processes=2", status=1).stderr
+    [run] = launcher.load_runs("runs")
+    assert (run.status, run.results["value"]) == ("failed", 1)

@@ -15,7 +15,7 @@ from launcher.job.process.children import Child, child_ids, new_children
 from launcher.job.process.idleness import IdleClock
 from launcher.job.process.patching import replaced
 
-_SECONDS_BEFORE_SAYING = 2.0
+_SECONDS_BEFORE_SAYING = 1.0
 _POOLS = ("concurrent.futures.", "multiprocessing.", "loky.", "joblib.")
 """Their threads wait for work, and end only with the interpreter."""
 _TASK = "a task in a pool"
