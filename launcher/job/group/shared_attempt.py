@@ -157,7 +157,9 @@ class SharedAttempt(Attempt):
 
     def note_background(self, abandoned: list[str], failures: list[str]) -> None:
         if self._has_gathered:  # The run is done only when the work of every process is.
-            posts = self._board.exchange("settled", [abandoned, failures], lambda: self._board.read("ended"))
+            posts = self._channel.exchange(
+                "settled", [abandoned, failures], lambda: self._channel.read("ended")
+            )
             abandoned, failures = ([each for post in posts for each in post[part]] for part in (0, 1))
         super().note_background(abandoned, failures)
 
