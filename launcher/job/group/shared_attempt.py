@@ -155,6 +155,14 @@ class SharedAttempt(Attempt):
         if any(stops):
             raise KeyboardInterrupt
 
+    def note_background(self, abandoned: list[str], failures: list[str]) -> None:
+        if self._has_gathered:  # The run is done only when the work of every process is.
+            posts = self._channel.exchange(
+                "settled", [abandoned, failures], lambda: self._channel.read("ended")
+            )
+            abandoned, failures = ([each for post in posts for each in post[part]] for part in (0, 1))
+        super().note_background(abandoned, failures)
+
     def end(self, error: BaseException | None = None) -> Record:
         self._is_ending, channel = True, self._channel
         with self._ending:
