@@ -20,7 +20,7 @@ from launcher.job.code import tracebacks
 from launcher.job.loaded_job import LoadedJob, Plan
 from launcher.job.process import compile_clock, signals
 from launcher.job.runner import TrialRunner
-from launcher.runs.events import Finished, Returned, Task
+from launcher.runs.events import Finished, Returned, Saving, Task
 from launcher.runs.folder import LOG
 from launcher.runs.record import Record
 from launcher.runs.run import Run, read_run
@@ -114,7 +114,7 @@ def run_batch(runner: TrialRunner, resolved: ResolvedJob, task: Task) -> None:
             return runner.send(_halves(task))
         if isinstance(failure, UsageError):
             raise
-        raise UsageError(f"--vmap: the job cannot be compiled as one program: {failure}") from failure
+        raise UsageError(f"--vmap: {failure}") from failure
     if most < count:
         return runner.send(Returned(replace(task, is_sized=True).split(most)))
 
@@ -145,6 +145,8 @@ def run_batch(runner: TrialRunner, resolved: ResolvedJob, task: Task) -> None:
         compiled = compile_clock.read().since(clock)
         # Whether the batch was too large or one trial is at fault, smaller batches will tell.
         is_divided = count > 1 and isinstance(error, Exception)
+        if error is None:
+            runner.send(Saving())
         list(writers.map(end, range(count)))
     if is_divided:
         begun = ((trial, attempt) for trial, attempt in zip(task.trials, attempts, strict=True) if attempt)

@@ -7,7 +7,6 @@ while it runs. Afterwards the process is compared with what it was, and is repla
 import atexit
 import contextlib
 import gc
-import logging
 import os
 import sys
 import threading
@@ -29,6 +28,7 @@ from launcher.job.execute import NeedsNewProcess
 from launcher.job.loaded_job import LoadedJob, Plan
 from launcher.job.process import cpu_fallback
 from launcher.job.process.buffers import live_bytes
+from launcher.job.process.children import direct_children
 from launcher.job.reimport import settings
 from launcher.job.reimport.library_functions import LibraryFunctions
 from launcher.job.reimport.modules import RenewableCode, Unloaded
@@ -94,12 +94,7 @@ def _comes_from_sharing(error: BaseException | None) -> str | None:
 
 
 def _live_child() -> str | None:
-    try:
-        if hasattr(os, "waitid"):  # Far quicker than the listing below.
-            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-    except ChildProcessError:
-        return None
-    for child in psutil.Process().children():
+    for child in direct_children():
         with contextlib.suppress(psutil.Error):
             if child.status() != psutil.STATUS_ZOMBIE and "resource_tracker" not in " ".join(child.cmdline()):
                 return child.name()
@@ -120,9 +115,6 @@ def _release(unloaded: Unloaded) -> None:
             if before is settings.ABSENT or handler not in before:
                 with contextlib.suppress(Exception):
                     handler.close()
-    for name in unloaded.modules:
-        # `logging.config` disables the loggers that exist already, and in a new process this one would not.
-        logging.root.manager.loggerDict.pop(name, None)
     empty_modules(unloaded.modules)
 
 
@@ -135,6 +127,7 @@ class SharedProcess(TrialRunner):
         self._after_job: dict[str, Any] | None = None
         """The variables and JAX's settings after this process's first import, and after its first job."""
         self._first_sizes: tuple[int, int] | None = None
+        self._held_loggers: set[str] = set()
         self._is_warm = False
         self._unfit: str | None = None
         """Why this process must not run another trial."""
@@ -250,6 +243,7 @@ class SharedProcess(TrialRunner):
             if equinox := sys.modules.get("equinox"):  # `filter_jit` keeps every function and its constants.
                 equinox.clear_caches()
             gc.collect()
+            settings.forget_unheld_loggers(self._held_loggers)
             gc.freeze()  # So that the next collection walks only what the next trial makes.
         if reason := reason or self._growth():
             self.say(f"--fuse: a process is not shared with the next trial when {reason}.")
