@@ -140,12 +140,12 @@ def with_h5py(folder, rows):
 
 
 def with_journal(folder, rows):
-    from launcher.storage.run_outputs import Journal
+    from launcher.storage.run_outputs import RunOutputs
 
-    journal = Journal(folder)  # What current_run().log calls.
+    outputs = RunOutputs(folder)  # What current_run().log calls.
     for step in range(rows):
-        journal.log(step=step, loss=1 / (step + 1), position=np.full(16, step, np.float32))
-    journal.close()
+        outputs.log(step=step, loss=1 / (step + 1), position=np.full(16, step, np.float32))
+    outputs.close()
 
 
 def report_logs(rows, repeats, directory):

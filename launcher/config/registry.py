@@ -204,12 +204,13 @@ def clear_caches() -> None:
 @contextlib.contextmanager
 def redefinable() -> Iterator[None]:
     """Lets a name be registered again, also if the configuration is locked."""
-    before = internals._INTERACTIVE_MODE, internals._CONFIG_IS_LOCKED
-    internals._INTERACTIVE_MODE, internals._CONFIG_IS_LOCKED = True, False
-    try:
+    with contextlib.ExitStack() as stack:
+        if not internals._INTERACTIVE_MODE:
+            stack.enter_context(internals.interactive_mode())
+        # Gin's own context would leave the configuration unlocked after an exception.
+        (unlocked := gin.unlock_config()).__enter__()
+        stack.callback(unlocked.__exit__, None, None, None)
         yield
-    finally:
-        internals._INTERACTIVE_MODE, internals._CONFIG_IS_LOCKED = before
 
 
 def register(function: Callable[..., Any], name: str, module: str) -> tuple[str, Callable[..., Any]]:

@@ -27,7 +27,7 @@ from launcher.runs.run import Run, read_run
 from launcher.runs.spec import ResolvedJob
 from launcher.storage.files.atomic import write_bytes
 from launcher.storage.files.paths import as_path, is_remote
-from launcher.storage.run_outputs import Journal
+from launcher.storage.run_outputs import RunOutputs
 
 _WRITERS = 4
 """Much of a write is a wait for the disk, and these waits can overlap."""
@@ -56,7 +56,7 @@ def _share_of_machine() -> float:
 
 
 def _end(
-    attempt: Attempt, log: Journal, usage: Usage, printed: str, result: Any, error: BaseException | None
+    attempt: Attempt, log: RunOutputs, usage: Usage, printed: str, result: Any, error: BaseException | None
 ) -> Record:
     attempt.close_log(log)
     try:
@@ -140,7 +140,7 @@ def run_batch(runner: TrialRunner, resolved: ResolvedJob, task: Task) -> None:
 
     with signals.held(), ThreadPoolExecutor(_WRITERS) as writers:
         attempts = list(writers.map(begin, range(count)))
-        logs = [Journal(attempt.folder) if attempt else None for attempt in attempts]
+        logs = [RunOutputs(attempt.folder) if attempt else None for attempt in attempts]
         results, error = _computed(lambda: program.run(logs)) if any(attempts) else (None, None)
         compiled = compile_clock.read().since(clock)
         # Whether the batch was too large or one trial is at fault, smaller batches will tell.
@@ -157,7 +157,7 @@ def run_batch(runner: TrialRunner, resolved: ResolvedJob, task: Task) -> None:
 
 def repeat(attempt: Attempt, fusion: Any, warn: Callable[[str], None]) -> Record:
     """Runs a begun attempt as the trial of a batch was run, and ends it. `fusion` is from that trial's record."""
-    loaded, log = attempt.loaded, Journal(attempt.folder)
+    loaded, log = attempt.loaded, RunOutputs(attempt.folder)
     try:
         with signals.held(False):
             trial = RepeatedTrial(loaded.function, attempt.plan.configuration, fusion, _parent_of(loaded))

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, TextIO, TypeVar
 from launcher.errors import UsageError
 from launcher.jax_compat import internals
 from launcher.storage.metrics.run_log import wait_for_traced_rows
-from launcher.storage.run_outputs import Journal
+from launcher.storage.run_outputs import RunOutputs
 
 if TYPE_CHECKING:
     from launcher.job.pruning.pruner import Pruner
@@ -32,7 +32,7 @@ class RunContext:
 
     dir: Path | None
     seed: Any
-    journal: Journal
+    outputs: RunOutputs
     terminal: TextIO | None = None
     """Where a live bar can be drawn without ending up in the log."""
     on_use: Callable[[str], None] = lambda attribute: None
@@ -43,7 +43,7 @@ class RunContext:
     """What logging has raised inside a compiled computation, and the job has yet to get."""
 
     def log(self, step: Any, values: dict[str, Any]) -> None:
-        names = self.journal.log(step, **values)
+        names = self.outputs.log(step, **values)
         if self.pruner:
             self.pruner.after_log(step, names)
 
@@ -60,7 +60,7 @@ class CurrentRun:
     """The run in progress. It may be kept in a global, but not used while the job's module is being imported."""
 
     def __init__(self) -> None:
-        self._context = RunContext(None, 0, Journal(None))
+        self._context = RunContext(None, 0, RunOutputs(None))
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
 
     def _use(self, attribute: str) -> RunContext:
@@ -89,7 +89,7 @@ class CurrentRun:
     @property
     def checkpoints(self) -> "Checkpoints":
         """The run's checkpoints, which an interrupted run finds again."""
-        return self._use("checkpoints").journal.checkpoints
+        return self._use("checkpoints").outputs.checkpoints
 
     @property
     def parent(self) -> "Run | None":
@@ -214,4 +214,4 @@ def _refuse(attribute: str) -> None:
 
 def importing() -> contextlib.AbstractContextManager[None]:
     """Refuses `current_run()` while the job is imported: a key or folder taken then would belong to no run."""
-    return running(RunContext(None, 0, Journal(None), on_use=_refuse))
+    return running(RunContext(None, 0, RunOutputs(None), on_use=_refuse))

@@ -27,7 +27,7 @@ from launcher.runs.record import Record
 from launcher.runs.run import Run
 from launcher.seeds import seed_generators
 from launcher.storage.metrics.run_log import read_history
-from launcher.storage.run_outputs import Journal
+from launcher.storage.run_outputs import RunOutputs
 
 Guard = Callable[[], contextlib.AbstractContextManager[Any]]
 Tell = Callable[[Notice | Listening | Saving], None]
@@ -88,15 +88,15 @@ def _call(
     def on_use(attribute: str) -> None:
         attempt.shared_folder |= attribute in ("dir", "checkpoints")
 
-    journal, background = Journal(attempt.folder), BackgroundWork(sources.owns, sources.runs_in)
+    outputs, background = RunOutputs(attempt.folder), BackgroundWork(sources.owns, sources.runs_in)
     stopping = attempt.stopping if isinstance(attempt, SharedAttempt) else signals.stopping
-    pruner = Pruner(attempt.loaded.output_dir, attempt.trial, journal, attempt.update)
+    pruner = Pruner(attempt.loaded.output_dir, attempt.trial, outputs, attempt.update)
     if attempt.trial.pruning and attempt.resumes:
         with contextlib.suppress(OSError):
             pruner.resume(read_history(attempt.folder / folder.METRICS))
     parent = Run(attempt.folder, attempt.record).parent
     context = RunContext(
-        attempt.folder, configuration.seed, journal, terminal, on_use, stopping, pruner, parent
+        attempt.folder, configuration.seed, outputs, terminal, on_use, stopping, pruner, parent
     )
     usage, returned, clock = Usage(), False, compile_clock.read()
     try:
@@ -132,7 +132,7 @@ def _call(
         attempt.update(compiled=compile_clock.read().since(clock))
         if sharing.is_on():
             attempt.update(fused=True, fusion={"way": "shared programs"})
-        attempt.close_log(journal)
+        attempt.close_log(outputs)
         with attempt.tolerating(folder.OPERATIVE_CONFIG):
             attempt.note_usage(usage, returned=returned)
             attempt.note_process()

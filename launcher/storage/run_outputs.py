@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 CHECKPOINTS = "checkpoints"
 
 
-class Journal(RunLog):
+class RunOutputs(RunLog):
     """What `current_run().log` and `current_run().checkpoints` use."""
 
     @functools.cached_property

@@ -12,7 +12,7 @@ from launcher.runs.record import FORMAT, to_json
 from launcher.runs.spec import run_id
 from launcher.storage.files.atomic import write_bytes
 from launcher.storage.results.save_load import save_results
-from launcher.storage.run_outputs import Journal
+from launcher.storage.run_outputs import RunOutputs
 
 
 @dataclass
@@ -59,10 +59,10 @@ class Study:
         code.keep(self.dir)
         metrics, non_finite = {}, []
         if log:
-            journal = Journal(folder)
+            outputs = RunOutputs(folder)
             for row in log:
-                journal.log(**row)
-            metrics |= journal.close()
+                outputs.log(**row)
+            metrics |= outputs.close()
         if results is not None:
             saved = save_results(folder / "results.h5", results, attrs={})
             metrics, non_finite = metrics | saved.metrics, saved.non_finite

@@ -118,7 +118,6 @@ def test_a_trial_in_a_worker(project, environment, subtests):
         f"--grid=x: range({MORE_THAN_ITS_WRITES})",
         "--output_dir=disk",
         "--workers=1",
-        "--fuse",  # The failing disk counts the trials of one process.
     )
     lines = project.launcher(*sweep, env=environment, status=1).stderr.splitlines()
     assert not [line for line in lines if "killed" in line or "Traceback" in line]

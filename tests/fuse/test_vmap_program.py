@@ -26,7 +26,7 @@ from launcher.storage.metrics import recorder
 from launcher.storage.metrics.run_log import read_history
 from launcher.storage.results.tree import to_tree
 from launcher.storage.results.write import leaves
-from launcher.storage.run_outputs import Journal
+from launcher.storage.run_outputs import RunOutputs
 
 CASES = Path(__file__).with_name("vmap_cases.py")
 
@@ -45,7 +45,7 @@ def over(name, *values):
 def journals(folder, count):
     for index in range(count):
         (folder / str(index)).mkdir(parents=True)
-    return [Journal(folder / str(index)) for index in range(count)]
+    return [RunOutputs(folder / str(index)) for index in range(count)]
 
 
 def stored(result, log, folder):
@@ -189,7 +189,7 @@ def test_rows_reach_the_files_while_the_batch_runs_and_one_thread_writes_them(
 def test_a_log_of_an_earlier_attempt_is_replaced_from_the_first_step(tmp_path):
     for _ in range(2):
         with loaded("logs_from_scan", over("x", 0.125, 0.25)) as job:
-            BatchProgram(*job).run([log := Journal(tmp_path), None])
+            BatchProgram(*job).run([log := RunOutputs(tmp_path), None])
             log.close()
     history = read_history(tmp_path / "metrics.h5")
     assert [history[name]["step"].tolist() for name in ("rate", "inside")] == [[0, 1, 2, 3], [0, 1, 2, 3, 4]]
@@ -296,7 +296,7 @@ def test_a_trial_is_repeated_bit_for_bit(count):
     for index in (0, count - 1):
         with loaded("chaotic", [points[index]]) as (function, [configuration]):
             again = RepeatedTrial(function, configuration, program.description(index))
-            assert again.run(Journal(None)).tobytes() == results[index].tobytes()
+            assert again.run(RunOutputs(None)).tobytes() == results[index].tobytes()
             assert (again.description, again.caveat) == (program.description(index), "")
 
 
@@ -306,14 +306,14 @@ def test_a_whole_job_trial_is_repeated_with_its_int_inputs_and_says_what_may_dif
         with activated(configuration):
             jitted = jax.jit(lambda n, seed: call_with_seed(function, n, seed))(3, 4)
         again = RepeatedTrial(function, configuration, fusion)
-        assert again.run(Journal(None)).tobytes() == np.asarray(jitted).tobytes() and not again.caveat
+        assert again.run(RunOutputs(None)).tobytes() == np.asarray(jitted).tobytes() and not again.caveat
         assert "on 64 devices" in RepeatedTrial(function, configuration, {**fusion, "chunk": [64, 1]}).caveat
         with pytest.raises(UsageError, match="no number is bound to gone"):
             RepeatedTrial(function, configuration, {**fusion, "inputs": [["gone", 0]]})
 
 
 def call_with_seed(function, n, seed):
-    with running(RunContext(None, seed, Journal(None))):
+    with running(RunContext(None, seed, RunOutputs(None))):
         return function(n=n)
 
 

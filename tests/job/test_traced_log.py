@@ -13,7 +13,7 @@ import launcher
 from launcher.errors import UsageError
 from launcher.job.current import RunContext, running
 from launcher.storage.metrics.run_log import before_checkpoint, read_history
-from launcher.storage.run_outputs import Journal
+from launcher.storage.run_outputs import RunOutputs
 
 log = launcher.current_run().log
 
@@ -21,7 +21,7 @@ log = launcher.current_run().log
 @contextlib.contextmanager
 def run_in(folder):
     folder.mkdir(exist_ok=True)
-    with contextlib.closing(Journal(folder)) as journal, running(RunContext(folder, 0, journal)):
+    with contextlib.closing(RunOutputs(folder)) as outputs, running(RunContext(folder, 0, outputs)):
         yield
 
 

@@ -30,7 +30,7 @@ from launcher.jax_compat import internals
 from launcher.storage.files.hdf5 import BadFile
 from launcher.storage.metrics.run_log import read_history
 from launcher.storage.results.save_load import gather_result, save_results
-from launcher.storage.run_outputs import Journal
+from launcher.storage.run_outputs import RunOutputs
 
 W = np.arange(32, dtype=np.float32).reshape(8, 4)
 
@@ -250,19 +250,19 @@ def a_slow_process_restores_what_a_fast_process_0_did():
 
 
 def train(until):
-    journal = Journal(Path("run"))
-    restored = journal.checkpoints.restore(like=new_state())
+    outputs = RunOutputs(Path("run"))
+    restored = outputs.checkpoints.restore(like=new_state())
     start = restored.step + 1 if restored else 0
     if restored:
         assert_same(restored.state, new_state(restored.step))
     slow_mean = jax.jit(lambda w: jax.lax.fori_loop(0, 100_000, lambda _, x: jnp.sqrt(x * x), w).mean())
     for step in range(start, until):
         state = new_state(step)
-        journal.log(w=state.params["w"], pair=[state.params["half"][0]] * 2, keys=state.keys)
-        journal.log(step=step, mean=slow_mean(state.params["w"]))
+        outputs.log(w=state.params["w"], pair=[state.params["half"][0]] * 2, keys=state.keys)
+        outputs.log(step=step, mean=slow_mean(state.params["w"]))
         if step % 2:
-            journal.checkpoints.save(step, state)
-    journal.close()
+            outputs.checkpoints.save(step, state)
+    outputs.close()
     if is_first():
         log, steps = read_history("run/metrics.h5"), np.arange(until)
         rows = W + steps[:, None, None]

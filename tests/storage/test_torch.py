@@ -4,7 +4,7 @@ import pytest
 from launcher import H5Logger, h5_to_dict, save_h5py
 from launcher.errors import UsageError
 from launcher.storage.metrics.run_log import read_history
-from launcher.storage.run_outputs import Journal
+from launcher.storage.run_outputs import RunOutputs
 
 torch = pytest.importorskip("torch")
 
@@ -34,9 +34,9 @@ def test_tensors_are_saved_and_logged_with_their_values(tmp_path):
     with H5Logger(tmp_path / "log.h5") as logger:
         logger.append(**row)
         logger.set(last=row)
-    journal = Journal(tmp_path)
-    journal.log(torch.tensor(3), **row)
-    assert journal.close()["loss"] == -1.5
+    outputs = RunOutputs(tmp_path)
+    outputs.log(torch.tensor(3), **row)
+    assert outputs.close()["loss"] == -1.5
     saved, log = h5_to_dict(tmp_path / "saved.h5"), h5_to_dict(tmp_path / "log.h5")
     history = read_history(tmp_path / "metrics.h5")
     for name, (_, expected) in tensors().items():

@@ -16,7 +16,7 @@ import launcher
 from launcher.job.pruning.pruner import Pruned, Pruner
 from launcher.job.pruning.state import MOST_ENTRIES, PruningState
 from launcher.runs.spec import Pruning, Trial
-from launcher.storage.run_outputs import Journal
+from launcher.storage.run_outputs import RunOutputs
 from launcher.sweeps.tuning.importance import importances
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "pruned_v2"
@@ -44,7 +44,7 @@ PRUNE = "--prune", "--minimize=val/loss", "--prune_after=4"
 
 def ending(folder, pruning, name, rows, setting=""):
     """The step at which a trial that logs `rows` is pruned, or None."""
-    record, log = {}, Journal(folder / name)
+    record, log = {}, RunOutputs(folder / name)
     pruner = Pruner(folder, Trial(name, {}, pruning=pruning, setting=setting), log, record.update)
     try:
         for step, value in rows:

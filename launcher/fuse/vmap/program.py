@@ -24,7 +24,7 @@ from launcher.fuse.vmap.trace import trace_job
 from launcher.job.current import RunContext, running
 from launcher.storage.metrics import traced
 from launcher.storage.metrics.run_log import RunLog
-from launcher.storage.run_outputs import Journal
+from launcher.storage.run_outputs import RunOutputs
 
 if TYPE_CHECKING:
     from launcher.runs.run import Run
@@ -64,7 +64,7 @@ def _computing() -> Iterator[None]:
         )
         raise context.failure
 
-    with running(context := RunContext(None, 0, Journal(None), on_use=refuse)):
+    with running(context := RunContext(None, 0, RunOutputs(None), on_use=refuse)):
         try:
             yield
         except Exception as error:  # `running` raises it, and has JAX forget the effects that failed with it.

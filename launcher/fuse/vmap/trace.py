@@ -26,7 +26,7 @@ from launcher.job.code import tracebacks
 from launcher.job.current import RunContext, running
 from launcher.job.process.output import captured
 from launcher.seeds import generator_states, seed_generators
-from launcher.storage.run_outputs import Journal
+from launcher.storage.run_outputs import RunOutputs
 
 if TYPE_CHECKING:
     from launcher.runs.run import Run
@@ -58,7 +58,7 @@ class TracedJob:
         return self.template.filled(outputs)
 
 
-class _Refusals(Journal):
+class _Refusals(RunOutputs):
     """The log of a trace, which also refuses what belongs to one trial. It remembers, as the job may catch that."""
 
     first: UsageError | None = None

@@ -12,7 +12,7 @@ from launcher.job.group.shared_attempt import begin_together
 from launcher.job.loaded_job import LoadedJob, Plan
 from launcher.runs.options import RunOptions
 from launcher.runs.spec import Trial
-from launcher.storage.run_outputs import Journal
+from launcher.storage.run_outputs import RunOutputs
 
 
 def managed(options: RunOptions) -> contextlib.AbstractContextManager[None]:
@@ -30,7 +30,7 @@ def begin(loaded: LoadedJob, plan: Plan, trial: Trial | None = None, *, has_join
         with (
             activated(plan.configuration),
             configuring_children(plan.configuration, imported_module(loaded.job)),
-            running(RunContext(None, 0, Journal(None), on_use=distributed.refuse)),
+            running(RunContext(None, 0, RunOutputs(None), on_use=distributed.refuse)),
         ):
             loaded.function()
 

@@ -16,7 +16,7 @@ from launcher.errors import UsageError
 from launcher.storage.files.paths import as_path
 from launcher.storage.metrics import recorder
 from launcher.storage.metrics.run_log import read_history
-from launcher.storage.run_outputs import Journal
+from launcher.storage.run_outputs import RunOutputs
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "run_v1"
 
@@ -30,12 +30,12 @@ def series(folder):
 
 
 def test_metrics_keep_their_own_steps_and_close_gives_the_last_scalars(tmp_path):
-    journal = Journal(tmp_path)
+    outputs = RunOutputs(tmp_path)
     for step in range(4):
-        journal.log(step=jnp.int32(10 * step), loss=jnp.float32(step), curve=[step, 0])
+        outputs.log(step=jnp.int32(10 * step), loss=jnp.float32(step), curve=[step, 0])
         if step % 2:
-            journal.log(eval={"phase": f"p{step}", "step": step, "value": True}, **{"loss/held_out": 0.5})
-    last = journal.close()
+            outputs.log(eval={"phase": f"p{step}", "step": step, "value": True}, **{"loss/held_out": 0.5})
+    last = outputs.close()
     assert last == {"loss": 3.0, "eval/phase": "p3", "eval/step": 3, "eval/value": True, "loss/held_out": 0.5}
     assert list(map(type, last.values())) == [float, str, int, bool, float]
     assert series(tmp_path) == {
@@ -52,39 +52,39 @@ def test_metrics_keep_their_own_steps_and_close_gives_the_last_scalars(tmp_path)
 def test_an_unused_journal_costs_no_import_file_or_thread(project):
     code = """if True:
         import pathlib, sys, threading
-        from launcher.storage.run_outputs import Journal
+        from launcher.storage.run_outputs import RunOutputs
         from launcher.storage.metrics.run_log import read_history
-        journal = Journal(pathlib.Path("run"))
-        assert threading.active_count() == 1 and journal.close() == {}
+        outputs = RunOutputs(pathlib.Path("run"))
+        assert threading.active_count() == 1 and outputs.close() == {}
         assert not {"numpy", "h5py", "jax"} & set(sys.modules)
         assert read_history("run/metrics.h5") == {} and not pathlib.Path("run").exists()
-        journal = Journal(pathlib.Path("run"))
-        journal.log(x=1)
-        journal.checkpoints.save(0, [1])
-        assert journal.close() == {"x": 1} and threading.active_count() == 1
+        outputs = RunOutputs(pathlib.Path("run"))
+        outputs.log(x=1)
+        outputs.checkpoints.save(0, [1])
+        assert outputs.close() == {"x": 1} and threading.active_count() == 1
         assert read_history("run/metrics.h5")["x"]["value"] == [1] and "jax" not in sys.modules
     """
     project.python("-c", code)
 
 
 def test_without_a_folder_everything_works_and_nothing_is_written(project):
-    journal = Journal(None)
-    journal.log(step=0, loss=jnp.float32(2))
-    journal.checkpoints.save(0, {"w": 1}, metric=2)
-    assert journal.checkpoints.restore() is None
-    assert journal.close() == {"loss": 2}
+    outputs = RunOutputs(None)
+    outputs.log(step=0, loss=jnp.float32(2))
+    outputs.checkpoints.save(0, {"w": 1}, metric=2)
+    assert outputs.checkpoints.restore() is None
+    assert outputs.close() == {"loss": 2}
     assert os.listdir() == ["pyproject.toml"]
 
 
 def test_rows_reach_the_file_while_the_job_is_quiet(tmp_path, monkeypatch):
     monkeypatch.setattr(recorder, "FLUSH_SECONDS", 0.02)
-    journal = Journal(tmp_path)
-    journal.log(loss=1.5)
+    outputs = RunOutputs(tmp_path)
+    outputs.log(loss=1.5)
     deadline = time.monotonic() + 60
     while not series(tmp_path) and time.monotonic() < deadline:
         time.sleep(0.01)
     assert series(tmp_path) == {"loss": [(0, 1.5)]}
-    journal.close()
+    outputs.close()
 
 
 @pytest.fixture(scope="module")
@@ -100,27 +100,27 @@ def slow():
 
 
 def test_logging_does_not_wait_for_the_device_and_survives_donation(tmp_path, slow):
-    journal = Journal(tmp_path)
+    outputs = RunOutputs(tmp_path)
     donate = jax.jit(lambda x: x + 1, donate_argnums=0)
     overtook = []
     # On a loaded machine the device may get there first, which says nothing either way.
     while len(overtook) < 20 and not any(overtook):
         value = slow(jnp.int32(len(overtook)))
-        journal.log(step=value, x=value)
+        outputs.log(step=value, x=value)
         overtook.append(not value.is_ready())
         donate(value)
         assert value.is_deleted()
-    journal.close()
+    outputs.close()
     assert any(overtook)
     assert series(tmp_path) == {"x": [(step, step) for step in range(len(overtook))]}
 
 
 def test_logged_values_survive_a_cleanup_context(tmp_path, slow):
-    journal = Journal(tmp_path)
+    outputs = RunOutputs(tmp_path)
     with delete_device_buffers():
-        journal.log(x=jnp.int32(1).block_until_ready())
-        journal.log(x=slow(jnp.int32(2)))
-    assert journal.close() == {"x": 2}
+        outputs.log(x=jnp.int32(1).block_until_ready())
+        outputs.log(x=slow(jnp.int32(2)))
+    assert outputs.close() == {"x": 2}
     assert series(tmp_path) == {"x": [(0, 1), (1, 2)]}
 
 
@@ -128,60 +128,60 @@ def test_a_value_whose_computation_fails_never_stops_the_log(tmp_path, slow):
     def fail(x):
         raise ArithmeticError("on the device")
 
-    journal = Journal(tmp_path)
+    outputs = RunOutputs(tmp_path)
     with contextlib.suppress(jax.errors.JaxRuntimeError, ValueError):  # If the failure is already known.
-        journal.log(x=jax.jit(lambda x: jax.pure_callback(fail, x, x))(slow(jnp.int32(1))))
-    journal.log(x=2)
-    assert journal.close() == {"x": 2}
+        outputs.log(x=jax.jit(lambda x: jax.pure_callback(fail, x, x))(slow(jnp.int32(1))))
+    outputs.log(x=2)
+    assert outputs.close() == {"x": 2}
     assert series(tmp_path) == {"x": [(0, 2)]}
 
 
 def test_a_mistake_is_raised_by_the_call_that_makes_it(tmp_path, slow):
-    journal = Journal(tmp_path)
-    journal.log(x=slow(jnp.int32(1)))
+    outputs = RunOutputs(tmp_path)
+    outputs.log(x=slow(jnp.int32(1)))
     with pytest.raises(UsageError, match=r"'x' with shape \(2,\)"):
-        journal.log(y=1, x=jnp.ones(2))
+        outputs.log(y=1, x=jnp.ones(2))
     with pytest.raises(UsageError, match="tracer"):
-        jax.jit(lambda x: journal.log(x=x))(1)
+        jax.jit(lambda x: outputs.log(x=x))(1)
     for step in ("3", [1, 2], float("nan"), True, {"loss": 1.0}):
         with pytest.raises(UsageError, match="step must be one finite number"):
-            journal.log(step, x=1)
-    journal.close()
+            outputs.log(step, x=1)
+    outputs.close()
     assert series(tmp_path) == {"x": [(0, 1)]}
 
 
 def test_threads_can_log_at_once(tmp_path):
-    journal = Journal(tmp_path)
-    threads = [threading.Thread(target=lambda: [journal.log(x=1) for _ in range(200)]) for _ in range(3)]
+    outputs = RunOutputs(tmp_path)
+    threads = [threading.Thread(target=lambda: [outputs.log(x=1) for _ in range(200)]) for _ in range(3)]
     for thread in threads:
         thread.start()
     for thread in threads:
         thread.join()
-    journal.close()
+    outputs.close()
     assert series(tmp_path) == {"x": [(step, 1) for step in range(600)]}
 
 
 def test_a_failed_write_warns_and_is_tried_again(tmp_path, caplog):
-    journal = Journal(tmp_path / "run")
-    journal.log(x=1)
+    outputs = RunOutputs(tmp_path / "run")
+    outputs.log(x=1)
     (tmp_path / "run").touch()
     Checkpoints(tmp_path / "elsewhere").save(0, 0)
     assert "Could not write" in caplog.text
     (tmp_path / "run").unlink()
-    journal.log(x=2)
-    journal.close()
+    outputs.log(x=2)
+    outputs.close()
     assert series(tmp_path / "run") == {"x": [(0, 1), (1, 2)]}
 
 
 def train(folder, *, style, explicit, stop=None, flushed=True):
     """A job that saves every fourth step. If it stops, `folder` is left as a kill would leave it."""
-    journal = Journal(folder)
-    checkpoints = journal.checkpoints
+    outputs = RunOutputs(folder)
+    checkpoints = outputs.checkpoints
     if style == "own checkpoints":
         checkpoints = Checkpoints(folder / "checkpoints", mode="max")
 
     def log(step, **values):
-        journal.log(step if explicit else None, **values)
+        outputs.log(step if explicit else None, **values)
 
     if style == "logs before restoring":
         log(-1, score=0)
@@ -205,10 +205,10 @@ def train(folder, *, style, explicit, stop=None, flushed=True):
         log(12, score=checkpoints.restore("best").state)
     elif not flushed:
         shutil.copytree(folder, folder.with_name("killed"))
-        journal.close()
+        outputs.close()
         shutil.rmtree(folder)
         folder.with_name("killed").rename(folder)
-    return journal.close()
+    return outputs.close()
 
 
 BOTH = ["plain", "own checkpoints", "never restores", "logs before restoring", "repeats the step"]
@@ -235,20 +235,20 @@ def run_script(folder, script, stop=None):
 
     A resume goes on after the last save, and after any ("late", step, value) that was logged behind it.
     """
-    journal = Journal(folder)
-    found = journal.checkpoints.restore()
+    outputs = RunOutputs(folder)
+    found = outputs.checkpoints.restore()
     for index in range(found.state if found else 0, len(script) if stop is None else stop):
         action, step, *value = script[index]
         if action == "save":
             is_late = script[index + 1 :] and script[index + 1][0] == "late"
-            journal.checkpoints.save(step, index + 1 + bool(is_late))
+            outputs.checkpoints.save(step, index + 1 + bool(is_late))
         else:
-            journal.log(step, x=value[0])
+            outputs.log(step, x=value[0])
     if stop is None:
-        return journal.close()
+        return outputs.close()
     killed = folder.with_name("killed")
     shutil.copytree(folder, killed) if folder.exists() else killed.mkdir()
-    journal.close()
+    outputs.close()
     shutil.rmtree(folder, ignore_errors=True)
     return killed.rename(folder)
 
@@ -316,21 +316,21 @@ def test_the_log_follows_a_fallback_to_an_earlier_checkpoint(tmp_path):
 
 def test_a_job_that_resumes_by_its_own_means_keeps_the_earlier_steps(tmp_path):
     for attempt, steps in enumerate([range(5), range(3, 4)]):
-        journal = Journal(tmp_path)
+        outputs = RunOutputs(tmp_path)
         for step in steps:
-            journal.log(step, x=attempt, reshaped=np.zeros(attempt + 1))
-        journal.close()
+            outputs.log(step, x=attempt, reshaped=np.zeros(attempt + 1))
+        outputs.close()
     assert series(tmp_path) == {"x": [(0, 0), (1, 0), (2, 0), (3, 1)], "reshaped": [(3, [0, 0])]}
-    assert Journal(tmp_path).close() == {"x": 1}
+    assert RunOutputs(tmp_path).close() == {"x": 1}
 
 
 def test_another_runs_checkpoint_does_not_move_the_log(tmp_path):
     train(tmp_path / "pretrained", style="plain", explicit=False)
     train(tmp_path / "run", style="plain", explicit=False, stop=2)
-    journal = Journal(tmp_path / "run")
+    outputs = RunOutputs(tmp_path / "run")
     Checkpoints(tmp_path / "pretrained" / "checkpoints").restore()
-    journal.log(loss=9)
-    journal.close()
+    outputs.log(loss=9)
+    outputs.close()
     assert series(tmp_path / "run")["loss"] == [(0, 9)]
 
 
@@ -338,11 +338,11 @@ def test_a_file_that_is_not_a_log_stays_until_the_job_logs_and_is_then_kept(tmp_
     H5Logger(tmp_path / "metrics.h5").append_and_write(own=1)
     with pytest.raises(UsageError, match=r"metrics\.h5 is not a run's log"):
         series(tmp_path)
-    assert Journal(tmp_path).close() == {}
+    assert RunOutputs(tmp_path).close() == {}
     assert os.listdir(tmp_path) == ["metrics.h5"]
-    journal = Journal(tmp_path)
-    journal.log(x=1)
-    journal.close()
+    outputs = RunOutputs(tmp_path)
+    outputs.log(x=1)
+    outputs.close()
     assert "kept as .old" in caplog.text
     assert (series(tmp_path), h5_to_dict(tmp_path / "metrics.h5.old")) == ({"x": [(0, 1)]}, {"own": 1})
 
@@ -350,10 +350,10 @@ def test_a_file_that_is_not_a_log_stays_until_the_job_logs_and_is_then_kept(tmp_
 def test_the_golden_run_resumes_and_a_newer_log_is_refused(tmp_path):
     folder = shutil.copytree(GOLDEN, tmp_path / GOLDEN.name)
     assert series(folder) == {"loss": [(0, 1.0), (1, 0.5), (2, 0.25)], "eval/phase": [(0, "warm")]}
-    journal = Journal(folder)
-    journal.checkpoints.restore()
-    journal.log(loss=0.125)
-    journal.close()
+    outputs = RunOutputs(folder)
+    outputs.checkpoints.restore()
+    outputs.log(loss=0.125)
+    outputs.close()
     assert series(folder)["loss"] == [(0, 1.0), (1, 0.5), (2, 0.125)]
     with h5py.File(folder / "metrics.h5", "r+") as file:
         file.attrs.update(launcher_log_format=2, launcher_plain_format=2)
