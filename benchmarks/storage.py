@@ -139,7 +139,7 @@ def with_h5py(folder, rows):
                 file.flush()
 
 
-def with_journal(folder, rows):
+def with_run_log(folder, rows):
     from launcher.storage.run_outputs import RunOutputs
 
     outputs = RunOutputs(folder)  # What current_run().log calls.
@@ -159,7 +159,7 @@ def report_logs(rows, repeats, directory):
     print(f"| way | {rows // 10:,} rows, s | {rows:,} rows, s | ratio | µs a row |\n|---|--:|--:|--:|--:|")
     ways = {
         "H5Logger, write() every 100 rows": with_logger,
-        "current_run().log": with_journal,
+        "current_run().log": with_run_log,
     }
     for name, log in ways.items():
         seconds(log, 10)

@@ -132,4 +132,4 @@ def test_a_fused_run_replaces_no_other_function_of_a_library(project):
     """
     found = set(project.python(project.write("script.py", script)).stdout.split())
     listed = {patch.rpartition(".")[2] for patches in PATCHES.values() for patch in patches}
-    assert {"get_code", "_pjit_call_impl_python"} <= found <= listed
+    assert {"Future", "_pjit_call_impl_python"} <= found <= listed

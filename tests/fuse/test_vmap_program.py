@@ -42,7 +42,7 @@ def over(name, *values):
     return [{name: value} for value in values]
 
 
-def journals(folder, count):
+def new_logs(folder, count):
     for index in range(count):
         (folder / str(index)).mkdir(parents=True)
     return [RunOutputs(folder / str(index)) for index in range(count)]
@@ -56,7 +56,7 @@ def stored(result, log, folder):
 
 
 def ordinary_runs(folder, name, points, *bindings):
-    for index, log in enumerate(journals(folder, len(points))):
+    for index, log in enumerate(new_logs(folder, len(points))):
         with loaded(name, [points[index]], *bindings) as (function, [configuration]):
             with activated(configuration) as usage, running(RunContext(None, configuration.seed, log)):
                 seed_generators(configuration.seed)
@@ -73,7 +73,7 @@ def assert_same(got, wanted):
 
 
 def compare_with_ordinary(folder, name, points, *bindings, **options):
-    logs = journals(folder / "vmap", len(points))
+    logs = new_logs(folder / "vmap", len(points))
     with loaded(name, points, *bindings) as job:
         program = BatchProgram(*job, **options)
         results = program.run(logs)
@@ -172,7 +172,7 @@ def test_rows_reach_the_files_while_the_batch_runs_and_one_thread_writes_them(
     tmp_path, monkeypatch, wait_until
 ):
     monkeypatch.setattr(recorder, "FLUSH_SECONDS", 0.01)
-    logs, seen = journals(tmp_path, 8), []
+    logs, seen = new_logs(tmp_path, 8), []
     others = set(threading.enumerate())
 
     def look():
@@ -203,7 +203,7 @@ def test_closed_over_data_is_an_argument_also_inside_a_jit(tmp_path):
 def test_a_second_batch_of_a_new_import_compiles_nothing(tmp_path, caplog):
     def run(folder, *values):
         with loaded("logs_in_branches", over("x", *values)) as job:
-            logs = journals(tmp_path / folder, len(values))
+            logs = new_logs(tmp_path / folder, len(values))
             caplog.clear()
             with jax.log_compiles(), caplog.at_level(logging.WARNING):
                 BatchProgram(*job, inputs=[["logs_in_branches.x", 0]], size=5).run(logs)
@@ -227,7 +227,7 @@ def test_running_out_of_memory_is_told_from_other_errors_and_the_next_batch_runs
             program.run([None, None])
     assert is_out_of_memory(caught.value) and is_out_of_memory(MemoryError())
     assert not is_out_of_memory(ValueError("shapes differ"))
-    logs = journals(tmp_path, 2)
+    logs = new_logs(tmp_path, 2)
     with loaded("needs_too_much", over("x", 1.0, 2.0)) as job:
         BatchProgram(*job).run(logs)
     assert [log.close() for log in logs] == [{"y": 1}, {"y": 2}]

@@ -49,7 +49,7 @@ def test_metrics_keep_their_own_steps_and_close_gives_the_last_scalars(tmp_path)
     assert h5_to_dict(tmp_path / "metrics.h5")["curve"]["value"].shape == (4, 2)
 
 
-def test_an_unused_journal_costs_no_import_file_or_thread(project):
+def test_an_unused_log_costs_no_import_file_or_thread(project):
     code = """if True:
         import pathlib, sys, threading
         from launcher.storage.run_outputs import RunOutputs
