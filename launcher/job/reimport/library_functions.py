@@ -25,7 +25,7 @@ class _Namespace:
 def _namespaces(name: str) -> list[_Namespace]:
     """Of the module `name`, and of the classes that it defines."""
     module = sys.modules.get(name)
-    if not issubclass(type(module), ModuleType) or name.partition(".")[0] in ("__main__", "launcher"):
+    if not issubclass(type(module), ModuleType) or name.partition(".")[0] in ("__main__", "__mp_main__", "launcher"):
         return []
     live = object.__getattribute__(module, "__dict__")  # A lazy module would import what it stands for.
     spaces = [_Namespace(name, False, live, dict(live))]
