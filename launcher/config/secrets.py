@@ -80,13 +80,19 @@ def _as_text(leaf: Any) -> str:
 class Secrets:
     """Those of the environment, and of some records' `hparams`."""
 
+    _of_environment: tuple[dict[bytes, bytes], frozenset[str]] = {}, frozenset()
+
     def __init__(self, hparams: Iterable[Mapping[str, Any]] = ()) -> None:
         self._known: set[str] = set()
         self._macros: set[str] = set()
         """The names of the macros that secret keys are bound to."""
         self._seen: set[tuple[str, str]] = set()
-        for name, text in os.environ.items():
-            self._learn(name, Text(text), {})
+        # The environment is searched once for all the uses of a short trial. `os.environ.items` decodes slowly.
+        if (variables := os.environ._data) != Secrets._of_environment[0]:  # type: ignore[attr-defined]
+            for name, text in os.environ.items():
+                self._learn(name, Text(text), {})
+            Secrets._of_environment = variables.copy(), frozenset(self._known)
+        self._known |= Secrets._of_environment[1]
         for bound in hparams:
             for key, value in bound.items():
                 is_seen = type(value) is str and (key, value) in self._seen

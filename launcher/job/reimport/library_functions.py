@@ -1,6 +1,7 @@
 """Tells whether a job has replaced a function or a class of an installed module, as in `nn.relu = nn.gelu`."""
 
 import contextlib
+import gc
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from launcher.job.code.user_code import UserCode
 from launcher.job.code.user_files import PACKAGE, is_user_file, module_file
 
 _ABSENT: Any = object()
+_CHUNK = 32
 _DEFINITIONS = (FunctionType, staticmethod, classmethod, property)
 
 
@@ -25,7 +27,11 @@ class _Namespace:
 def _namespaces(name: str) -> list[_Namespace]:
     """Of the module `name`, and of the classes that it defines."""
     module = sys.modules.get(name)
-    if not issubclass(type(module), ModuleType) or name.partition(".")[0] in ("__main__", "__mp_main__", "launcher"):
+    if not issubclass(type(module), ModuleType) or name.partition(".")[0] in (
+        "__main__",
+        "__mp_main__",
+        "launcher",
+    ):
         return []
     live = object.__getattribute__(module, "__dict__")  # A lazy module would import what it stands for.
     spaces = [_Namespace(name, False, live, dict(live))]
@@ -52,36 +58,55 @@ def _matters(space: _Namespace, old: Any, new: Any) -> bool:
     return _is_callable(old) or is_users or (space.is_class and type(new) in _DEFINITIONS)
 
 
+class _Chunk:
+    """Some namespaces, whose values are compared in one step. JAX alone brings 70,000 of them."""
+
+    def __init__(self, spaces: list[_Namespace]) -> None:
+        self.spaces = spaces
+        self._dicts = [gc.get_referents(each.live)[0] if each.is_class else each.live for each in spaces]
+        self.remember()
+
+    def remember(self) -> None:
+        self._values = gc.get_referents(*self._dicts)
+
+    def is_as_remembered(self) -> bool:
+        try:
+            return gc.get_referents(*self._dicts) == self._values
+        except Exception:  # A value was replaced by an array, for one.
+            return False
+
+
 class LibraryFunctions:
     """A copy of the namespace of every installed module, and of the classes that it defines."""
 
     def __init__(self, code: UserCode) -> None:
         self._code = code
         self._modules: set[str] = set()
-        self._spaces: list[_Namespace] = []
+        self._chunks: list[_Chunk] = []
 
     def add_new_modules(self) -> None:
+        new: list[_Namespace] = []
         for name in sys.modules.keys() - self._modules:
             if not self._code.is_own(name, module_file(sys.modules.get(name)) or "<frozen"):
                 self._modules.add(name)
-                self._spaces += _namespaces(name)
+                new += _namespaces(name)
+        self._chunks += [_Chunk(new[start : start + _CHUNK]) for start in range(0, len(new), _CHUNK)]
 
     def _changes(self) -> dict[str, tuple[_Namespace, str]]:
         """By full name. Changes that do not matter are taken into the copy, so that the next comparison is quick."""
         found = {}
-        for space in self._spaces:
-            try:
-                if space.live == space.saved:
-                    continue
-            except Exception:  # A value was replaced by an array, for one.
-                pass
-            live = dict(space.live)
-            for key in live.keys() | space.saved.keys():
-                if (old := space.saved.get(key, _ABSENT)) is not (new := live.get(key, _ABSENT)):
-                    if _matters(space, old, new):
-                        found[f"{space.name}.{key}"] = space, key
-                    else:
-                        _accept(space, key)
+        for chunk in [each for each in self._chunks if not each.is_as_remembered()]:
+            count = len(found)
+            for space in chunk.spaces:
+                live = dict(space.live)
+                for key in live.keys() | space.saved.keys():
+                    if (old := space.saved.get(key, _ABSENT)) is not (new := live.get(key, _ABSENT)):
+                        if _matters(space, old, new):
+                            found[f"{space.name}.{key}"] = space, key
+                        else:
+                            _accept(space, key)
+            if len(found) == count:
+                chunk.remember()
         return found
 
     def changed(self) -> str | None:
