@@ -5,7 +5,6 @@ import copy
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from types import FrameType
 from typing import Any
 
 import gin
@@ -22,8 +21,8 @@ from launcher.errors import UsageError
 
 Call = tuple[str, str]
 """A scope and a selector."""
-Listener = Callable[[str, str, FrameType | None], None]
-"""Gets the scope, the selector and, for a query such as `gin.query_parameter`, the frame that makes it."""
+Listener = Callable[[str, str], None]
+"""Gets the scope and the selector."""
 
 _listeners: list[Listener] = []
 
@@ -206,10 +205,9 @@ class WatchedTable(dict[Call, Any]):
     def get(self, call: Call, default: Any = None) -> Any:
         arguments = super().get(call, default)
         # A call looks from within Gin's wrapper, and records for itself which of the bindings it took.
-        caller = sys._getframe(2)
-        is_query = caller.f_code.co_name == "get_bindings"
+        is_query = sys._getframe(2).f_code.co_name == "get_bindings"
         if call[0] or call[1] != registry.MACRO:
-            _tell(call, caller if is_query else None)
+            _tell(call)
         if arguments and is_query:
             self.usage.queried.update(Key(*call, name) for name in arguments)
         if call[1] not in self.usage.defaults:
@@ -217,14 +215,13 @@ class WatchedTable(dict[Call, Any]):
         return arguments
 
     def __contains__(self, call: Any) -> bool:
-        caller = sys._getframe(1)
-        _tell(call, caller if caller.f_code.co_name == "query_parameter" else None)
+        _tell(call)
         return super().__contains__(call)
 
 
-def _tell(call: Call, query: FrameType | None) -> None:
+def _tell(call: Call) -> None:
     for listener in tuple(_listeners):
-        listener(*call, query.f_back if query else None)
+        listener(*call)
 
 
 def _defaults(selector: str) -> dict[str, Any]:

@@ -134,4 +134,4 @@ def watching_new_children(listener: Listener) -> Iterator[None]:
     if _runs and _runs[-1].count > earlier:
         for use in _runs[-1].uses():
             if use.child > earlier:
-                listener(*use.call, None)
+                listener(*use.call)

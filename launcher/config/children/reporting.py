@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from types import FrameType
 from typing import Any
 
 from gin import config as internals
@@ -92,7 +91,7 @@ def report_uses(table: WatchedTable, reports: ReportFile, child: int, earlier: A
     def tell_query(key: Key) -> None:
         reports.write(Use(child, key[:2], {key.parameter: key}, is_query=True))
 
-    def refuse_after_end(scope: str, selector: str, asker: FrameType | None) -> None:
+    def refuse_after_end(scope: str, selector: str) -> None:
         if internals._CONFIG is table and not reports.is_open():
             raise UsageError(
                 f"{selector} is used in a child process of a run that has ended, so its bindings are out of date. "

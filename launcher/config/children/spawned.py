@@ -8,7 +8,6 @@ import io
 import pickle
 import sys
 from collections.abc import Iterable
-from types import FrameType
 from typing import Any
 
 import gin
@@ -42,7 +41,7 @@ class _InheritedTable(WatchedTable):
     not_imported: frozenset[str] = frozenset()
     """The modules that the job's process had imported before the run, and this one had not."""
 
-    def refuse_late_import(self, scope: str, selector: str, asker: FrameType | None = None) -> None:
+    def refuse_late_import(self, scope: str, selector: str) -> None:
         frame = sys._getframe() if dict.__contains__(self, (scope, selector)) else None
         while frame:
             name = frame.f_globals.get("__name__") if frame.f_code.co_name == "<module>" else None
@@ -183,7 +182,7 @@ def set_up(packed: bytes, reports: ReportFile, child: int) -> handover.Carrier:
         # The process may never use Gin. And if it died now, a pool would start another for ever.
         cause = error
 
-        def refuse(scope: str, selector: str, asker: FrameType | None) -> None:
+        def refuse(scope: str, selector: str) -> None:
             raise UsageError(
                 f"{selector} has no bindings in this child process, which failed to import the job: {cause!r}. "
                 "Move what cannot run twice from the top level of the job's modules into the job."

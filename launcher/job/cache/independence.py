@@ -6,7 +6,6 @@ import pickle
 import random
 import threading
 from collections.abc import Callable, Iterator
-from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -38,7 +37,7 @@ def independent_of_the_run(name: str, function: Callable[..., Any]) -> Iterator[
             errors.append(UsageError(f"{name} is @launcher.cached, so it must not {what}. {remedy}"))
             raise errors[0]
 
-    def on_read(scope: str, selector: str, asker: FrameType | None) -> None:
+    def on_read(scope: str, selector: str) -> None:
         what = f"%{scope}" if selector == registry.MACRO else selector.rpartition(".")[2]
         refuse(
             f"read the bindings of {what}: later trials would get this trial's value",
