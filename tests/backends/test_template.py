@@ -81,11 +81,24 @@ def test_a_library_is_imported_ahead_only_if_no_code_of_the_users_comes_first(
             "makes a temporary folder",
         ),
         (
+            "import atexit, os, tempfile\nOWN = tempfile.mkdtemp()\natexit.register(os.rmdir, OWN)\n"
+            "def works(): return os.path.isdir(OWN)",
+            "makes a temporary folder",
+        ),
+        (
+            "import multiprocessing\nLOCK = multiprocessing.Lock()\ndef works(): return LOCK.acquire(False)",
+            "maps memory",
+        ),
+        (
+            "import mmap\nMAP = mmap.mmap(-1, 1)\ndef works(): return MAP[0] == 0 and MAP.write(b'1')",
+            "maps memory",
+        ),
+        (
             "import own\ndef works(): return own.SEEN.append(1) or own.SEEN == [1]",
             "imports a module of yours",
         ),
     ],
-    ids=["thread", "backend", "file", "generator", "folder", "own module"],
+    ids=["thread", "backend", "file", "generator", "folder", "bare folder", "lock", "map", "own module"],
 )
 def test_a_library_that_a_fork_would_break_gets_new_interpreters(
     project, site_packages, capsys, library, reason
@@ -101,7 +114,7 @@ def test_a_library_that_a_fork_would_break_gets_new_interpreters(
 
 def test_the_usual_libraries_can_be_forked(project, capsys):
     job = """
-        import os, equinox, flax.linen, gin, jax, launcher, numpy, optax, scipy.stats
+        import os, equinox, flax.linen, gin, jax, joblib, launcher, numpy, optax, scipy.stats
         def f(x): return {"template": os.getppid(), "sum": jax.numpy.ones(x).sum()}
     """
     project.write("job.py", job)

@@ -5,7 +5,6 @@ It never runs the user's code, so each fork begins as a new interpreter would be
 
 import gc
 import importlib
-import mmap
 import os
 import random
 import signal
@@ -27,7 +26,6 @@ from launcher.runs.spec import ResolvedJob
 _SHARED_BY_FORKS = {
     random.Random: "makes a random generator",
     np.random.SeedSequence: "makes a random generator",
-    mmap.mmap: "maps memory",
     tempfile.TemporaryDirectory: "makes a temporary folder",
 }
 """Each interpreter would have its own of these. Forks would draw alike, or change one another's."""
@@ -43,9 +41,16 @@ def _unforkable() -> dict[object, str]:
     os.waitpid(child, 0)
     held: dict[object, str] = {("thread", each): "starts a thread" for each in os.listdir("/proc/self/task")}
     held |= {("file", each): "leaves a file open" for each in os.listdir("/proc/self/fd")}
-    for value in gc.get_objects():
-        if type(value) in _SHARED_BY_FORKS:
-            held[id(value)] = _SHARED_BY_FORKS[type(value)]
+    with open("/proc/self/maps", "rb") as maps:  # Such as an `mmap`, or a lock of `multiprocessing`.
+        held |= {line: "maps memory" for line in maps if line.split()[1] == b"rw-s"}
+    objects = gc.get_objects()
+    held |= {id(value): _SHARED_BY_FORKS[type(value)] for value in objects if type(value) in _SHARED_BY_FORKS}
+    # The generator of a sequence of temporary names, such as joblib's, is seeded anew in a fork. The sequence of
+    # `tempfile` itself has one once it has named a file or a folder.
+    for names in (value for value in objects if type(value).__name__ == "_RandomNameSequence"):
+        for value in vars(names).values():
+            if held.pop(id(value), None) and names is getattr(tempfile, "_name_sequence", None):
+                held[id(value)] = "makes a temporary folder"
     return held
 
 
