@@ -171,6 +171,14 @@ PLAIN = {
             gc.disable()
             return seen
     """,
+    "cores_and_limits": """
+        import os, resource
+        def f(x):
+            cores, (files, most) = os.sched_getaffinity(0), resource.getrlimit(resource.RLIMIT_NOFILE)
+            os.sched_setaffinity(0, [min(cores)])
+            resource.setrlimit(resource.RLIMIT_NOFILE, (200 + x, most))
+            return [cores == os.sched_getaffinity(os.getppid()), files]
+    """,
     "library_that_draws": "import random\ndef f(x):\n    import draws\n    return random.random()",
 }
 

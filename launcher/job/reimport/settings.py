@@ -10,6 +10,7 @@ import gc
 import logging
 import multiprocessing
 import os
+import resource
 import signal
 import sys
 import warnings
@@ -166,6 +167,7 @@ def _umask() -> int:
 _SETTINGS: dict[str, tuple[str, Callable[[], Any], Callable[[Any], Any]]] = {
     "the working directory": ("os", os.getcwd, os.chdir),
     "the umask": ("os", _umask, os.umask),
+    "the cores": ("os", lambda: os.sched_getaffinity(0), lambda cores: os.sched_setaffinity(0, cores)),
     "the recursion limit": ("sys", sys.getrecursionlimit, sys.setrecursionlimit),
     "garbage collection": ("gc", gc.isenabled, lambda enabled: gc.enable() if enabled else gc.disable()),
     "the alarm": ("signal", lambda: signal.getitimer(signal.ITIMER_REAL)[0] > 0, lambda _: signal.alarm(0)),
@@ -191,6 +193,7 @@ _SETTINGS: dict[str, tuple[str, Callable[[], Any], Callable[[Any], Any]]] = {
     ),
 }
 """Each with the module that it needs, and the functions that read and write it."""
+_LIMITS = [name for name in dir(resource) if name.startswith("RLIMIT_")]
 _SIGNALS = [getattr(signal, f"SIG{name}") for name in "ALRM CHLD HUP INT PIPE QUIT TERM USR1 USR2".split()]  # noqa: SIM905
 
 
@@ -198,7 +201,7 @@ def _read_settings() -> dict[str, Any]:
     values = {}
     for name, (module, get, _) in _SETTINGS.items():
         if module in sys.modules:
-            # The module may be half imported, or the folder deleted.
+            # The module may be half imported, the folder deleted, or the function missing on this system.
             with contextlib.suppress(AttributeError, KeyError, OSError):
                 values[name] = get()
     return values
@@ -217,6 +220,10 @@ _TABLES = {
     "attributes": _Table(_read_attributes, _write_attribute),
     "builtins": _mapping(lambda: vars(builtins)),
     "signals": _Table(lambda: {number: signal.getsignal(number) for number in _SIGNALS}, signal.signal),  # type: ignore[arg-type]
+    "limits": _Table(
+        lambda: {name: resource.getrlimit(getattr(resource, name)) for name in _LIMITS},
+        lambda name, limits: resource.setrlimit(getattr(resource, name), limits),
+    ),
     "loggers": _Table(_read_loggers, _write_logger),
     "plot style": _Table(
         _read_plot_style, lambda *item: dict.__setitem__(sys.modules["matplotlib"].rcParams, *item)
