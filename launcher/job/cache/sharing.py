@@ -7,7 +7,6 @@ import contextlib
 import errno
 import os
 import shutil
-import sys
 import tempfile
 import threading
 import time
@@ -18,6 +17,7 @@ from launcher.errors import warn
 from launcher.job.cache import folder, value_file
 from launcher.job.cache.value import PackedValue
 from launcher.storage.files.locks import try_lock
+from launcher.storage.files.primary_process import is_in_group
 
 _SECONDS_BETWEEN_TRIES = 0.02
 _BLOCK_BYTES = 4096
@@ -31,7 +31,8 @@ _bytes_until_count = 0
 
 def get(key: str, name: str, compute: Callable[[], PackedValue], most_bytes: int) -> PackedValue:
     """The value for `key` of the function called `name`. The sweep's files stay within `most_bytes`."""
-    if (directory := folder.in_use()) is None or _is_distributed():
+    # Each process of a group may load its own part, or compute with the others, who must then not be waiting.
+    if (directory := folder.in_use()) is None or is_in_group():
         return compute().detached()
     path = directory / f"{key}.value"
     if value := _read(path):
@@ -48,11 +49,6 @@ def get(key: str, name: str, compute: Callable[[], PackedValue], most_bytes: int
         except Exception as error:
             _give_up(path, name, error)
     return (value or compute()).detached()
-
-
-def _is_distributed() -> bool:
-    """Each process of a group may load its own part, or compute with the others, who must then not be waiting."""
-    return "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized()
 
 
 def _read(path: Path) -> PackedValue | None:
