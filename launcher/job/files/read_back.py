@@ -238,7 +238,7 @@ class _OwnFiles:
             error = UsageError(
                 f"This run wrote {path} and reads it back, but {replacer} has written to the same path meanwhile. "
                 f"Give each run its own file: launcher.current_run().dir / {os.path.basename(path)!r}. "
-                "If the runs are to share the file, make it before the sweep."
+                "If the runs are to share the file, make it before the sweep, or only append to it."
             )
             self.failure = self.failure or error
             raise error
