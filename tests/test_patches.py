@@ -46,6 +46,10 @@ PATCHES = {
         "callback.io_callback_impl": "--fuse: the same.",
         "callback.pure_callback_impl": "--fuse: the same.",
     },
+    "fuse/vmap/trace.py": {
+        "DynamicJaxprTrace.new_const": "--vmap: a job may change a NumPy array in place between two uses.",
+        "dtypes.canonicalize_value": "--vmap: the same.",
+    },
     "config/active.py": {
         "gin.config._CONFIG": "Gin has no way to tell which bindings a job has used.",
         "gin.config._OPERATIVE_CONFIG": "Each run has its own record of calls.",

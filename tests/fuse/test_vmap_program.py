@@ -195,6 +195,10 @@ def test_a_log_of_an_earlier_attempt_is_replaced_from_the_first_step(tmp_path):
     assert [history[name]["step"].tolist() for name in ("rate", "inside")] == [[0, 1, 2, 3], [0, 1, 2, 3, 4]]
 
 
+def test_an_array_that_is_changed_in_place_has_the_values_of_each_use(tmp_path):
+    compare_with_ordinary(tmp_path, "shuffles_in_place", over("x", 1.0, 2.0))
+
+
 def test_closed_over_data_is_an_argument_also_inside_a_jit(tmp_path):
     program, _, _ = compare_with_ordinary(tmp_path, "closes_over_data", over("x", 0.001, 0.002))
     assert len(program._lowered.as_text()) < 20_000

@@ -168,6 +168,26 @@ def chaotic(x=1.0, n=2, seed=0):
     return lax.fori_loop(0, 100, lambda i, y: 3.9 * y * (1 - y), start)
 
 
+def shuffles_in_place(x=1.0):
+    order, narrow, wide = np.arange(300), np.arange(300, dtype=np.float32), np.arange(300.0)
+    generator, times, epochs = np.random.default_rng(0), jax.jit(jnp.multiply), []
+    for _ in range(3):
+        for array in order, narrow, wide:
+            generator.shuffle(array)
+        _, scanned = lax.scan(lambda total, item: (total, x * item * narrow[:1]), 0, wide)
+        uses = (
+            jnp.arange(300.0)[order],
+            times(x, narrow[:2]),
+            times(x, wide),
+            jnp.array(narrow),
+            jnp.array(wide),
+        )
+        epochs.append(
+            jax.block_until_ready(x * jnp.concatenate([*uses, jax.device_put(order), scanned[:, 0]]))
+        )
+    return jnp.stack(epochs)
+
+
 def draws(x=1.0, seed=0):
     return jnp.sin(x) + np.random.normal() + random.random()
 

@@ -4,7 +4,7 @@ import contextlib
 import sys
 import tempfile
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -22,9 +22,11 @@ from launcher.fuse.vmap.inputs import Input, filled
 from launcher.fuse.vmap.memory import is_out_of_memory
 from launcher.fuse.vmap.refusals import cannot_trace, refusal, users_line
 from launcher.fuse.vmap.result_template import ResultTemplate
+from launcher.jax_compat.internals import optional
 from launcher.job.code import tracebacks
 from launcher.job.current import RunContext, running
 from launcher.job.process.output import captured
+from launcher.job.process.patching import replaced
 from launcher.seeds import generator_states, seed_generators
 from launcher.storage.run_outputs import RunOutputs
 
@@ -36,6 +38,8 @@ _OF_ONE_TRIAL = {
     "checkpoints": "Leave the checkpoints out",
     "prune": "Let every trial run to its end",
 }
+_KEEP_ARRAYS = ("interpreters.partial_eval.DynamicJaxprTrace", "new_const"), ("dtypes", "canonicalize_value")
+"""JAX's functions that remember an array by its identity. JAX 0.6 has only the first."""
 
 
 @dataclass(frozen=True)
@@ -101,6 +105,29 @@ def _fields_taking_tracers(configuration: Configuration) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def _arrays_copied_at_each_use() -> Iterator[None]:
+    """A trace only refers to a NumPy array, so after a shuffle in place every epoch would get the same order."""
+    copies: dict[Hashable, np.ndarray] = {}
+
+    def copied(value: Any) -> Any:
+        if not isinstance(value, np.ndarray):
+            return value
+        key = id(value), type(value), value.dtype, value.shape, getattr(value, "weak_type", None)
+        if key not in copies or copies[key].tobytes() != value.tobytes():
+            copies[key] = value.copy()
+        return copies[key]
+
+    def given_copies(function: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: function(*map(copied, args), **kwargs)
+
+    with contextlib.ExitStack() as stack:
+        for path, name in _KEEP_ARRAYS:
+            if function := optional(f"{path}.{name}"):
+                stack.enter_context(replaced(optional(path), name, given_copies(function)))
+        yield
+
+
 def _example(source: Input, unsigned_seed: bool) -> Any:
     """A Python number is traced as a weakly typed array, which takes the type of the arrays that it meets."""
     return np.uint32(0) if source.is_seed and unsigned_seed else type(source.values[0])()
@@ -162,7 +189,7 @@ def trace_job(
     states = generator_states()
     with tempfile.NamedTemporaryFile(prefix="launcher-") as log:
         try:
-            with captured(Path(log.name), echo=False):
+            with captured(Path(log.name), echo=False), _arrays_copied_at_each_use():
                 jaxpr = jax.make_jaxpr(job)(*(_example(each, unsigned_seed) for each in inputs))
         except (Exception, SystemExit) as error:
             if refusals.first:
