@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import logging
 import sys
 import threading
 from pathlib import Path
@@ -202,19 +201,6 @@ def test_an_array_that_is_changed_in_place_has_the_values_of_each_use(tmp_path):
 def test_closed_over_data_is_an_argument_also_inside_a_jit(tmp_path):
     program, _, _ = compare_with_ordinary(tmp_path, "closes_over_data", over("x", 0.001, 0.002))
     assert len(program._lowered.as_text()) < 20_000
-
-
-def test_a_second_batch_of_a_new_import_compiles_nothing(tmp_path, caplog):
-    def run(folder, *values):
-        with loaded("logs_in_branches", over("x", *values)) as job:
-            logs = new_logs(tmp_path / folder, len(values))
-            caplog.clear()
-            with jax.log_compiles(), caplog.at_level(logging.WARNING):
-                BatchProgram(*job, inputs=[["logs_in_branches.x", 0]], size=5).run(logs)
-            return [log.close()["tested"] for log in logs], "Finished XLA compilation" in caplog.text
-
-    assert run("first", 1.0, 2.0) == ([1, 2], True)
-    assert run("second", 4.0) == ([4], False)
 
 
 def test_the_largest_size_follows_from_the_programs_needs(monkeypatch):

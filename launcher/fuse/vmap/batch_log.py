@@ -6,13 +6,12 @@ import itertools
 import logging
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from launcher.errors import UsageError
 from launcher.fuse.vmap.result_template import refuse_tracer_text
 from launcher.storage.metrics import history, recorder, traced
 from launcher.storage.metrics.columns import Columns
@@ -23,11 +22,6 @@ NO_TRIAL = np.int32(-1)
 _Block = tuple[np.ndarray, np.ndarray | None, np.ndarray]
 """Rows of one metric: the trial, the step and the value of each."""
 
-_tickets = itertools.count()
-_open: dict[int, "BatchLog"] = {}
-"""By ticket. A program outlives its batch, and an interrupted one may still be running, so each call has its own."""
-_MOST_TRIALS = 2**16
-
 
 @dataclass(frozen=True)
 class LogSite:
@@ -35,6 +29,10 @@ class LogSite:
 
     layout: traced.Layout
     avals: Sequence[Any]
+
+
+Rows = collections.deque[tuple[LogSite, np.ndarray, list[np.ndarray]]]
+"""What a computation has logged and no trial has been given yet: the site, the trials, and their operands."""
 
 
 def check_sites(sites: Sequence[LogSite]) -> None:
@@ -49,20 +47,21 @@ def check_sites(sites: Sequence[LogSite]) -> None:
         history.declare(columns, row)
 
 
-def _receive(operands: list[np.ndarray], can_end: bool, site: int) -> None:
+def _receive(operands: list[np.ndarray], can_end: bool, receiver: Callable[..., None]) -> None:
     trials, *values = operands
     if not trials.ndim:  # A program for one trial on each device has no `vmap`.
         trials, *values = (each[None] for each in operands)
-    if (batch := _open.get(int(trials.max()) // _MOST_TRIALS)) is not None:
-        batch.waiting.append((site, trials, values))
+    receiver(trials, values)
 
 
-_LOG_ROWS = traced.host_call("launcher_log_rows", _receive, broadcasts=True)
+_TO_HOST = traced.host_call("launcher_to_host", _receive, broadcasts=True)
 
 
-def log_rows(site: int, trial: Any, operands: Sequence[Any]) -> None:
-    """For traced code. `trial` is one of `BatchLog.trials`, or `NO_TRIAL`."""
-    _LOG_ROWS.bind(trial, *operands, site=site)
+def send(
+    receiver: Callable[[np.ndarray, list[np.ndarray]], None], trial: Any, operands: Sequence[Any]
+) -> None:
+    """For traced code. `receiver` gets each trial's position or `NO_TRIAL`, and each operand for all the trials."""
+    _TO_HOST.bind(trial, *operands, receiver=receiver)
 
 
 def _kind(block: _Block) -> Any:
@@ -83,17 +82,8 @@ def _with_one_step(block: _Block) -> _Block:
 class BatchLog:
     """The computation only queues its rows. One thread deals them out and writes them, many steps at a time."""
 
-    def __init__(self, sites: Sequence[LogSite], logs: Sequence[RunLog | None], size: int) -> None:
-        if size > _MOST_TRIALS:
-            raise UsageError(f"--vmap_size: a batch has at most {_MOST_TRIALS} trials, not {size}.")
-        self._sites, self._logs = sites, logs
-        self._ticket = next(_tickets) % (2**31 // _MOST_TRIALS)
-        self.trials = np.full(size, NO_TRIAL)
-        """What the program is given to tell its trials apart."""
-        for index, log in enumerate(logs):
-            if log is not None:
-                self.trials[index] = self._ticket * _MOST_TRIALS + index
-        self.waiting: collections.deque[tuple[int, np.ndarray, list[np.ndarray]]] = collections.deque()
+    def __init__(self, waiting: Rows, logs: Sequence[RunLog | None]) -> None:
+        self._waiting, self._logs = waiting, logs
         self._ended = threading.Event()
         self._failure: Exception | None = None
         self._has_warned = False
@@ -102,12 +92,10 @@ class BatchLog:
     def receiving(self) -> Iterator[None]:
         """After the block, every row that has arrived is in its log."""
         writer = threading.Thread(target=self._keep_writing, name="launcher-log", daemon=True)
-        _open[self._ticket] = self
         writer.start()
         try:
             yield
         finally:
-            del _open[self._ticket]
             self._ended.set()
             writer.join()
             self._deal()
@@ -129,9 +117,9 @@ class BatchLog:
 
     def _deal(self) -> None:
         metrics: dict[str, list[_Block]] = {}
-        for _ in range(len(self.waiting)):
-            site, trials, operands = self.waiting.popleft()
-            row = dict(traced.unpacked(self._sites[site].layout, operands, trials.shape))
+        for _ in range(len(self._waiting)):
+            site, trials, operands = self._waiting.popleft()
+            row = dict(traced.unpacked(site.layout, operands, trials.shape))
             steps = row.pop(None, None)
             for name, values in row.items():
                 metrics.setdefault(name, []).append(_with_one_step((trials, steps, values)))
@@ -152,7 +140,7 @@ class BatchLog:
         rows = rows[np.argsort(trials[rows], kind="stable")]
         values = to_host(name, values)
         for own in np.split(rows, np.flatnonzero(np.diff(trials[rows])) + 1) if len(rows) else ():
-            log = self._logs[trials[own[0]] % _MOST_TRIALS]
+            log = self._logs[trials[own[0]]]
             assert log is not None
             log.extend(name, None if steps is None else steps[own], values[own])
 

@@ -15,7 +15,7 @@ from jax import lax
 from jax import numpy as jnp
 from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive
 
-from launcher.fuse.vmap.batch_log import NO_TRIAL, LogSite, log_rows
+from launcher.fuse.vmap.batch_log import NO_TRIAL, LogSite, Rows, send
 from launcher.fuse.vmap.refusals import refusal
 from launcher.storage.metrics import traced
 
@@ -67,6 +67,10 @@ def _constants(program: Any) -> Sequence[Any]:
     return getattr(program, "consts", ())
 
 
+def _site(log: Any) -> LogSite:
+    return LogSite(log.params["layout"], [atom.aval for atom in log.invars])
+
+
 class _PythonCall(Primitive):
     """Has `eval_jaxpr` call a function for one equation, and evaluate the others in JAX's own way."""
 
@@ -89,8 +93,8 @@ class Evaluator:
         self.constants = list({id(each): each for each in lifted}.values())
         self._positions = {id(each): position for position, each in enumerate(self.constants)}
         logs = [each for each in equations_in(top) if each.primitive.name == traced.NAME]
-        self._site_numbers = {id(equation): number for number, equation in enumerate(logs)}
-        self.sites = [LogSite(each.params["layout"], [atom.aval for atom in each.invars]) for each in logs]
+        self.sites = list(map(_site, logs))
+        self.rows = Rows()
         self._is_changed: dict[int, bool] = {}
         self._jitted: dict[int, Any] = {}
 
@@ -134,7 +138,8 @@ class Evaluator:
         return jax.core.eval_jaxpr(body.replace(eqns=list(map(changed, body.eqns))), own, *operands)
 
     def _log(self, equation: Any, constants: Any, trial: Any, *operands: Any) -> list[Any]:
-        log_rows(self._site_numbers[id(equation)], trial, operands)
+        site = _site(equation)
+        send(lambda trials, values: self.rows.append((site, trials, values)), trial, operands)
         return []
 
     def _call(self, equation: Any, constants: Any, trial: Any, *operands: Any) -> list[Any]:

@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import hashlib
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -29,9 +27,6 @@ from launcher.storage.run_outputs import RunOutputs
 if TYPE_CHECKING:
     from launcher.runs.run import Run
 
-_MOST_EXECUTABLES = 8
-_executables: OrderedDict[bytes, Any] = OrderedDict()
-"""By the digest of the program's text. JAX's persistent cache does not keep a program that logs."""
 _WIDE_TYPES = ("float64", "int64", "uint64", "complex128")
 
 
@@ -55,7 +50,7 @@ def _refuse_wrong_numbers(equations: Sequence[Any], had_x64: bool, is_vmapped: b
 
 @contextlib.contextmanager
 def _computing() -> Iterator[None]:
-    """Refuses `current_run()` to the job's own callbacks, and keeps a failure from failing the next batch too."""
+    """Refuses `current_run()` to the job's own callbacks, and keeps a failure from failing later computations."""
 
     def refuse(attribute: str) -> None:
         context.failure = refusal(
@@ -78,8 +73,8 @@ class BatchProgram:
     Raises `UsageError` for a job that cannot run this way.
 
     Args:
-        inputs: Places that are inputs even if these trials agree on them. Give every batch of a sweep the same.
-        size: The number of trials to compile for, if more than there are. A short batch then reuses a program.
+        inputs: Places that are inputs even if these trials agree on them.
+        size: The number of trials to compile for, if more than there are.
         devices: How many of the local devices to use at most.
         parent: What `current_run().parent` gives.
         unsigned_seed: Whether the seed is a uint32. By default it is one only if an int32 cannot hold every seed.
@@ -110,10 +105,9 @@ class BatchProgram:
         check_sites(self._evaluator.sites)
 
         equations, wanted = equations_in(self._trace.jaxpr), max(size or 0, self._count)
-        # The job's own callbacks are Python functions, which the program's text does not show.
-        self._calls_back = any("callback" in each.params for each in equations)
+        calls_back = any("callback" in each.params for each in equations)
         has_effects = any(effect is not traced.EFFECT for effect in self._trace.jaxpr.effects)
-        most = 1 if self._calls_back or has_effects else min(devices or wanted, wanted)
+        most = 1 if calls_back or has_effects else min(devices or wanted, wanted)
         self._split = Split(jax.local_devices()[:most], wanted, logs=bool(self._evaluator.sites))
         _refuse_wrong_numbers(equations, had_x64, is_vmapped=self._split.width > 1)
         while True:
@@ -134,7 +128,7 @@ class BatchProgram:
         return self._split.size
 
     def description(self, trial: int) -> dict[str, Any]:
-        """For the `fusion` field of a trial's record: what `repeat_trial` needs to give the same bits."""
+        """For the `fusion` field of a trial's record: what `RepeatedTrial` needs to give the same bits."""
         return {
             "way": "vmap",
             "inputs": list(map(list, places_of(self._inputs))),
@@ -157,11 +151,11 @@ class BatchProgram:
 
     def run(self, logs: Sequence[RunLog | None]) -> list[Any]:
         """What the job returns in each trial. `logs` get the trials' rows, and are left for the caller to close."""
-        if len(logs) != self._count:
-            raise ValueError(f"There are {self._count} trials, but {len(logs)} logs.")
-        compiled, batch_log = self._compiled, BatchLog(self._evaluator.sites, logs, self.size)
+        compiled, batch_log = self._compiled, BatchLog(self._evaluator.rows, logs)
+        trials = np.full(self.size, NO_TRIAL)
+        trials[: self._count] = [NO_TRIAL if log is None else index for index, log in enumerate(logs)]
         with batch_log.receiving(), _computing():
-            on_device = compiled(self._constants, batch_log.trials, self._numbers())
+            on_device = compiled(self._constants, trials, self._numbers())
             outputs = list(map(np.asarray, jax.block_until_ready(on_device)))
             jax.effects_barrier()
         return [
@@ -179,7 +173,6 @@ class BatchProgram:
 
     def _lower(self) -> tuple[list[Any], Any]:
         """The constants on their devices, and the program that takes them."""
-        # Not `self`, or the executable would keep the job's data alive.
         evaluator, split = self._evaluator, self._split
 
         def batch(constants: list[Any], trials: Any, numbers: list[Any]) -> list[Any]:
@@ -201,17 +194,8 @@ class BatchProgram:
             everywhere, specs = NamedSharding(mesh, PartitionSpec()), (PartitionSpec(), by_trial, by_trial)
             function = jax.shard_map(batch, mesh=mesh, in_specs=specs, out_specs=by_trial, check_vma=False)
         constants, trials = jax.device_put(evaluator.constants, everywhere), np.full(self.size, NO_TRIAL)
-        # With the unused arguments kept, two programs of the same text are also called in the same way.
-        return constants, jax.jit(function, keep_unused=True).lower(constants, trials, self._numbers())
+        return constants, jax.jit(function).lower(constants, trials, self._numbers())
 
     @functools.cached_property
     def _compiled(self) -> Any:
-        if self._calls_back:
-            return self._lowered.compile()
-        arguments = [(jax.typeof(each), each.sharding) for each in self._constants]
-        settings = sorted(jax.config.values.items())
-        key = hashlib.sha256(f"{self._lowered.as_text()} {arguments} {settings}".encode()).digest()
-        _executables[key] = _executables.pop(key, None) or self._lowered.compile()
-        if len(_executables) > _MOST_EXECUTABLES:
-            _executables.popitem(last=False)
-        return _executables[key]
+        return self._lowered.compile()
