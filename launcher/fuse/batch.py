@@ -130,7 +130,8 @@ def run_batch(runner: TrialRunner, resolved: ResolvedJob, task: Task) -> None:
         attempt.update(fused=True, fusion=program.description(position), compiled=compiled)
         ending = KeyboardInterrupt() if is_divided else error
         try:
-            record = _end(attempt, log, program.usage, program.printed, results and results[position], ending)
+            result = results and results[position]
+            record = _end(attempt, log, program.usage, program.printed(position), result, ending)
         except OSError as failure:
             return runner.send(
                 Finished(trial, "failed", trial.replaces, f"its record cannot be written: {failure}")
@@ -168,4 +169,5 @@ def repeat(attempt: Attempt, fusion: Any, warn: Callable[[str], None]) -> Record
         warn(trial.caveat)
     attempt.update(fused=True, fusion=trial.description)
     attempt.note_process()
-    return _end(attempt, log, trial.usage, trial.printed, *_computed(lambda: trial.run(log)))
+    result, error = _computed(lambda: trial.run(log))
+    return _end(attempt, log, trial.usage, trial.printed(), result, error)

@@ -145,7 +145,18 @@ def test_results_keep_their_containers_and_a_swept_value_is_saved_as_typed(tmp_p
 
 def test_what_the_trace_printed_is_kept(capsys):
     with capsys.disabled(), loaded("containers", over("x", 0.1, 0.2)) as job:
-        assert BatchProgram(*job).printed == "starting\n"
+        assert BatchProgram(*job).printed(0) == "starting\n"
+
+
+def test_each_trial_gets_exactly_its_own_debug_prints(tmp_path):
+    with loaded("prints", over("x", 2.0, 0.0, 1.0)) as job:
+        program = BatchProgram(*job, size=4)
+        program.run(new_logs(tmp_path, 3))
+    assert list(map(program.printed, range(3))) == [
+        "0 of 2.0\n1 of 2.0\n[0 2]\n",
+        "[0 0]\n",
+        "0 of 1.0\n[0 1]\n",
+    ]
 
 
 def test_models_come_back_as_models(tmp_path):
@@ -264,10 +275,10 @@ def test_global_generators_are_refused_only_while_the_seed_is_swept(tmp_path):
         BatchProgram(*job)
 
 
-def test_logging_from_the_jobs_own_callback_fails_and_loses_nothing_silently():
+def test_logging_from_the_jobs_own_callback_fails_and_loses_nothing_silently(tmp_path):
     with loaded("logs_from_a_callback", over("x", 1.0, 2.0)) as job:
         with pytest.raises(UsageError, match=r"current_run\(\).log in a callback"):
-            BatchProgram(*job).run([None, None])
+            BatchProgram(*job).run(new_logs(tmp_path, 2))
         jax.effects_barrier()
 
 

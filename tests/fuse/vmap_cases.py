@@ -188,6 +188,11 @@ def shuffles_in_place(x=1.0):
     return jnp.stack(epochs)
 
 
+def prints(x=1.0):
+    lax.while_loop(lambda i: i < x, lambda i: (jax.debug.print("{} of {x}", i, x=x), i + 1)[1], 0)
+    jax.debug.callback(lambda key: print(jax.random.key_data(key)), jax.random.key(jnp.int32(x)))
+
+
 def draws(x=1.0, seed=0):
     return jnp.sin(x) + np.random.normal() + random.random()
 

@@ -1,11 +1,14 @@
 """Evaluates a traced job for one trial, in a form that `vmap` can make a batch of.
 
-Two things differ from JAX's own evaluation. Each log is told which trial it belongs to: under `vmap` every branch of
+Two things differ from JAX's own evaluation. Each log and print is told its trial: under `vmap` every branch of
 a `cond` runs, and a `while_loop` goes on until its last trial ends, so a trial that would not be there gets `NO_TRIAL`.
 And large constants, also those inside a `jit`, become arguments, or XLA would copy them and try to compute with them.
 """
 
+import collections
+import contextlib
 import functools
+import io
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -20,6 +23,7 @@ from launcher.fuse.vmap.refusals import refusal
 from launcher.storage.metrics import traced
 
 _LARGE_ELEMENTS = 256
+_DEBUG_CALLS = ("debug_print", "debug_callback")
 _JITS = ("jit", "pjit")
 _CALLS = (
     *_JITS,
@@ -95,6 +99,8 @@ class Evaluator:
         logs = [each for each in equations_in(top) if each.primitive.name == traced.NAME]
         self.sites = list(map(_site, logs))
         self.rows = Rows()
+        self.printed: dict[int, io.StringIO] = collections.defaultdict(io.StringIO)
+        """By trial: the output of `jax.debug.print` and `jax.debug.callback`."""
         self._is_changed: dict[int, bool] = {}
         self._jitted: dict[int, Any] = {}
 
@@ -111,6 +117,8 @@ class Evaluator:
         name = equation.primitive.name
         if name == traced.NAME:
             return self._log
+        if name in _DEBUG_CALLS:
+            return self._debug
         if not any(map(self._changes, _programs_of(equation))):
             return None
         rules: dict[str, Callable[..., Any]] = {"scan": self._scan, "while": self._while, "cond": self._cond}
@@ -140,6 +148,16 @@ class Evaluator:
     def _log(self, equation: Any, constants: Any, trial: Any, *operands: Any) -> list[Any]:
         site = _site(equation)
         send(lambda trials, values: self.rows.append((site, trials, values)), trial, operands)
+        return []
+
+    def _debug(self, equation: Any, constants: Any, trial: Any, *operands: Any) -> list[Any]:
+        def call_each(trials: np.ndarray, values: list[np.ndarray]) -> None:
+            for row in np.flatnonzero(trials != NO_TRIAL):
+                printed = self.printed[trials[row]]
+                with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed):
+                    equation.primitive.impl(*(each[row, ...] for each in values), **equation.params)
+
+        send(call_each, trial, operands)
         return []
 
     def _call(self, equation: Any, constants: Any, trial: Any, *operands: Any) -> list[Any]:

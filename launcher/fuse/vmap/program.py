@@ -100,7 +100,7 @@ class BatchProgram:
             unsigned_seed = not had_x64 and max(seeds, default=0) >= 2**31
         self._unsigned_seed = unsigned_seed
         self._trace = trace_job(function, configurations[0], self._inputs, unsigned_seed, parent)
-        self.usage, self.printed = self._trace.usage, self._trace.printed
+        self.usage = self._trace.usage
         self._evaluator = Evaluator(self._trace.jaxpr, opens_jits)
         check_sites(self._evaluator.sites)
 
@@ -126,6 +126,10 @@ class BatchProgram:
     def size(self) -> int:
         """How many trials the program computes, with the padding."""
         return self._split.size
+
+    def printed(self, trial: int) -> str:
+        """What the job printed while it was traced, and then what the computation has printed for this trial."""
+        return self._trace.printed + self._evaluator.printed[trial].getvalue()
 
     def description(self, trial: int) -> dict[str, Any]:
         """For the `fusion` field of a trial's record: what `RepeatedTrial` needs to give the same bits."""

@@ -39,7 +39,7 @@ class RepeatedTrial:
             unsigned_seed=fusion.get("unsigned_seed", False),
             opens_jits=is_vmap,
         )
-        self.usage, self.printed = program.usage, program.printed
+        self.usage = program.usage
         self.description = (
             program.description(self._position) if is_vmap else {**fusion, "chunk": [present, per_device]}
         )
@@ -52,6 +52,9 @@ class RepeatedTrial:
             )
         elif not is_vmap and per_device > 1:
             self.caveat = "The run's position in its batch was not recorded, so its last bits may differ."
+
+    def printed(self) -> str:
+        return self._program.printed(self._position)
 
     def run(self, log: RunLog) -> Any:
         return self._program.run([*[None] * self._position, log])[-1]
