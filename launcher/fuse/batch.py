@@ -144,8 +144,9 @@ def run_batch(runner: TrialRunner, resolved: ResolvedJob, task: Task) -> None:
         logs = [RunOutputs(attempt.folder) if attempt else None for attempt in attempts]
         results, error = _computed(lambda: program.run(logs)) if any(attempts) else (None, None)
         compiled = compile_clock.read().since(clock)
-        # Whether the batch was too large or one trial is at fault, smaller batches will tell.
-        is_divided = count > 1 and isinstance(error, Exception)
+        # Whether the batch was too large or one trial is at fault, smaller batches will tell. A refusal is
+        # the same for every batch.
+        is_divided = count > 1 and isinstance(error, Exception) and not isinstance(error, UsageError)
         if error is None:
             runner.send(Saving())
         list(writers.map(end, range(count)))

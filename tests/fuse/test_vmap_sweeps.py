@@ -46,6 +46,16 @@ def test_a_crash_an_error_or_a_timeout_in_a_batch_costs_only_the_guilty_trial(pr
     assert all(found[x]["metrics"] == {"y": 2 * x} for x in (0, 9, 10))
 
 
+def test_a_batch_that_is_refused_while_it_runs_is_not_halved(project, records):
+    log = "lambda y: launcher.current_run().log(y=y)"
+    project.write("job.py", f"import jax, launcher\ndef f(x: float):\n    jax.debug.callback({log}, x)")
+    project.launcher("sweep", "job.py:f", "--grid=x: range(4)", "--vmap", "--workers=1", status=1)
+    found = records().values()
+    assert [each["fusion"]["size"] for each in found if "in a callback" in each["error"]["message"]] == [
+        4
+    ] * 4
+
+
 def test_ctrl_c_keeps_the_finished_batches_and_the_same_command_goes_on(project, records, wait_until):
     project.write("job.py", JOB)
     command = "sweep", "job.py:f", "--grid=x: range(6, 12)", "--vmap", "--vmap_size=2", "--workers=1"
