@@ -4,7 +4,6 @@ import contextlib
 import math
 import os
 import resource
-import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -32,6 +31,8 @@ from launcher.storage.run_outputs import RunOutputs
 _WRITERS = 4
 """Much of a write is a wait for the disk, and these waits can overlap."""
 _FILES_OF_A_TRIAL = 4
+_MOST_FILES = 10_240
+"""macOS refuses a higher limit."""
 
 
 def _parent_of(loaded: LoadedJob) -> Run | None:
@@ -44,10 +45,13 @@ def _parent_of(loaded: LoadedJob) -> Run | None:
 
 def _room_for_files() -> int:
     """For how many trials this process can hold files open, once it has raised its own limit."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(OSError, ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard % sys.maxsize, 10_240)), hard))
-    return max((resource.getrlimit(resource.RLIMIT_NOFILE)[0] % sys.maxsize - 128) // _FILES_OF_A_TRIAL, 1)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    soft, hard = (_MOST_FILES if each == resource.RLIM_INFINITY else each for each in limits)
+    if soft < (wanted := min(hard, _MOST_FILES)):
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, limits[1]))
+            soft = wanted
+    return max((soft - 128) // _FILES_OF_A_TRIAL, 1)
 
 
 def _share_of_machine() -> float:

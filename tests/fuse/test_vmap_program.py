@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import resource
 import sys
 import threading
 from pathlib import Path
@@ -12,6 +13,7 @@ import pytest
 
 from launcher.config.active import activated
 from launcher.errors import UsageError
+from launcher.fuse.batch import _room_for_files
 from launcher.fuse.vmap.inputs import batch_label
 from launcher.fuse.vmap.memory import is_out_of_memory
 from launcher.fuse.vmap.program import BatchProgram
@@ -219,6 +221,15 @@ def test_the_largest_size_follows_from_the_programs_needs(monkeypatch):
     with loaded("needs_memory", over("x", 1.0, 2.0)) as job:
         program = BatchProgram(*job, size=1024)
         assert [program.largest_size(share) for share in (1, 0.5, 0.001, 100)] == [16, 8, 1, 1024]
+
+
+@pytest.mark.parametrize("unlimited", [-1, 2**63 - 1], ids=["Linux", "macOS"])
+def test_a_low_limit_on_open_files_is_raised_for_the_largest_batch(monkeypatch, unlimited):
+    limits = [(256, unlimited)]
+    monkeypatch.setattr(resource, "RLIM_INFINITY", unlimited)
+    monkeypatch.setattr(resource, "getrlimit", lambda _: limits[-1])
+    monkeypatch.setattr(resource, "setrlimit", lambda _, new: limits.append(new))
+    assert _room_for_files() >= 1024 and limits[-1] == (10_240, unlimited)
 
 
 def test_running_out_of_memory_is_told_from_other_errors_and_the_next_batch_runs(tmp_path):
