@@ -79,10 +79,11 @@ def _end(
     text = "".join([printed, ending, *(f"{line}\n" for line in attempt.remarks())]).encode(
         errors="backslashreplace"
     )
-    with attempt.tolerating(LOG):  # An ordinary trial's log is not synced either.
-        write_bytes(attempt.folder / LOG, text) if is_remote(attempt.folder) else (
-            attempt.folder / LOG
-        ).write_bytes(text)
+    with attempt.tolerating(LOG):
+        if is_remote(attempt.folder):
+            write_bytes(attempt.folder / LOG, text)
+        else:  # An ordinary trial's log is not synced either.
+            (attempt.folder / LOG).write_bytes(text)
     return attempt.end(error)
 
 

@@ -1,34 +1,11 @@
 import json
 import os
-import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
 import h5py
 import numpy as np
 import pytest
-
-KERNEL = """
-import jax, numpy as np
-from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
-
-kernel = Primitive("kernel")
-kernel.def_abstract_eval(lambda x: x)
-kernel.def_impl(jax.jit(kernel.bind))
-batching.defvectorized(kernel)
-
-def call_host(x):
-    return jax.pure_callback(host, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
-
-mlir.register_lowering(kernel, mlir.lower_fun(call_host, multiple_results=False))
-"""
-
-
-@pytest.fixture
-def kernel():
-    """Gives a job an operation `kernel` that runs its function `host`. Like foreign code, it can crash or hang."""
-    return lambda job: KERNEL + textwrap.dedent(job)
 
 
 @dataclass
@@ -42,9 +19,6 @@ class Sweep:
 
     def runs(self, case):
         return {id: record for id, record in self.records.items() if record["hparams"]["job.case"] == case}
-
-    def count_whole(self, case):
-        return sum(record["fusion"]["way"] == "whole job" for record in self.runs(case).values())
 
     def datasets(self, id):
         found = {}
