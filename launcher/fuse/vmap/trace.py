@@ -4,7 +4,7 @@ import contextlib
 import sys
 import tempfile
 import traceback
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -108,7 +108,7 @@ def _fields_taking_tracers(configuration: Configuration) -> Iterator[None]:
 @contextlib.contextmanager
 def _arrays_copied_at_each_use() -> Iterator[None]:
     """A trace only refers to a NumPy array, so after a shuffle in place every epoch would get the same order."""
-    copies: dict[Hashable, np.ndarray] = {}
+    copies: dict[tuple[Any, ...], np.ndarray] = {}
 
     def copied(value: Any) -> Any:
         if not isinstance(value, np.ndarray):
