@@ -4,7 +4,6 @@ import contextlib
 import math
 import os
 import resource
-import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -32,6 +31,8 @@ from launcher.storage.run_outputs import RunOutputs
 _WRITERS = 4
 """Much of a write is a wait for the disk, and these waits can overlap."""
 _FILES_OF_A_TRIAL = 4
+_MOST_FILES = 10_240
+"""macOS refuses a higher limit."""
 
 
 def _parent_of(loaded: LoadedJob) -> Run | None:
@@ -44,10 +45,13 @@ def _parent_of(loaded: LoadedJob) -> Run | None:
 
 def _room_for_files() -> int:
     """For how many trials this process can hold files open, once it has raised its own limit."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(OSError, ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard % sys.maxsize, 10_240)), hard))
-    return max((resource.getrlimit(resource.RLIMIT_NOFILE)[0] % sys.maxsize - 128) // _FILES_OF_A_TRIAL, 1)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    soft, hard = (_MOST_FILES if each == resource.RLIM_INFINITY else each for each in limits)
+    if soft < (wanted := min(hard, _MOST_FILES)):
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, limits[1]))
+            soft = wanted
+    return max((soft - 128) // _FILES_OF_A_TRIAL, 1)
 
 
 def _share_of_machine() -> float:
@@ -75,10 +79,11 @@ def _end(
     text = "".join([printed, ending, *(f"{line}\n" for line in attempt.remarks())]).encode(
         errors="backslashreplace"
     )
-    with attempt.tolerating(LOG):  # An ordinary trial's log is not synced either.
-        write_bytes(attempt.folder / LOG, text) if is_remote(attempt.folder) else (
-            attempt.folder / LOG
-        ).write_bytes(text)
+    with attempt.tolerating(LOG):
+        if is_remote(attempt.folder):
+            write_bytes(attempt.folder / LOG, text)
+        else:  # An ordinary trial's log is not synced either.
+            (attempt.folder / LOG).write_bytes(text)
     return attempt.end(error)
 
 
@@ -130,7 +135,8 @@ def run_batch(runner: TrialRunner, resolved: ResolvedJob, task: Task) -> None:
         attempt.update(fused=True, fusion=program.description(position), compiled=compiled)
         ending = KeyboardInterrupt() if is_divided else error
         try:
-            record = _end(attempt, log, program.usage, program.printed, results and results[position], ending)
+            result = results and results[position]
+            record = _end(attempt, log, program.usage, program.printed(position), result, ending)
         except OSError as failure:
             return runner.send(
                 Finished(trial, "failed", trial.replaces, f"its record cannot be written: {failure}")
@@ -143,8 +149,9 @@ def run_batch(runner: TrialRunner, resolved: ResolvedJob, task: Task) -> None:
         logs = [RunOutputs(attempt.folder) if attempt else None for attempt in attempts]
         results, error = _computed(lambda: program.run(logs)) if any(attempts) else (None, None)
         compiled = compile_clock.read().since(clock)
-        # Whether the batch was too large or one trial is at fault, smaller batches will tell.
-        is_divided = count > 1 and isinstance(error, Exception)
+        # Whether the batch was too large or one trial is at fault, smaller batches will tell. A refusal is
+        # the same for every batch.
+        is_divided = count > 1 and isinstance(error, Exception) and not isinstance(error, UsageError)
         if error is None:
             runner.send(Saving())
         list(writers.map(end, range(count)))
@@ -168,4 +175,5 @@ def repeat(attempt: Attempt, fusion: Any, warn: Callable[[str], None]) -> Record
         warn(trial.caveat)
     attempt.update(fused=True, fusion=trial.description)
     attempt.note_process()
-    return _end(attempt, log, trial.usage, trial.printed, *_computed(lambda: trial.run(log)))
+    result, error = _computed(lambda: trial.run(log))
+    return _end(attempt, log, trial.usage, trial.printed(), result, error)

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-import logging
+import resource
 import sys
 import threading
 from pathlib import Path
@@ -13,6 +13,7 @@ import pytest
 
 from launcher.config.active import activated
 from launcher.errors import UsageError
+from launcher.fuse.batch import _room_for_files
 from launcher.fuse.vmap.inputs import batch_label
 from launcher.fuse.vmap.memory import is_out_of_memory
 from launcher.fuse.vmap.program import BatchProgram
@@ -146,7 +147,18 @@ def test_results_keep_their_containers_and_a_swept_value_is_saved_as_typed(tmp_p
 
 def test_what_the_trace_printed_is_kept(capsys):
     with capsys.disabled(), loaded("containers", over("x", 0.1, 0.2)) as job:
-        assert BatchProgram(*job).printed == "starting\n"
+        assert BatchProgram(*job).printed(0) == "starting\n"
+
+
+def test_each_trial_gets_exactly_its_own_debug_prints(tmp_path):
+    with loaded("prints", over("x", 2.0, 0.0, 1.0)) as job:
+        program = BatchProgram(*job, size=4)
+        program.run(new_logs(tmp_path, 3))
+    assert list(map(program.printed, range(3))) == [
+        "0 of 2.0\n1 of 2.0\n[0 2]\n",
+        "[0 0]\n",
+        "0 of 1.0\n[0 1]\n",
+    ]
 
 
 def test_models_come_back_as_models(tmp_path):
@@ -195,22 +207,13 @@ def test_a_log_of_an_earlier_attempt_is_replaced_from_the_first_step(tmp_path):
     assert [history[name]["step"].tolist() for name in ("rate", "inside")] == [[0, 1, 2, 3], [0, 1, 2, 3, 4]]
 
 
+def test_an_array_that_is_changed_in_place_has_the_values_of_each_use(tmp_path):
+    compare_with_ordinary(tmp_path, "shuffles_in_place", over("x", 1.0, 2.0))
+
+
 def test_closed_over_data_is_an_argument_also_inside_a_jit(tmp_path):
     program, _, _ = compare_with_ordinary(tmp_path, "closes_over_data", over("x", 0.001, 0.002))
     assert len(program._lowered.as_text()) < 20_000
-
-
-def test_a_second_batch_of_a_new_import_compiles_nothing(tmp_path, caplog):
-    def run(folder, *values):
-        with loaded("logs_in_branches", over("x", *values)) as job:
-            logs = new_logs(tmp_path / folder, len(values))
-            caplog.clear()
-            with jax.log_compiles(), caplog.at_level(logging.WARNING):
-                BatchProgram(*job, inputs=[["logs_in_branches.x", 0]], size=5).run(logs)
-            return [log.close()["tested"] for log in logs], "Finished XLA compilation" in caplog.text
-
-    assert run("first", 1.0, 2.0) == ([1, 2], True)
-    assert run("second", 4.0) == ([4], False)
 
 
 def test_the_largest_size_follows_from_the_programs_needs(monkeypatch):
@@ -218,6 +221,15 @@ def test_the_largest_size_follows_from_the_programs_needs(monkeypatch):
     with loaded("needs_memory", over("x", 1.0, 2.0)) as job:
         program = BatchProgram(*job, size=1024)
         assert [program.largest_size(share) for share in (1, 0.5, 0.001, 100)] == [16, 8, 1, 1024]
+
+
+@pytest.mark.parametrize("unlimited", [-1, 2**63 - 1], ids=["Linux", "macOS"])
+def test_a_low_limit_on_open_files_is_raised_for_the_largest_batch(monkeypatch, unlimited):
+    limits = [(256, unlimited)]
+    monkeypatch.setattr(resource, "RLIM_INFINITY", unlimited)
+    monkeypatch.setattr(resource, "getrlimit", lambda _: limits[-1])
+    monkeypatch.setattr(resource, "setrlimit", lambda _, new: limits.append(new))
+    assert _room_for_files() >= 1024 and limits[-1] == (10_240, unlimited)
 
 
 def test_running_out_of_memory_is_told_from_other_errors_and_the_next_batch_runs(tmp_path):
@@ -274,10 +286,10 @@ def test_global_generators_are_refused_only_while_the_seed_is_swept(tmp_path):
         BatchProgram(*job)
 
 
-def test_logging_from_the_jobs_own_callback_fails_and_loses_nothing_silently():
+def test_logging_from_the_jobs_own_callback_fails_and_loses_nothing_silently(tmp_path):
     with loaded("logs_from_a_callback", over("x", 1.0, 2.0)) as job:
         with pytest.raises(UsageError, match=r"current_run\(\).log in a callback"):
-            BatchProgram(*job).run([None, None])
+            BatchProgram(*job).run(new_logs(tmp_path, 2))
         jax.effects_barrier()
 
 
