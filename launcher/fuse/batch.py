@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import os
 import resource
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -54,11 +53,6 @@ def _room_for_files() -> int:
     return max((soft - 128) // _FILES_OF_A_TRIAL, 1)
 
 
-def _share_of_machine() -> float:
-    """The workers of a machine are pinned to equal shares of its cores."""
-    return len(os.sched_getaffinity(0)) / (os.cpu_count() or 1) if hasattr(os, "sched_getaffinity") else 1
-
-
 def _end(
     attempt: Attempt, log: RunOutputs, usage: Usage, printed: str, result: Any, error: BaseException | None
 ) -> Record:
@@ -101,7 +95,7 @@ def trace(loaded: LoadedJob, plans: Sequence[Plan]) -> BatchProgram:
 
 
 def _halves(task: Task) -> Returned:
-    return Returned(replace(task, is_sized=True).split(math.ceil(len(task.trials) / 2)))
+    return Returned(replace(task, memory_share=None).split(math.ceil(len(task.trials) / 2)))
 
 
 def run_batch(runner: TrialRunner, resolved: ResolvedJob, task: Task) -> None:
@@ -112,7 +106,7 @@ def run_batch(runner: TrialRunner, resolved: ResolvedJob, task: Task) -> None:
         with runner.around_job():
             program = trace(loaded, plans)
             most = min(
-                count if task.is_sized else program.largest_size(_share_of_machine()), _room_for_files()
+                program.largest_size(task.memory_share) if task.memory_share else count, _room_for_files()
             )
     except Exception as failure:
         if count > 1 and is_out_of_memory(failure):
@@ -121,7 +115,7 @@ def run_batch(runner: TrialRunner, resolved: ResolvedJob, task: Task) -> None:
             raise
         raise UsageError(f"--vmap: {failure}") from failure
     if most < count:
-        return runner.send(Returned(replace(task, is_sized=True).split(most)))
+        return runner.send(Returned(replace(task, memory_share=None).split(most)))
 
     def begin(position: int) -> Attempt | None:
         return (

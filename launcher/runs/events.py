@@ -15,8 +15,8 @@ class Task:
     trials: tuple[Trial, ...]
     vmap: bool = False
     """Whether they run as one program."""
-    is_sized: bool = False
-    """Whether the batch is to run as it is, without an estimate of its memory."""
+    memory_share: float | None = None
+    """If the batch is to be cut down to what fits: the part of the machine's memory that it may take."""
 
     def with_trials(self, trials: Iterable[Trial]) -> "Task":
         return replace(self, trials=tuple(trials))
