@@ -94,7 +94,7 @@ class LibraryFunctions:
 
     def _changes(self) -> dict[str, tuple[_Namespace, str]]:
         """By full name. Changes that do not matter are taken into the copy, so that the next comparison is quick."""
-        found = {}
+        found: dict[str, tuple[_Namespace, str]] = {}
         for chunk in [each for each in self._chunks if not each.is_as_remembered()]:
             count = len(found)
             for space in chunk.spaces:
