@@ -22,6 +22,8 @@ PATCHES = {
     "job/process/pending_work.py": {
         "threading.excepthook": "Nothing else records that a thread has failed.",
         "concurrent.futures._base.Future": "Nothing else records whether a future's exception was retrieved.",
+        "ApplyResult.__init__": "A multiprocessing pool forgets a task that has failed.",
+        "subprocess.Popen.__del__": "It discards the exit status of a program that the job has not waited for.",
         "main_thread().is_alive": "A thread that loops until the program ends would be waited for in vain.",
     },
     "job/process/signals.py": {

@@ -24,13 +24,15 @@ SAVING = """
         if how == "program":
             write = "echo the disk is full; exit 1" if fails else "grep -o running run.json | tr -d '[:space:]' > saved"
             subprocess.Popen(f"until [ -e results.h5 ]; do sleep .01; done; sleep .1; {write}", shell=True, cwd=folder)
+        elif how == "Pool":
+            multiprocessing.Pool(1).apply_async(save, arguments)
         elif how.endswith("Executor"):
             getattr(futures, how)(1).submit(save, *arguments)
         else:
             {"thread": threading.Thread, "process": multiprocessing.Process}[how](target=save, args=arguments).start()
         return 1
 """
-WAYS = ["thread", "ThreadPoolExecutor", "ProcessPoolExecutor", "process", "program"]
+WAYS = ["thread", "ThreadPoolExecutor", "ProcessPoolExecutor", "Pool", "process", "program"]
 
 
 @pytest.mark.parametrize("fuse", [False, True])
@@ -52,18 +54,32 @@ def test_a_failed_background_save_fails_a_single_run(project):
 
 def test_a_failure_during_the_job_counts_unless_the_job_has_seen_it(project):
     job = """
-        import concurrent.futures as futures, contextlib, multiprocessing, subprocess, sys, threading
+        import concurrent.futures as futures, contextlib, multiprocessing, os, subprocess, sys, threading, time
+        KEPT = []
         def f(how):
+            if how in ("dropped", "reaped", "kept", "polled"):
+                pid = (program := subprocess.Popen("sleep .05; false", shell=True)).pid
+                if how == "reaped": del program
+                if how == "kept": KEPT.append(program)
+                os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+                if how == "polled": program.poll()
+                subprocess.run(["true"])
             if how in ("thread", "exit"):
                 (thread := threading.Thread(target=int if how == "thread" else sys.exit, args="x")).start()
                 thread.join()
             if how == "terminated":
                 subprocess.Popen(["sleep", "600"]).terminate()
+            if how.startswith("Pool"):
+                with multiprocessing.Pool(1) as pool, contextlib.suppress(ValueError):
+                    if how == "Pool unread": pool.map_async(int, "x").wait()
+                    if how == "Pool read": pool.map(int, "x")
+                    if how == "Pool terminated": pool.apply_async(time.sleep, [100])
             if how == "status":
                 subprocess.run(["false"])
             with futures.ThreadPoolExecutor(1) as pool, contextlib.suppress(ValueError):
                 if how == "unread": pool.submit(int, "x")
                 if how == "unread map": pool.map(int, "x")
+                if how == "prefetch": pool.submit(next, iter([]))
                 if how == "result": pool.submit(int, "x").result()
                 if how == "exception": pool.submit(int, "x").exception()
                 if how == "map": list(pool.map(int, "xyz"))
@@ -71,8 +87,19 @@ def test_a_failure_during_the_job_counts_unless_the_job_has_seen_it(project):
     """
     project.write("job.py", job)
     unseen, seen = (
-        ["thread", "unread", "unread map"],
-        ["exit", "terminated", "status", "result", "exception", "map"],
+        ["thread", "unread", "unread map", "dropped", "reaped", "kept", "Pool unread"],
+        [
+            "exit",
+            "terminated",
+            "status",
+            "result",
+            "exception",
+            "map",
+            "polled",
+            "prefetch",
+            "Pool read",
+            "Pool terminated",
+        ],
     )
     runs = launcher.sweep("job.py:f", grid={"how": unseen + seen}, workers=1)
     assert [run.status for run in runs] == ["failed"] * len(unseen) + ["done"] * len(seen)
@@ -146,6 +173,38 @@ SLOW_ORBAX = """
         saver.save(launcher.current_run().dir / "orbax", {"w": numpy.ones(8)})
         return 1
 """
+
+
+def test_an_orbax_save_that_failed_in_its_commit_fails_the_run_unless_the_job_has_seen_it(project):
+    job = """
+        import contextlib, threading, launcher, numpy, orbax.checkpoint as ocp
+        def refuse():
+            raise OSError("the disk is full")
+        def f(how):
+            options = ocp.options.AsyncOptions(post_finalization_callback=refuse)
+            saver = ocp.StandardCheckpointer(async_options=options)
+            saver.save(launcher.current_run().dir / "orbax", {"w": numpy.ones(8)})
+            if how == "early":
+                [each.join() for each in threading.enumerate() if each.name == "async_save"]
+            if how == "seen":
+                with contextlib.suppress(OSError):
+                    saver.wait_until_finished()
+            return 1
+    """
+    project.write("job.py", job)
+    runs = launcher.sweep("job.py:f", grid={"how": ["early", "late", "seen"]}, workers=1)
+    assert [(run.status, run.results["value"]) for run in runs] == [("failed", 1), ("failed", 1), ("done", 1)]
+
+
+def test_a_command_that_a_shell_put_in_the_background_outlives_the_sweep(project, wait_until):
+    project.write(
+        "job.py", "import os\ndef f(): os.system('(until [ -e go ]; do sleep .05; done; touch copied) &')"
+    )
+    try:
+        project.launcher("sweep", "job.py:f")
+    finally:
+        Path("go").touch()
+    wait_until(Path("copied").exists)
 
 
 def test_a_slow_orbax_save_decides_the_status_and_the_result_is_kept(project):

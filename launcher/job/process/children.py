@@ -9,7 +9,7 @@ import signal
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -75,7 +75,8 @@ def _of_system(process: psutil.Process, popen: "subprocess.Popen[Any] | None") -
     awaits_input = popen and popen.stdin and not popen.stdin.closed
     with contextlib.suppress(psutil.Error, OSError):
         is_daemon = os.getsid(process.pid) != os.getsid(0)
-        if not awaits_input and not is_daemon and not _SERVERS.search(" ".join(process.cmdline())):
+        command = "" if process.status() == psutil.STATUS_ZOMBIE else " ".join(process.cmdline())
+        if not awaits_input and not is_daemon and not _SERVERS.search(command):
             return Child(f"the process {process.name()} (pid {process.pid})", poll)
     return None
 
@@ -94,6 +95,15 @@ def new_children(known: Collection[int]) -> dict[int, Child]:
         popens = {getattr(each, "pid", 0): each for each in gc.get_referrers(*kinds) if type(each) in kinds}
         found |= {each.pid: child for each in others if (child := _of_system(each, popens.get(each.pid)))}
     return found
+
+
+def ended_children(popens: "Sequence[subprocess.Popen[Any]]") -> dict[int, Child]:
+    """By id. The system has forgotten these."""
+    return {
+        each.pid: Child(f"the process with pid {each.pid}", each.poll)
+        for each in popens
+        if each.poll() is not None
+    }
 
 
 def _workers_of(thread: threading.Thread) -> Collection[int]:
