@@ -140,9 +140,7 @@ class Attempt:
             ended = earlier and earlier.status in _ENDED and not folder.is_void(earlier)
             if trial and earlier and ended and earlier.attempt != trial.replaces:
                 raise AlreadyEnded(earlier)
-            if not is_remote(
-                path
-            ):  # Several of the folder's files repeat what the configuration's files say.
+            if not is_remote(path):  # The folder's files repeat what the configuration's files say.
                 restrict(path, allowed_mode(loaded.configuration_files, path.stat().st_gid))
             attempt = cls(loaded, plan, lock)
             attempt.trial = trial or attempt.trial
@@ -282,21 +280,18 @@ class Attempt:
                 self._keep_jobs_file(name)
             return save_as(self.folder / folder.RESULTS)
 
-        try:
-            saved = self._using_reserve(save_here, leaving=_ROOM_FOR_RECORD)
-        except OSError as error:
+        def save_or_rescue() -> Saved:
             try:
-                name = f"launcher-{self.plan.id}-{self.record.attempt:.8}.h5"
-                save_as(rescued := Path(tempfile.gettempdir()) / name)
-            except OSError:
-                raise error from None
-            raise OSError(f"{error}. The results were saved as {rescued} instead.") from None
+                return self._using_reserve(save_here, leaving=_ROOM_FOR_RECORD)
+            except OSError as error:
+                self._has_saved = False
+                raise self._rescue(save_as, error) from None
+
+        saved = save_or_rescue()
         self._has_saved = True
         if self.shared_folder and self._reserve:  # The job's threads may yet write a results.h5 of their own.
             stamp = _stamp(path := self.folder / folder.RESULTS)
-            self._save_again = lambda: (
-                _stamp(path) == stamp or self._using_reserve(save_here, _ROOM_FOR_RECORD)
-            )
+            self._save_again = lambda: _stamp(path) == stamp or save_or_rescue()
         metrics, unsaved = {**self.record.metrics, **saved.metrics}, {**self.record.unsaved, **saved.skipped}
         self.update(metrics=metrics, unsaved=unsaved, non_finite=list(saved.non_finite))
         if saved.skipped:
@@ -306,6 +301,18 @@ class Attempt:
                 f"HDF5 cannot hold {', '.join(saved.pickled)[:200]}, which went to {folder.OBJECTS}. "
                 "Read it with run.load_objects()."
             )
+
+    def _rescue(self, save_as: Callable[[Path], object], error: OSError) -> OSError:
+        """Saves in a temporary folder that only this user can enter. Returns `error`, with the path if that worked."""
+        with contextlib.suppress(OSError):
+            place = Path(tempfile.mkdtemp(prefix=f"launcher-{self.plan.id}-{self.record.attempt:.8}-"))
+            try:
+                save_as(place / folder.RESULTS)
+            except OSError:
+                place.rmdir()  # This fails, as it should, if a part has been saved.
+                raise
+            return OSError(f"{error}. The results were saved as {place / folder.RESULTS} instead.")
+        return error
 
     def _using_reserve(self, write: Callable[[], T], leaving: int) -> T:
         """Calls `write`. If that fails, frees the reserve but for `leaving` bytes, and calls it once more."""

@@ -1,6 +1,7 @@
 """`launcher run` and `launcher params`, as the installed command."""
 
 import os
+import pickle
 import signal
 import subprocess
 from pathlib import Path
@@ -234,8 +235,22 @@ def test_a_full_disk_leaves_a_true_status_and_the_results_elsewhere(project, tmp
     [run] = launcher.load_runs("copy")
     assert run.status == "failed" and "No space left" in done.stderr
     assert not [entry for entry in os.listdir(run.dir) if "results" in entry or entry.endswith(".tmp")]
-    [rescued] = tmp_path.glob("launcher-*.h5")
+    [rescued] = tmp_path.glob("launcher-*/results.h5")
     assert str(rescued) in done.stderr and launcher.h5_to_dict(rescued)["value"].sum() == 10**6
+
+
+def test_a_rescued_result_has_its_objects_and_is_private(project, tmp_path):
+    job = """
+        import types, launcher
+        def f():
+            (launcher.current_run().dir / "results.objects.pkl").mkdir()
+            return {"loss": 1, "model": types.SimpleNamespace(depth=3)}
+    """
+    project.write("job.py", job)
+    said = project.launcher("job.py:f", env={"TMPDIR": str(tmp_path)}, status=1).stderr
+    [rescued] = tmp_path.glob("launcher-*/results.h5")
+    assert str(rescued) in said and rescued.parent.stat().st_mode & 0o777 == 0o700
+    assert pickle.loads(rescued.with_suffix(".objects.pkl").read_bytes())["objects"]["model"].depth == 3
 
 
 def test_a_killed_training_run_ends_bit_identical_to_an_undisturbed_one(project, record):

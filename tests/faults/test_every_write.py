@@ -62,7 +62,7 @@ def check_attempt(folder, said):
 
     results = folder / "results.h5"
     if not results.exists():
-        [results] = Path("rescued").resolve().glob(f"launcher-*-{record.attempt[:8]}.h5")
+        [results] = Path("rescued").resolve().glob(f"launcher-*-{record.attempt[:8]}-*/results.h5")
     assert launcher.h5_to_dict(results)["answer"] == 42
     if status != "done":
         assert str(results.resolve()) in said

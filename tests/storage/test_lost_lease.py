@@ -50,8 +50,9 @@ def test_the_successors_result_stays_and_the_losers_is_rescued(project, s3_url, 
         said = first.communicate()[1]
     assert first.returncode and "has lost its lock" in said and "Traceback" not in said
     assert contents(second.dir) == before and second.results["who"] == "second"
-    [rescued] = Path().glob("launcher-*.h5")
-    assert launcher.h5_to_dict(rescued)["who"] == "first" and rescued.name in said
+    [rescued] = Path().glob("launcher-*/results.h5")
+    assert launcher.h5_to_dict(rescued)["who"] == "first" and str(rescued) in said
+    assert rescued.parent.stat().st_mode & 0o777 == 0o700
 
 
 @pytest.mark.parametrize("command", ["run", "sweep"])
