@@ -11,7 +11,6 @@ from pathlib import Path
 from launcher.errors import UsageError
 from launcher.runs.record import (
     RECORD,
-    SETTLED,
     DamagedRecord,
     NewerRecord,
     Record,
@@ -76,8 +75,8 @@ def _is_result(place: Path, record: Record | None) -> bool:
 
 
 def standing_result(folder: Path, latest: Record | None) -> tuple[Path, Record] | None:
-    """The last finished attempt in `previous/`, which stays the run's result while the `latest` is unfinished."""
-    if latest and latest.status in SETTLED:
+    """The last finished attempt in `previous/`, which stays the run's result until the `latest` is `done`."""
+    if latest and latest.status == "done":
         return None
     return next((each for each in earlier_attempts(folder) if _is_result(*each)), None)
 

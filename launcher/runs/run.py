@@ -155,7 +155,7 @@ class Run:
         """The returned objects that HDF5 cannot hold, by path. This unpickles: use it only on runs that you trust."""
         from launcher.storage.results.objects import load_objects
 
-        return load_objects(self.dir / folder.OBJECTS)
+        return load_objects(self._files / folder.OBJECTS)
 
     @cached_property
     def history(self) -> dict[str, dict[str, Any]]:

@@ -26,6 +26,8 @@ JOB = """
             raise OSError("not mounted")
         if how == "stop":
             raise KeyboardInterrupt
+        if how == "prune":
+            here.prune("diverged")
         while how == "wait":
             time.sleep(0.01)
         return {"how": how, "resumed": saved.state if saved else "nothing", "loss": 1 + x}
@@ -74,6 +76,23 @@ def test_a_result_stands_until_a_later_attempt_finishes(attempt, request, store)
     attempt("fail", output_dir=study)
     launcher.remove(launcher.load_runs(study))
     assert not file_sizes(held.dir)
+
+
+def test_a_pruned_attempt_does_not_replace_a_result_and_is_not_repeated(project, attempt):
+    attempt("first")
+    assert attempt("prune").status == "pruned"
+    assert "has no run" in project.launcher("rm", "runs", "--where=status: pruned", "--yes", status=2).stderr
+    launcher.sweep("job.py:f", workers=1)
+    check_whole(launcher.load_runs().where("last_attempt: pruned")[0])
+
+
+def test_a_runs_pickled_objects_follow_it_to_previous(project):
+    project.write(
+        "job.py", "import types, uuid\ndef f(): return {'model': types.SimpleNamespace(id=uuid.uuid4())}"
+    )
+    first = launcher.run("job.py:f")
+    objects = first.load_objects()
+    assert launcher.run("job.py:f").load_objects() != objects == first.load_objects()
 
 
 def test_the_commands_show_the_failed_attempt_beside_the_result(project, attempt):

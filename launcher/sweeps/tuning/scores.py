@@ -67,7 +67,7 @@ class Scores:
 
     def score(self, setting: Hashable) -> Score:
         """Every trial must have a finite value: a mean of the seeds that survived would flatter a setting."""
-        records = [result[1] for id in self.ids[setting] if (result := result_of(self._output_dir / id))]
+        records = [record for id in self.ids[setting] if (record := self._record(id))]
         outcomes = [self._outcome(setting, record) for record in records]
         if len(records) < len(self.ids[setting]):
             return Score()
@@ -77,6 +77,12 @@ class Scores:
             mean = math.fsum(value / len(values) for value in values)
             self._scores[setting] = Score(-mean if self._aim.maximize else mean, step)
         return self._scores.setdefault(setting, Score())
+
+    def _record(self, id: str) -> Record | None:
+        """A verdict counts before an earlier attempt's result, which may be that of other code."""
+        latest = earlier_record(place := self._output_dir / id)
+        result = None if latest and latest.status in SETTLED else result_of(place)
+        return result[1] if result else latest
 
     def _outcome(self, setting: Hashable, record: Record) -> tuple[Any, float | None]:
         """The run's value, and the step at which it was pruned."""
