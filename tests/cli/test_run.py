@@ -241,16 +241,16 @@ def test_a_full_disk_leaves_a_true_status_and_the_results_elsewhere(project, tmp
 
 def test_a_rescued_result_has_its_objects_and_is_private(project, tmp_path):
     job = """
-        import types, launcher
+        import functools, launcher
         def f():
             (launcher.current_run().dir / "results.objects.pkl").mkdir()
-            return {"loss": 1, "model": types.SimpleNamespace(depth=3)}
+            return {"loss": 1, "model": functools.partial(abs, -3)}
     """
     project.write("job.py", job)
     said = project.launcher("job.py:f", env={"TMPDIR": str(tmp_path)}, status=1).stderr
     [rescued] = tmp_path.glob("launcher-*/results.h5")
     assert str(rescued) in said and rescued.parent.stat().st_mode & 0o777 == 0o700
-    assert pickle.loads(rescued.with_suffix(".objects.pkl").read_bytes())["objects"]["model"].depth == 3
+    assert pickle.loads(rescued.with_suffix(".objects.pkl").read_bytes())["objects"]["model"]() == 3
 
 
 def test_a_killed_training_run_ends_bit_identical_to_an_undisturbed_one(project, record):
