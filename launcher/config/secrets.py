@@ -164,3 +164,11 @@ class Secrets:
         if value is None or isinstance(value, int | float) or (masked := self.mask_text(text)) == text:
             return value
         return Text(masked) if isinstance(value, Text) else masked
+
+
+def mask_environment(text: str) -> str:
+    """Masks the secrets of this process's environment, which a later reader of `text` could not recognise."""
+    for secret in sorted(Secrets()._known, key=len, reverse=True):
+        if len(secret) > _LONGEST_WORD:
+            text = text.replace(secret, MASK)
+    return text

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 from launcher.config.active import Usage
 from launcher.config.render import by_field, config_text, hparams_of
-from launcher.config.secrets import Secrets
+from launcher.config.secrets import Secrets, mask_environment
 from launcher.config.usage_report import (
     job_defaults,
     lost_bindings,
@@ -67,7 +67,7 @@ def _stamp(path: Path) -> object:
 
 def _described(error: BaseException) -> RecordedError:
     message = f"the job called sys.exit({error.code!r})" if isinstance(error, SystemExit) else str(error)
-    return RecordedError(type(error).__name__, message[:_LONGEST_MESSAGE])
+    return RecordedError(type(error).__name__, mask_environment(message)[:_LONGEST_MESSAGE])
 
 
 def _first_record(loaded: LoadedJob, plan: Plan) -> Record:
@@ -292,7 +292,13 @@ class Attempt:
         if self.shared_folder and self._reserve:  # The job's threads may yet write a results.h5 of their own.
             stamp = _stamp(path := self.folder / folder.RESULTS)
             self._save_again = lambda: _stamp(path) == stamp or save_or_rescue()
-        metrics, unsaved = {**self.record.metrics, **saved.metrics}, {**self.record.unsaved, **saved.skipped}
+        texts = {
+            name: mask_environment(value) for name, value in saved.metrics.items() if isinstance(value, str)
+        }
+        metrics, unsaved = (
+            {**self.record.metrics, **saved.metrics, **texts},
+            {**self.record.unsaved, **saved.skipped},
+        )
         self.update(metrics=metrics, unsaved=unsaved, non_finite=list(saved.non_finite))
         if saved.skipped:
             self._losses.append(f"Convert or remove what could not be saved: {', '.join(saved.skipped)}")
@@ -371,7 +377,7 @@ class Attempt:
         elif error is not None:
             self.update(status="failed", error=_described(error))
         elif self._losses:
-            message = "; ".join(self._losses)[:_LONGEST_MESSAGE].rstrip(".")
+            message = mask_environment("; ".join(self._losses))[:_LONGEST_MESSAGE].rstrip(".")
             message += f". The results are in {self.folder / folder.RESULTS}."
             self.update(status="failed", returned=True, error=RecordedError("LostWork", message))
         elif self._lost:

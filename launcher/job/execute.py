@@ -8,6 +8,7 @@ from typing import Any, TextIO
 
 from launcher.config.active import Usage, activated
 from launcher.config.children.parent import configuring_children
+from launcher.config.secrets import mask_environment
 from launcher.jax_compat import sharing
 from launcher.job.attempt import Attempt
 from launcher.job.code import tracebacks
@@ -52,7 +53,7 @@ def _wait_for(result: Any) -> None:
 
 def _say(text: str) -> None:
     with contextlib.suppress(OSError, ValueError):  # The log may be on the disk that is full.
-        print(text, file=sys.stderr, flush=True)
+        print(mask_environment(text), file=sys.stderr, flush=True)
 
 
 def _is_users(handler: Any) -> bool:

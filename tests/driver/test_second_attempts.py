@@ -87,12 +87,28 @@ def test_a_pruned_attempt_does_not_replace_a_result_and_is_not_repeated(project,
 
 
 def test_a_runs_pickled_objects_follow_it_to_previous(project):
-    project.write(
-        "job.py", "import types, uuid\ndef f(): return {'model': types.SimpleNamespace(id=uuid.uuid4())}"
-    )
+    project.write("job.py", "import re, uuid\ndef f(): return {'model': re.compile(uuid.uuid4().hex)}")
     first = launcher.run("job.py:f")
     objects = first.load_objects()
     assert launcher.run("job.py:f").load_objects() != objects == first.load_objects()
+
+
+def test_a_secret_of_the_jobs_environment_is_hidden_from_a_reader_who_lacks_it(project):
+    job = """
+        import os
+        def f():
+            if "FAIL" in os.environ:
+                raise ValueError(f"refused {os.environ['HF_TOKEN']}")
+            return {"used": os.environ["HF_TOKEN"]}
+    """
+    project.write("job.py", job)
+    secret = {"HF_TOKEN": "made-up-for-this-test"}
+    project.launcher("job.py:f", env=secret)
+    project.launcher("job.py:f", env={**secret, "FAIL": "1"}, status=1)
+    [run] = launcher.load_runs()
+    assert run.metrics["used"] == "<secret>" and run.results["used"] == secret["HF_TOKEN"]
+    assert "ValueError: refused <secret>" in project.launcher("show", run.id).stdout
+    assert "ValueError: refused <secret>" in Path("runs", run.id, "log.txt").read_text()
 
 
 def test_the_commands_show_the_failed_attempt_beside_the_result(project, attempt):
