@@ -118,8 +118,8 @@ def test_a_fused_run_replaces_no_other_function_of_a_library(project):
         def functions():
             modules = [(name, each) for name, each in sys.modules.items() if not name.startswith(("launcher", "__"))]
             spaces = {name: getattr(each, "__dict__", {}) for name, each in modules}
-            for name, space in list(spaces.items()):
-                spaces |= {f"{name}.{key}": vars(each) for key, each in space.items() if isinstance(each, type)}
+            for space in list(spaces.values()):
+                spaces |= {id(each): vars(each) for each in space.values() if isinstance(each, type)}
             return {(name, key): each for name in spaces for key, each in spaces[name].items() if callable(each)}
 
         jax.numpy.ones(1)
