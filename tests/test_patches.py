@@ -22,6 +22,8 @@ PATCHES = {
     "job/process/pending_work.py": {
         "threading.excepthook": "Nothing else records that a thread has failed.",
         "concurrent.futures._base.Future": "Nothing else records whether a future's exception was retrieved.",
+        "ApplyResult.__init__": "A multiprocessing pool forgets a task that has failed.",
+        "subprocess.Popen.__del__": "It discards the exit status of a program that the job has not waited for.",
         "main_thread().is_alive": "A thread that loops until the program ends would be waited for in vain.",
     },
     "job/process/signals.py": {
@@ -120,8 +122,8 @@ def test_a_fused_run_replaces_no_other_function_of_a_library(project):
         def functions():
             modules = [(name, each) for name, each in sys.modules.items() if not name.startswith(("launcher", "__"))]
             spaces = {name: getattr(each, "__dict__", {}) for name, each in modules}
-            for name, space in list(spaces.items()):
-                spaces |= {id(each): vars(each) for key, each in space.items() if isinstance(each, type)}
+            for space in list(spaces.values()):
+                spaces |= {id(each): vars(each) for each in space.values() if isinstance(each, type)}
             return {(name, key): each for name in spaces for key, each in spaces[name].items() if callable(each)}
 
         jax.numpy.ones(1)

@@ -26,6 +26,8 @@ JOB = """
             raise OSError("not mounted")
         if how == "stop":
             raise KeyboardInterrupt
+        if how == "prune":
+            here.prune("diverged")
         while how == "wait":
             time.sleep(0.01)
         return {"how": how, "resumed": saved.state if saved else "nothing", "loss": 1 + x}
@@ -74,6 +76,39 @@ def test_a_result_stands_until_a_later_attempt_finishes(attempt, request, store)
     attempt("fail", output_dir=study)
     launcher.remove(launcher.load_runs(study))
     assert not file_sizes(held.dir)
+
+
+def test_a_pruned_attempt_does_not_replace_a_result_and_is_not_repeated(project, attempt):
+    attempt("first")
+    assert attempt("prune").status == "pruned"
+    assert "has no run" in project.launcher("rm", "runs", "--where=status: pruned", "--yes", status=2).stderr
+    launcher.sweep("job.py:f", workers=1)
+    check_whole(launcher.load_runs().where("last_attempt: pruned")[0])
+
+
+def test_a_runs_pickled_objects_follow_it_to_previous(project):
+    project.write("job.py", "import re, uuid\ndef f(): return {'model': re.compile(uuid.uuid4().hex)}")
+    first = launcher.run("job.py:f")
+    objects = first.load_objects()
+    assert launcher.run("job.py:f").load_objects() != objects == first.load_objects()
+
+
+def test_a_secret_of_the_jobs_environment_is_hidden_from_a_reader_who_lacks_it(project):
+    job = """
+        import os
+        def f():
+            if "FAIL" in os.environ:
+                raise ValueError(f"refused {os.environ['HF_TOKEN']}")
+            return {"used": os.environ["HF_TOKEN"]}
+    """
+    project.write("job.py", job)
+    secret = {"HF_TOKEN": "made-up-for-this-test"}
+    project.launcher("job.py:f", env=secret)
+    project.launcher("job.py:f", env={**secret, "FAIL": "1"}, status=1)
+    [run] = launcher.load_runs()
+    assert run.metrics["used"] == "<secret>" and run.results["used"] == secret["HF_TOKEN"]
+    assert "ValueError: refused <secret>" in project.launcher("show", run.id).stdout
+    assert "ValueError: refused <secret>" in Path("runs", run.id, "log.txt").read_text()
 
 
 def test_the_commands_show_the_failed_attempt_beside_the_result(project, attempt):
