@@ -13,6 +13,8 @@ from pathlib import Path
 import pytest
 
 os.environ.update(JAX_PLATFORMS="cpu", AWS_EC2_METADATA_DISABLED="true")
+# The tests start a thousand interpreters, which should not each compile what they import.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 
 LAUNCHER_WITH_FAST_CLOCK = """

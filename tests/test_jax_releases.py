@@ -24,9 +24,9 @@ def test_a_fused_sweep_is_right_whether_or_not_it_declines_and_no_trial_inherits
     done = project.launcher(
         "sweep", "job.py:f", "--grid=x: [1.1, 2.2, 3.3, 4.4, 5.5]", "--fuse", "--workers=1"
     )
-    [line] = [line for line in done.stderr.splitlines() if "--fuse" in line]
     records = [record(run) for run in launcher.load_runs("runs")]
-    assert [each["fused"] for each in records] == ["runs the ordinary way" not in line] * 5
+    assert [each["fused"] for each in records] == ["runs the ordinary way" not in done.stderr] * 5
+    assert len({each["pid"] for each in records}) == 1
     for metrics in (each["metrics"] for each in records):
         assert metrics["y"] == pytest.approx(3 * metrics["x"]) and not metrics["had_mesh"]
 
@@ -37,11 +37,11 @@ WITHOUT_EACH_NAME = """
 
     def f(fails):
         here = launcher.current_run()
-        w = jax.jit(lambda key: jax.random.normal(key, (2,)))(here.key)
-        here.log(step=0, loss=w.sum())
+        w = jax.jit(lambda x: 2 * x)(1.0)
+        here.log(step=0, loss=w)
         here.checkpoints.save(0, w)
         assert not fails
-        return {"same": (here.checkpoints.restore(like=w).state == w).all(), "w": w}
+        return {"same": float(here.checkpoints.restore(like=w).state) == 2, "w": w}
 
     # JAX itself needs its names, so they are taken only from the launcher.
     optional, asked = internals.optional, set()

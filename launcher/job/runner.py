@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+import gin
+
 from launcher.errors import UsageError
 from launcher.job.attempt import AlreadyEnded, Attempt, Busy
 from launcher.job.code.provenance import process_facts
@@ -42,6 +44,7 @@ class TrialRunner:
         self.code.modules()
         self.code.seconds_in_libraries()
         process_facts()
+        gin.config.parse_value("0")  # Its tokenizer compiles a large pattern at the first call.
 
     def start(self, born: float) -> None:
         """Before the first request of a process, which was started at the time `born`."""

@@ -108,7 +108,11 @@ def test_no_rewrite_fails(fused):
 
 
 def test_an_unfused_sweep_says_once_what_it_would_save(ordinary):
-    assert ordinary.stderr.count("of their time compiling") == ordinary.stderr.count("--fuse would save") == 1
+    assert (
+        ordinary.stderr.count("of their time starting and compiling")
+        == ordinary.stderr.count("--fuse would save")
+        == 1
+    )
 
 
 def test_rerun_repeats_a_workers_later_trial_bit_for_bit(cases_project, fused):
