@@ -1,6 +1,6 @@
 """A multilayer perceptron that learns to classify clusters of points.
 
-Nothing here turns an array into a Python number, so `--fuse` makes the whole job one program.
+Nothing here turns an array into a Python number, so `--vmap` can run the whole job as one program.
 """
 
 import functools
