@@ -9,6 +9,10 @@ class UsageError(ValueError):
     """Bad input or configuration. The command line shows the message alone and exits with 2."""
 
 
+class BadFile(UsageError, OSError):
+    """A file is truncated, damaged or of another format. It is an OSError too, as h5py's own errors are."""
+
+
 def say(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 

@@ -10,6 +10,7 @@ import time
 import uuid
 from pathlib import Path
 
+import psutil
 import pytest
 
 os.environ.update(JAX_PLATFORMS="cpu", AWS_EC2_METADATA_DISABLED="true")
@@ -24,6 +25,11 @@ real = time.monotonic
 time.monotonic = lambda: real() + 60 * os.path.getsize("minutes")
 console()
 """
+
+
+def pytest_xdist_auto_num_workers():
+    """One more than the cores, since many tests wait for a process or a timeout."""
+    return psutil.cpu_count() + 1
 
 
 @pytest.fixture(scope="session", autouse=True)

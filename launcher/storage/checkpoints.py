@@ -21,9 +21,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from launcher.errors import UsageError
+from launcher.errors import BadFile, UsageError
 from launcher.storage.files import atomic
-from launcher.storage.files.hdf5 import BadFile, open_h5
+from launcher.storage.files.hdf5 import open_h5
 from launcher.storage.files.paths import Location, absolute, list_names
 from launcher.storage.files.primary_process import is_first_process
 from launcher.storage.files.trees import file_sizes

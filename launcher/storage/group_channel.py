@@ -14,9 +14,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from launcher.errors import UsageError
+from launcher.errors import BadFile, UsageError
 from launcher.jax_compat import distributed
-from launcher.storage.files.hdf5 import BadFile
 from launcher.storage.files.primary_process import is_in_group
 
 _POLL_MILLISECONDS = 200  # Python handles no signal during one wait.

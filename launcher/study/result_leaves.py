@@ -7,9 +7,9 @@ from typing import Any
 import h5py
 import numpy as np
 
+from launcher.errors import BadFile
 from launcher.runs.folder import RESULTS
 from launcher.runs.run import Run
-from launcher.storage.files.hdf5 import BadFile
 from launcher.storage.results.read import real_name
 from launcher.storage.results.save_load import load_h5py
 

@@ -155,3 +155,10 @@ def test_a_killed_template_costs_only_the_trial_that_it_had(project):
     project.launcher("sweep", "job.py:f", "--grid=x: range(3)", "--workers=1", status=1)
     records = [json.loads(file.read_text()) for file in Path("runs").glob("*/run.json")]
     assert {each["hparams"]["f.x"]: each["status"] for each in records} == {0: "done", 1: "killed", 2: "done"}
+
+
+@pytest.mark.parametrize("command", ["run", "sweep"])
+def test_the_job_can_set_the_variables_of_hdf5_before_it_is_imported(project, command):
+    project.write("job.py", "import sys\nis_early = bool('h5py' in sys.modules)\ndef f(): return is_early")
+    project.launcher(command, "job.py:f")
+    assert launcher.load_runs("runs")[0].metrics == {"value": False}

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import launcher
-from launcher.storage.files.hdf5 import BadFile
+from launcher.errors import BadFile
 from launcher.storage.metrics.run_log import RunLog, read_history
 from launcher.storage.results.objects import load_objects
 from launcher.study.result_leaves import result_leaves

@@ -25,9 +25,8 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import launcher
-from launcher.errors import UsageError
+from launcher.errors import BadFile, UsageError
 from launcher.jax_compat import internals
-from launcher.storage.files.hdf5 import BadFile
 from launcher.storage.metrics.run_log import read_history
 from launcher.storage.results.save_load import gather_result, save_results
 from launcher.storage.run_outputs import RunOutputs

@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 
 from launcher import Checkpoints, load_pytree
-from launcher.errors import UsageError
-from launcher.storage.files.hdf5 import BadFile
+from launcher.errors import BadFile, UsageError
 from launcher.storage.files.paths import list_names
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "run_v1" / "checkpoints"

@@ -20,8 +20,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from launcher import h5_to_dict, load_h5py, load_pytree, save_h5py, save_pytree
-from launcher.errors import UsageError
-from launcher.storage.files.hdf5 import BadFile
+from launcher.errors import BadFile, UsageError
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "pytree_v1.h5"
 Point = collections.namedtuple("Point", "z a m")

@@ -13,11 +13,14 @@ _LEAST_SHARE_OF_A_CORE = 0.01
 
 
 def _cpu_seconds(pid: int) -> float:
-    seconds = -time.thread_time() if pid == os.getpid() else 0.0  # The waiting itself does not count.
+    is_own = pid == os.getpid()
+    seconds = (
+        time.process_time() - time.thread_time() if is_own else 0.0
+    )  # The waiting itself does not count.
     with contextlib.suppress(psutil.Error):
         for process in ((parent := psutil.Process(pid)), *parent.children(recursive=True)):
             with contextlib.suppress(psutil.Error):
-                seconds += sum(process.cpu_times()[:4])
+                seconds += sum(process.cpu_times()[2 if is_own and process is parent else 0 : 4])
     return seconds
 
 

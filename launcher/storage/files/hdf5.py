@@ -9,7 +9,7 @@ from pathlib import Path
 
 import h5py
 
-from launcher.errors import UsageError
+from launcher.errors import BadFile, UsageError
 from launcher.storage.files.atomic import local_copy
 from launcher.storage.files.locks import NO_FLOCK
 from launcher.storage.files.paths import Location, as_path
@@ -23,10 +23,6 @@ _LOOKALIKES = {
     b"CDF": "a NetCDF 3 file",
     b"version https://git-lfs": "a Git LFS pointer; fetch the file with 'git lfs pull'",
 }
-
-
-class BadFile(UsageError, OSError):
-    """A file is truncated, damaged or of another format. It is an OSError too, as h5py's own errors are."""
 
 
 @contextlib.contextmanager

@@ -13,7 +13,8 @@ from urllib.parse import quote, unquote
 import h5py
 import numpy as np
 
-from launcher.storage.files.hdf5 import BadFile, open_h5, raising_bad_file
+from launcher.errors import BadFile
+from launcher.storage.files.hdf5 import open_h5, raising_bad_file
 from launcher.storage.files.stale_handles import retrying_stale
 from launcher.storage.metrics import growing_file
 from launcher.storage.metrics.columns import Columns

@@ -12,9 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from launcher.errors import UsageError
+from launcher.errors import BadFile, UsageError
 from launcher.jax_compat import internals
-from launcher.storage.files.hdf5 import BadFile
 from launcher.storage.files.primary_process import is_first_process
 from launcher.storage.metrics import history
 from launcher.storage.metrics.columns import Columns

@@ -16,9 +16,9 @@ from typing import Any
 import h5py
 import numpy as np
 
-from launcher.errors import UsageError
+from launcher.errors import BadFile, UsageError
 from launcher.storage.files.atomic import atomic_write, sync_directory
-from launcher.storage.files.hdf5 import BadFile, raising_bad_file
+from launcher.storage.files.hdf5 import raising_bad_file
 from launcher.storage.files.hdf5_writer import H5Writer
 from launcher.storage.files.paths import Location, as_path
 from launcher.storage.gathering import Gathered, is_split

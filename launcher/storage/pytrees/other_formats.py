@@ -10,9 +10,9 @@ from typing import Any
 import h5py
 import numpy as np
 
-from launcher.errors import UsageError
+from launcher.errors import BadFile, UsageError
 from launcher.storage.files.atomic import local_copy
-from launcher.storage.files.hdf5 import BadFile, raising_bad_file
+from launcher.storage.files.hdf5 import raising_bad_file
 from launcher.storage.pytrees.nodes import Array, Branch, Constant, Node, build
 from launcher.storage.pytrees.templates import fill
 

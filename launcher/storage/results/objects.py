@@ -10,9 +10,8 @@ from typing import Any
 
 import cloudpickle
 
-from launcher.errors import UsageError
+from launcher.errors import BadFile, UsageError
 from launcher.storage.files.atomic import write_bytes
-from launcher.storage.files.hdf5 import BadFile
 from launcher.storage.results.tree import describe
 
 FORMAT = 1

@@ -7,7 +7,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from launcher.storage.files.hdf5 import BadFile
+from launcher.errors import BadFile
 from launcher.storage.results.leaves import ENCODES
 from launcher.storage.results.write import NAME_ATTR
 

@@ -10,8 +10,8 @@ from typing import Any
 import h5py
 import numpy as np
 
-from launcher.errors import UsageError
-from launcher.storage.files.hdf5 import BadFile, open_h5, raising_bad_file
+from launcher.errors import BadFile, UsageError
+from launcher.storage.files.hdf5 import open_h5, raising_bad_file
 from launcher.storage.files.paths import Location, as_path
 from launcher.storage.files.primary_process import is_in_group
 from launcher.storage.gathering import Gathered, NamedArrays, check_same_arrays, is_split, with_gathered
