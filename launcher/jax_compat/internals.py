@@ -114,7 +114,9 @@ def mesh() -> Any:
     if not is_imported():
         return None
     found = None
-    with contextlib.suppress(ValueError):  # The public function raises while JAX traces, and 0.6 lacks it.
+    with contextlib.suppress(
+        AttributeError, ValueError
+    ):  # 0.6 lacks the public one, and it raises under jit.
         found = (optional("mesh.get_concrete_mesh") or sys.modules["jax"].sharding.get_mesh)()
     return None if found is None or found.empty else found
 
