@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import importlib
-import importlib.util
 import io
 import pickle
 import sys
@@ -27,6 +26,7 @@ from launcher.config.children import handover
 from launcher.config.children.inheritance import SCRIPT, Imports, Inheritance, pack, unpack
 from launcher.config.children.report_file import ReportFile
 from launcher.config.children.reporting import report_uses, until_exit
+from launcher.config.import_file import import_file
 from launcher.config.names import links
 from launcher.config.registry import Key
 from launcher.config.values import Reference
@@ -66,16 +66,7 @@ def _import_job(imports: Imports) -> str:
     if imports.job_file and (package := name.rpartition(".")[0]):
         importlib.import_module(package)
     if imports.job_file and name not in sys.modules:
-        # By its file, which may not be named as the module is, such as `my-job.py`.
-        spec = importlib.util.spec_from_file_location(name, imports.job_file)
-        assert spec is not None and spec.loader is not None
-        module = sys.modules[name] = importlib.util.module_from_spec(spec)
-        try:
-            with contextlib.suppress(EndOfDefinitions):
-                spec.loader.exec_module(module)
-        except BaseException:
-            del sys.modules[name]
-            raise
+        module = import_file(name, imports.job_file)
         if package:
             vars(sys.modules[package]).setdefault(name.rpartition(".")[2], module)
     return name if imports.job_is_script else _SCRIPT_RUN_AGAIN

@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib
-import importlib.util
 import inspect
 import logging
 import os
@@ -16,6 +15,7 @@ from absl import flags
 
 from launcher.config import registry
 from launcher.config.children import handover
+from launcher.config.import_file import import_file
 from launcher.errors import EndOfDefinitions, UsageError, did_you_mean
 from launcher.extras import require
 from launcher.job.code.locate import BUILT_IN, job_in_file
@@ -78,15 +78,7 @@ def _import(job: Job) -> ModuleType:
     if module := imported_module(job):
         return module
     name = job.module if job.module not in sys.modules else f"{job.module}_job"
-    spec = importlib.util.spec_from_file_location(name, job.file)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    try:
-        with contextlib.suppress(EndOfDefinitions):
-            spec.loader.exec_module(module)
-    except BaseException:
-        sys.modules.pop(name, None)
-        raise
+    module = import_file(name, job.file)
     if parent in sys.modules and not hasattr(sys.modules[parent], last):
         setattr(sys.modules[parent], last, module)
     return module
