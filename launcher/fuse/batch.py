@@ -63,16 +63,12 @@ def _end(
             attempt.save(result)
     except Exception as failure:
         error = failure
-    ending = (
-        ""
-        if error is None
-        else "Interrupted.\n"
-        if isinstance(error, KeyboardInterrupt)
-        else tracebacks.formatted(error)
-    )
-    text = "".join([printed, ending, *(f"{line}\n" for line in attempt.remarks())]).encode(
-        errors="backslashreplace"
-    )
+    if isinstance(error, KeyboardInterrupt):
+        printed += "Interrupted.\n"
+    elif error is not None:
+        printed += tracebacks.formatted(error)
+    printed += "".join(f"{line}\n" for line in attempt.remarks())
+    text = printed.encode(errors="backslashreplace")
     with attempt.tolerating(LOG):
         if is_remote(attempt.folder):
             write_bytes(attempt.folder / LOG, text)
@@ -132,9 +128,7 @@ def run_batch(runner: TrialRunner, resolved: ResolvedJob, task: Task) -> None:
             result = results and results[position]
             record = _end(attempt, log, program.usage, program.printed(position), result, ending)
         except OSError as failure:
-            return runner.send(
-                Finished(trial, "failed", trial.replaces, f"its record cannot be written: {failure}")
-            )
+            return runner.send(Finished.unrecorded(trial, failure))
         if not is_divided:
             runner.send(Finished.of(trial, record, tuple(attempt.remarks())))
 
@@ -143,8 +137,8 @@ def run_batch(runner: TrialRunner, resolved: ResolvedJob, task: Task) -> None:
         logs = [RunOutputs(attempt.folder) if attempt else None for attempt in attempts]
         results, error = _computed(lambda: program.run(logs)) if any(attempts) else (None, None)
         compiled = compile_clock.read().since(clock)
-        # Whether the batch was too large or one trial is at fault, smaller batches will tell. A refusal is
-        # the same for every batch.
+        # A failed batch is run again in halves, since it may be too large or hold one bad trial. That cannot
+        # help with a UsageError.
         is_divided = count > 1 and isinstance(error, Exception) and not isinstance(error, UsageError)
         if error is None:
             runner.send(Saving())

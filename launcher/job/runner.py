@@ -116,7 +116,7 @@ class TrialRunner:
                 tell=self.tell,
             )
         except OSError as failure:
-            self.send(Finished(trial, "failed", trial.replaces, f"its record cannot be written: {failure}"))
+            self.send(Finished.unrecorded(trial, failure))
             return
         self.after_job(attempt, error)
         if isinstance(error, NeedsNewProcess):

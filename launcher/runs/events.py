@@ -57,6 +57,10 @@ class Finished:
         cause = None if error is None else error.message if error.type == "killed" else str(error)
         return cls(trial, record.status, record.attempt, cause, remarks, elsewhere)
 
+    @classmethod
+    def unrecorded(cls, trial: Trial, failure: OSError) -> "Finished":
+        return cls(trial, "failed", trial.replaces, f"its record cannot be written: {failure}")
+
 
 @dataclass(frozen=True)
 class Returned:
