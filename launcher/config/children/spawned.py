@@ -23,10 +23,10 @@ from launcher.config.active import (
     watching_reads,
 )
 from launcher.config.children import handover
+from launcher.config.children.import_file import import_file
 from launcher.config.children.inheritance import SCRIPT, Imports, Inheritance, pack, unpack
 from launcher.config.children.report_file import ReportFile
 from launcher.config.children.reporting import report_uses, until_exit
-from launcher.config.import_file import import_file
 from launcher.config.names import links
 from launcher.config.registry import Key
 from launcher.config.values import Reference

@@ -15,7 +15,7 @@ from absl import flags
 
 from launcher.config import registry
 from launcher.config.children import handover
-from launcher.config.import_file import import_file
+from launcher.config.children.import_file import import_file
 from launcher.errors import EndOfDefinitions, UsageError, did_you_mean
 from launcher.extras import require
 from launcher.job.code.locate import BUILT_IN, job_in_file
