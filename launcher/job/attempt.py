@@ -16,22 +16,16 @@ from typing import Any, TypeVar
 from launcher.config.active import Usage
 from launcher.config.render import by_field, config_text, hparams_of
 from launcher.config.secrets import Secrets, mask_environment
-from launcher.config.usage_report import (
-    job_defaults,
-    lost_bindings,
-    operative_text,
-    unseeded,
-    unused_bindings,
-    used_defaults,
-)
+from launcher.config.usage_report import job_defaults, operative_text, used_defaults
 from launcher.job.code.provenance import process_facts
 from launcher.job.loaded_job import LoadedJob, Plan
 from launcher.job.process import signals
+from launcher.job.usage_check import UsageCheck, check_usage
 from launcher.runs import folder, parent_links
 from launcher.runs.code import OLDER_CODE, Code
 from launcher.runs.record import Record, RecordedError, RecordedJob, now, point_of, to_json, write_record
 from launcher.runs.spec import Parent, Trial
-from launcher.runs.staleness import Staleness
+from launcher.runs.stale.staleness import Staleness
 from launcher.storage.files.atomic import errors_naming, move, sync_directory, write_bytes
 from launcher.storage.files.locks import Lock, try_lock
 from launcher.storage.files.paths import as_path, is_remote
@@ -105,7 +99,7 @@ class Attempt:
         self._remarks: list[str] = []
         self._unsaved_files: set[str] = set()
         self._resumed_across: list[str] = []
-        self._lost: list[str] = []
+        self._usage_check = UsageCheck()
         self._losses: list[str] = []
         self._has_saved = False
         self._save_again: Callable[[], object] = lambda: None
@@ -182,7 +176,7 @@ class Attempt:
                 self._remarks.append("The parent has no checkpoints, so the job started from the beginning.")
 
     def _note_resumption(self, earlier: Record) -> None:
-        self._resumed_across = Staleness(self.loaded.job).changed_code(self.folder, earlier)
+        self._resumed_across = Staleness(self.loaded.job).own_changes(self.folder, earlier)
         if self._resumed_across:
             self._remarks.append(
                 "Resumed from checkpoints that older code wrote, so the result counts as stale. "
@@ -232,13 +226,8 @@ class Attempt:
             defaults={**(self.record.defaults or {}), **used_defaults(self.plan.configuration, usage)}
         )
         if returned:
-            self.update(unused=unused_bindings(self.plan.configuration, usage))
-            if parent := self.loaded.parent:
-                self._lost = lost_bindings(self.plan.configuration, usage, parent.hparams)
-            self._remarks += [
-                f"The run's seed did not reach {key}. To pass it on, bind '{key}: %seed'."
-                for key in unseeded(self.plan.configuration, usage)
-            ]
+            self._usage_check = check_usage(self.loaded, self.plan, usage, resumes=self.resumes)
+            self.update(unused=self._usage_check.unused)
 
     def close_log(self, log: RunLog) -> None:
         with self.tolerating(folder.METRICS):
@@ -329,25 +318,15 @@ class Attempt:
                 os.truncate(self._reserve, leaving)
         return write()
 
-    @property
-    def breaks_strictness(self) -> bool:
-        """Whether `--strict` fails the run. A resumed job is excused: its first attempt may have used the binding."""
-        return bool(self.record.unused) and self.loaded.options.strict and not self.resumes
-
     def remarks(self) -> list[str]:
         """What the user should hear about a job that returned."""
-        since = " since the run was resumed" if self.resumes else ""
-        unused = (
-            f"Unused binding {item['key']} ({item['origin']}){since}: {item['reason']}"
-            for item in self.record.unused
-        )
         unsaved = (
             f"{self.folder / name} is missing or incomplete. {reason}"
             if name in self._unsaved_files
             else f"Result '{name}' was not saved: {reason}"
             for name, reason in self.record.unsaved.items()
         )
-        return [*unused, *unsaved, *self._remarks]
+        return [*self._usage_check.remarks, *unsaved, *self._remarks]
 
     def end(self, error: BaseException | None = None) -> Record:
         """Writes the final status, last of all, and lets the folder go."""
@@ -380,15 +359,8 @@ class Attempt:
             message = mask_environment("; ".join(self._losses))[:_LONGEST_MESSAGE].rstrip(".")
             message += f". The results are in {self.folder / folder.RESULTS}."
             self.update(status="failed", returned=True, error=RecordedError("LostWork", message))
-        elif self._lost:
-            message = (
-                f"the job ran without its parent's {', '.join(self._lost)}, since the function or its value was "
-                "not known at the start. Import its module at the top of the job's file, or bind it yourself."
-            )
-            self.update(status="failed", returned=True, error=RecordedError("LostBindings", message))
-        elif self.breaks_strictness:
-            message = f"--strict, and never used: {', '.join(item['key'] for item in self.record.unused)}"
-            self.update(status="failed", returned=True, error=RecordedError("UnusedBindings", message))
+        elif self._usage_check.error:
+            self.update(status="failed", returned=True, error=self._usage_check.error)
         else:
             self.update(status="done", returned=True)
 

@@ -16,7 +16,7 @@ from launcher.storage.files.atomic import write_bytes
 from launcher.storage.files.stale_handles import retrying_stale
 
 FORMAT = 3
-"""Format 2 added the status `pruned`. Format 3 added `point`, `defaults` and `prunable`."""
+"""Format 2 added `pruned`. Format 3 added `point`, `defaults`, `prunable`, `superseded` and what a run used."""
 RECORD = "run.json"
 STATUSES = ("running", "done", "pruned", "failed", "interrupted", "killed")
 SETTLED = ("done", "pruned")
@@ -68,6 +68,17 @@ class CodeSummary:
 
 
 @dataclass(frozen=True)
+class Basis:
+    """What an attempt used. The names are those of files in the study's `.launcher/used/`."""
+
+    code: CodeSummary
+    lines: str = ""
+    """Names the lines of `code` that were executed. Without it, any line may have been."""
+    inputs: str = ""
+    """Names the list of the files that were read."""
+
+
+@dataclass(frozen=True)
 class RecordedError:
     type: str
     message: str = ""
@@ -110,12 +121,13 @@ class ParentLink:
 
 @dataclass(frozen=True)
 class Acceptance:
-    """A later version of the code, for which the user has said that the run still stands."""
+    """A later version of the code and the inputs, for which the user has said that the run still stands."""
 
     code: CodeSummary
     when: str
     checked: Sequence[str] = ()
     """The ids of the runs that were repeated first."""
+    inputs: str = ""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -158,7 +170,13 @@ class Record:
     storage: Mapping[str, Any] | None = None
 
     code: CodeSummary = CodeSummary()
+    lines: str = ""
+    inputs: str = ""
+    resumed: Sequence[Basis] = ()
+    """What the attempts used whose progress this one has taken over."""
     accepted: Acceptance | None = None
+    superseded: str = ""
+    """What has replaced the run, such as "a newer search"."""
     git: Mapping[str, Any] | None = None
     command: Sequence[str] = ()
     cwd: str | None = None
@@ -172,6 +190,10 @@ class Record:
 
     unknown: Mapping[str, Any] = field(default_factory=dict)
     """Fields that the launcher did not write. They are kept when the record is written again."""
+
+    @property
+    def bases(self) -> list[Basis]:
+        return [Basis(self.code, self.lines, self.inputs), *self.resumed]
 
     @classmethod
     def from_json(cls, text: bytes, path: Path | str = RECORD, skip: Collection[str] = ()) -> "Record":
@@ -269,12 +291,17 @@ def _code(stored: dict[str, Any]) -> CodeSummary:
     return _shared_code(tuple(stored.pop("files").items()), **stored) if stored else CodeSummary()
 
 
+def _basis(stored: dict[str, Any]) -> Basis:
+    return Basis(**{**stored, "code": _code(stored["code"])})
+
+
 def _acceptance(stored: dict[str, Any]) -> Acceptance:
     return Acceptance(**{**stored, "code": _code(stored["code"]), "checked": tuple(stored["checked"])})
 
 
 _READERS: dict[str, tuple[tuple[type, ...], Callable[[Any], Any] | None]] = {
     **dict.fromkeys(["id", "status", "attempt", "started", "ended", "cwd", "host", "python"], ((str,), None)),
+    **dict.fromkeys(["lines", "inputs", "superseded"], ((str,), None)),
     **dict.fromkeys(["seed", "processes", "held_bytes", "pid"], ((int,), None)),
     **dict.fromkeys(["seconds", "last_step"], ((float, int), None)),
     **dict.fromkeys(["returned", "prunable", "fused"], ((bool,), None)),
@@ -285,6 +312,7 @@ _READERS: dict[str, tuple[tuple[type, ...], Callable[[Any], Any] | None]] = {
     **dict.fromkeys(["compiled", "storage", "git", "packages", "jax", "environment"], ((dict,), None)),
     "job": ((dict,), lambda stored: _job(**stored)),
     "code": ((dict,), _code),
+    "resumed": ((list,), lambda stored: tuple(map(_basis, stored))),
     "accepted": ((dict,), _acceptance),
     "error": ((dict,), lambda stored: RecordedError(**stored)),
     "pruned": ((dict,), lambda stored: Verdict(**stored)),
@@ -299,6 +327,10 @@ _OMITTED = {
     "last_step": None,
     "processes": 1,
     "accepted": None,
+    "lines": "",
+    "inputs": "",
+    "resumed": (),
+    "superseded": "",
 }
 """The fields that few runs need, with the values at which they are not written."""
 _BINDINGS = {"hparams", "defaults", "point"}
@@ -309,6 +341,8 @@ _NEVER_TAGGED = {"by_field", "command", "devices", "environment", "gin_files", "
 
 def _plain(value: Any) -> Any:
     """A field of a record, with dicts in place of its dataclasses."""
+    if type(value) is tuple and value and type(value[0]) is Basis:
+        return [_plain(item) for item in value]
     is_part = hasattr(value, "__dataclass_fields__")
     return {name: _plain(item) for name, item in vars(value).items()} if is_part else value
 

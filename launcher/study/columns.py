@@ -10,7 +10,7 @@ from launcher.errors import UsageError, did_you_mean
 from launcher.runs.choice import GIN_FILE
 from launcher.runs.run import Run, readings
 from launcher.runs.spec import Job
-from launcher.runs.staleness import Staleness
+from launcher.runs.stale.staleness import Staleness
 from launcher.study.bound import BoundValues
 from launcher.study.facts import fact_values
 from launcher.study.quality import Quality, quality_of

@@ -13,7 +13,7 @@ from launcher.runs.events import Task
 from launcher.runs.folder import earlier_record, standing_result, true_record
 from launcher.runs.record import SETTLED
 from launcher.runs.spec import Pruning, ResolvedJob, Trial
-from launcher.runs.staleness import Staleness
+from launcher.runs.stale.staleness import Staleness
 from launcher.storage.files.paths import as_path, list_names
 from launcher.sweeps.backend import Backend
 from launcher.sweeps.options import MOST_IN_A_BATCH, SweepOptions, parse_shard

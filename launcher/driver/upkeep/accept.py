@@ -19,7 +19,7 @@ from launcher.runs.project import project_at
 from launcher.runs.record import SETTLED, Acceptance, now, read_record, write_record
 from launcher.runs.run import Run
 from launcher.runs.spec import Job
-from launcher.runs.staleness import Staleness
+from launcher.runs.stale.staleness import Staleness
 from launcher.storage.files.locks import try_lock
 from launcher.study.named_runs import choose
 from launcher.study.values import counted
@@ -87,7 +87,7 @@ def accept_runs(
         runs = [run for run in runs if run._record.job.name == job.name]
     staleness = Staleness(job)
     ended = [run for run in runs if run.status != "running"]
-    edited = [run for run in ended if staleness.changed_code(run.dir, run._record)]
+    edited = [run for run in ended if staleness.own_changes(run.dir, run._record)]
     present: dict[tuple[str, str], Code] = {}
     codes = []
     for run in edited:

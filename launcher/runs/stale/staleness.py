@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,6 +14,9 @@ from launcher.runs.record import CodeSummary, DamagedRecord, Record
 from launcher.runs.spec import Job, Parent
 
 PARENT = "its parent"
+"""The parent has been run again."""
+ANCESTOR = "what its parent was made from"
+"""The parent is stale itself. To redo the run helps only after the parent has been redone."""
 NO_DIGESTS = "the launcher's way of comparing notebooks"
 """A notebook's run from the first release has no digests, so nothing shows that its code is the present one."""
 
@@ -21,8 +24,9 @@ NO_DIGESTS = "the launcher's way of comparing notebooks"
 class Staleness:
     """Reads each file once. `job` is the present one, if it has been found: only that knows a notebook's code."""
 
-    def __init__(self, job: Job | None = None) -> None:
-        self._job = job
+    def __init__(self, job: Job | None = None, sources: Mapping[str, bytes] | None = None) -> None:
+        """`sources` has the files as they were when a sweep was launched, by their real paths."""
+        self._job, self._sources = job, sources or {}
         self._changed: dict[tuple[str, str], list[str]] = {}
         self._meanings: dict[tuple[str, str], str] = {}
         self._parents: dict[str, str | None] = {}
@@ -32,13 +36,29 @@ class Staleness:
 
         `parent` is the one that the run would get now, which may be in another study than the recorded one.
         """
-        changed = self.changed_code(folder, record)
+        changed = self.own_changes(folder, record)
         is_new = (
             parent.attempt != record.parent.attempt
             if parent and record.parent
             else self.has_new_parent(folder, record)
         )
         return [*changed, PARENT] if is_new else changed
+
+    def reasons_to_redo(self, folder: Path, record: Record, parent: Parent | None = None) -> list[str]:
+        """The `changes` that a new attempt would take in."""
+        return [name for name in self.changes(folder, record, parent) if name != ANCESTOR]
+
+    def version(self, folder: Path, record: Record) -> str:
+        """Empty for a current run. Equal for the stale runs that have the same sources and inputs."""
+        return self.code_of(folder, record).fingerprint if self.changes(folder, record) else ""
+
+    def is_superseded(self, folder: Path, record: Record) -> bool:
+        """A run that is current again, because the edit was accepted or taken back, counts again."""
+        return bool(record.superseded and self.changes(folder, record))
+
+    def present_inputs(self, folder: Path, record: Record, reruns: Iterable[tuple[Path, Record]] = ()) -> str:
+        """Stores the run's inputs, and those of `reruns`, as they are now. The result is for an `Acceptance`."""
+        return ""
 
     def has_new_parent(self, folder: Path, record: Record) -> bool:
         if not (parent := record.parent):
@@ -51,7 +71,7 @@ class Staleness:
             self._parents[parent.dir] = now[1].attempt if now else None
         return self._parents[parent.dir] not in (None, parent.attempt)
 
-    def changed_code(self, folder: Path, record: Record) -> list[str]:
+    def own_changes(self, folder: Path, record: Record) -> list[str]:
         return self._compare(folder, record, self.code_of(folder, record))
 
     def code_of(self, folder: Path, record: Record) -> CodeSummary:

@@ -1,0 +1,1 @@
+"""Whether a run still stands for its code, its inputs and its parent."""
