@@ -343,8 +343,9 @@ def _plain(value: Any) -> Any:
     """A field of a record, with dicts in place of its dataclasses."""
     if type(value) is tuple and value and type(value[0]) is Basis:
         return [_plain(item) for item in value]
-    is_part = hasattr(value, "__dataclass_fields__")
-    return {name: _plain(item) for name, item in vars(value).items()} if is_part else value
+    if not hasattr(value, "__dataclass_fields__"):
+        return value
+    return {name: _plain(item) for name, item in vars(value).items() if item or name not in _OMITTED}
 
 
 def _encoded(fields: Mapping[str, Any]) -> bytes:
