@@ -4,10 +4,11 @@ import enum
 import operator
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from launcher.config.text.lists import outline, split_list, unquoted
 from launcher.config.values import Macro, Reference, Text, Typed, blurred, leaves, marked, unmarked
 from launcher.errors import UsageError, did_you_mean
 from launcher.runs.choice import GIN_FILE
@@ -24,8 +25,8 @@ from launcher.study.values import (
 )
 
 _ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
-_CONDITION = re.compile(r"""("[^"]+"|'[^']+'|[^<>=!:]+)\s*(<=|>=|==|!=|<|>|=|:)(.*)""", re.DOTALL)
-_PIECE = re.compile(r"""(?<![^\s:=<>,(\[{])(?:"(?:[^"\\]|\\.)*"|'[^']*')|.""", re.DOTALL)
+# The colon of `mAP@0.5:0.95 > 0.3` is part of the name.
+_OPERATOR = re.compile(r"<=|>=|==|!=|<|>|=|:(?![0-9.]+\s*[<>])")
 _JOINED = re.compile(r"[<>]|[=!]=|^=|\s(?:and|or)\s|&&|\|\|")
 _EXAMPLE = "Write conditions like 'lr < 0.01, opt: adam'; the operators are : != < <= > >=."
 
@@ -42,9 +43,9 @@ def parse_conditions(text: str, flag: str) -> list[Condition]:
     from launcher.config.text.parse import parse_typed
 
     conditions = []
-    for part in _parts(text):
-        match = _CONDITION.fullmatch(part)
-        if not match or not (written := match[3].strip()):
+    for part in split_list(text):
+        match = _OPERATOR.search(outline(part))
+        if not match or not match.start() or not (written := part[match.end() :].strip()):
             raise UsageError(f"{flag}: '{part}' is not a condition. {_EXAMPLE}")
         if written[0] not in "'\"[({" and _JOINED.search(written):
             raise UsageError(
@@ -52,22 +53,9 @@ def parse_conditions(text: str, flag: str) -> list[Condition]:
                 "give alternatives as a list, as in 'opt: [adam, sgd]'; quote text with an operator in it."
             )
         wanted = parse_typed(f"value: {written}", f"{flag} '{part}'")["value"]
-        sign = ":" if match[2] in ("=", "==") else match[2]
-        conditions.append(Condition(match[1].strip().strip("'\""), sign, wanted))
+        sign = ":" if match[0] in ("=", "==") else match[0]
+        conditions.append(Condition(unquoted(part[: match.start()].strip()), sign, wanted))
     return conditions
-
-
-def _parts(text: str) -> Iterator[str]:
-    """Splits at the commas and line breaks that are outside quotes and brackets."""
-    depth = start = 0
-    for piece in _PIECE.finditer(text):
-        depth += (piece[0] in ("(", "[", "{")) - (piece[0] in (")", "]", "}"))
-        if piece[0] in (",", "\n") and depth <= 0:
-            if part := text[start : piece.start()].strip():
-                yield part
-            start = piece.end()
-    if part := text[start:].strip():
-        yield part
 
 
 def select(frame: Frame, conditions: Iterable[Condition], flag: str) -> Frame:

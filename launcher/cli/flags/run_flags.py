@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from absl import flags
 
+from launcher.cli.flags.name_lists import define_names
 from launcher.errors import UsageError, say
 
 if TYPE_CHECKING:
@@ -21,9 +22,7 @@ def define_where(values: flags.FlagValues, whose: str = "the runs") -> None:
 def define_parent(values: flags.FlagValues) -> None:
     flags.DEFINE_string("parent", None, "A run to build on, or a folder of runs.", flag_values=values)
     define_where(values, "the parents")
-    flags.DEFINE_list(
-        "sort", [], "Names to sort the parents by; --sort=-NAME for highest first.", flag_values=values
-    )
+    define_names("sort", [], "Names to sort the parents by; --sort=-NAME for highest first.", values)
     flags.DEFINE_integer("top", None, "Takes only the first N parents.", lower_bound=1, flag_values=values)
 
 
