@@ -17,7 +17,7 @@ from launcher.storage.files.paths import Location
 from launcher.study.children import with_children
 from launcher.study.columns import Frame
 from launcher.study.quality import tally
-from launcher.study.ranking import warn_of_mixed_code
+from launcher.study.ranking.order import warn_of_mixed_code
 from launcher.study.scan import scan
 from launcher.study.values import counted, is_finite, listing
 from launcher.study.where import Condition, parse_conditions, select

@@ -10,7 +10,7 @@ from launcher.config.values import Text
 from launcher.errors import UsageError
 from launcher.storage.results.leaves import EXACT_IN_FLOAT64
 from launcher.study.columns import Column, Frame
-from launcher.study.ranking import distinct_runs
+from launcher.study.ranking.order import distinct_runs
 from launcher.study.scan import Report
 from launcher.study.series import Series, collect, jobs_with, last_at_each_step, locate
 from launcher.study.values import ABSENT, counted, is_number

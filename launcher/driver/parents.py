@@ -57,7 +57,7 @@ def read_parents(
             )
         return []
     from launcher.study.named_runs import choose, is_study
-    from launcher.study.ranking import best_first, warn_of_mixed_code
+    from launcher.study.ranking.order import best_first, warn_of_mixed_code
     from launcher.study.values import counted
 
     if top and not sort:

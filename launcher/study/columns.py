@@ -11,8 +11,8 @@ from launcher.runs.choice import GIN_FILE
 from launcher.runs.run import Run, readings
 from launcher.runs.spec import Job
 from launcher.runs.stale.staleness import Staleness
-from launcher.study.bound import BoundValues
 from launcher.study.facts import fact_values
+from launcher.study.hparams.bound import BoundValues
 from launcher.study.quality import Quality, quality_of
 from launcher.study.values import ABSENT, ColumnMasks, distinct_texts, factorize, listing
 

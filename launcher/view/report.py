@@ -8,7 +8,7 @@ from launcher.config.secrets import Secrets
 from launcher.errors import UsageError
 from launcher.runs.record import now
 from launcher.study.columns import Frame
-from launcher.study.ranking import warn_of_mixed_code
+from launcher.study.ranking.order import warn_of_mixed_code
 from launcher.view.anonymous_table import anonymous_table
 from launcher.view.curves import BUCKETS, read_curves, thinned
 from launcher.view.details import check_run, details, source_diff

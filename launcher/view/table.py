@@ -11,7 +11,7 @@ from launcher.errors import UsageError
 from launcher.runs.run import Run
 from launcher.storage.files.paths import list_names
 from launcher.study.columns import Column, Frame
-from launcher.study.ranking import warn_of_mixed_code
+from launcher.study.ranking.order import warn_of_mixed_code
 from launcher.study.scan import find_run, scan, without_collections
 from launcher.study.values import ABSENT, as_text, result_digits
 from launcher.study.where import parse_conditions, select

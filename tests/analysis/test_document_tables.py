@@ -6,7 +6,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from launcher.analysis.tables.digits import rounded
-from launcher.study.ranking import Spread
+from launcher.study.ranking.order import Spread
 from launcher.study.values import ABSENT
 
 AWKWARD = [r"\input{x} 50% #1 & $a_b^c~", "[1] *a* _b_ <i>|`c`", '*--"é" λ Ω 中 ą 🙂', "&amp; ~~x~~ !`"]

@@ -9,7 +9,7 @@ from launcher.analysis.plots.lines import Line, LineMaker
 from launcher.analysis.plots.names import Naming, name_rows
 from launcher.errors import UsageError
 from launcher.study.columns import Column, Frame, NoSuchColumn
-from launcher.study.ranking import distinct_runs, groups, warn_of_mixed_code
+from launcher.study.ranking.order import distinct_runs, groups, warn_of_mixed_code
 from launcher.study.scan import Report
 from launcher.study.series import SeriesInfo, available_series, jobs_with, locate
 from launcher.study.values import ABSENT, counted, listing

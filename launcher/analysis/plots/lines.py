@@ -10,7 +10,7 @@ import numpy as np
 from launcher.analysis.plots.names import Naming
 from launcher.errors import UsageError
 from launcher.study.columns import Column, Frame
-from launcher.study.ranking import Group, groups, spread
+from launcher.study.ranking.order import Group, groups, spread
 from launcher.study.scan import Report
 from launcher.study.series import Series, SeriesInfo, collect, last_at_each_step
 from launcher.study.values import ABSENT, counted

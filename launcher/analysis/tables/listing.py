@@ -9,7 +9,7 @@ from launcher.errors import UsageError
 from launcher.runs.choice import GIN_FILE
 from launcher.study.columns import Column, Frame
 from launcher.study.quality import quality_of, tally
-from launcher.study.ranking import (
+from launcher.study.ranking.order import (
     Group,
     SortKey,
     best_first,

@@ -29,7 +29,7 @@ from launcher.cli.flags.run_flags import define_where
 from launcher.errors import UsageError
 from launcher.study.children import with_children
 from launcher.study.columns import Frame, NoSuchColumn
-from launcher.study.ranking import sort_keys, warn_of_mixed_code
+from launcher.study.ranking.order import sort_keys, warn_of_mixed_code
 from launcher.study.scan import scan, without_collections
 from launcher.study.values import counted, is_finite
 from launcher.study.where import parse_conditions, select

@@ -1,0 +1,1 @@
+"""What a run's hparams were, and which of them it used."""

@@ -1,0 +1,1 @@
+"""Which runs may be averaged, and which is the best."""
