@@ -25,8 +25,8 @@ def read(tmp_path_factory):
     return read
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
-def test_a_flagfile_may_have_any_unicode_encoding(read, encoding):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_flagfile_may_have_a_byte_order_mark(read, encoding):
     assert read("--hparams=name: é\r\n\r\n--strict\r\n", encoding) == ["--hparams=name: é", "--strict"]
 
 

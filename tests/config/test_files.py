@@ -1,17 +1,23 @@
 """Hparams files, and Gin files as existing projects and word processors leave them."""
 
 import json
+import math
 from pathlib import Path
 
+import psutil
 import pytest
-from hypothesis import given, settings
+import yaml
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import launcher
+from launcher.cli.app import _exit_status
 from launcher.config.text.gin_syntax import first_mistake
 from launcher.config.text.hparams_file import read_hparams
 from launcher.config.values import untyped
 from launcher.errors import UsageError
+from launcher.storage.files.atomic import write_bytes
+from launcher.storage.files.paths import as_path
 
 JOB = """
     from collections.abc import Mapping
@@ -51,6 +57,18 @@ def test_a_sweeps_trials_get_the_file_and_skip_what_is_unknown(run, project):
         ("train:\n  name: a\n  lr: fast", 3, "expected float"),
         ('{\n"name": "a",\n"lr": [1\n}', 3, "bracket"),
         ('// note\n{"lr": 1}', 1, "a comment starts with #"),
+        ('{\n"name": "a",\n"lr":\n}', 3, "lr has no value"),
+        ("name: a\nlr:  # to do", 2, "expected float, but got null"),
+        ("name: a\nlr: !!float fast", 2, "this value is no !!float"),
+        ("anything: !!int 1.5", 1, "this value is no !!int"),
+        ("anything: !!bool flase", 1, "this value is no !!bool"),
+        ("anything: !!null 0", 1, "this value is no !!null"),
+        ("anything: !!binary a?", 1, "this value is no !!binary"),
+        ("anything: !!seq 1", 1, "this value is no !!seq"),
+        ("anything: !!map [1]", 1, "this value is no !!map"),
+        ("anything: !!str [1]", 1, "this value is no !!str"),
+        ("anything: !include b.yaml", 1, "tags are not supported"),
+        ("anything: !!python/object/apply:builtins.abs [1]", 1, "tags are not supported"),
         ("- lr: 1", 1, "expected 'key: value'"),
         ("lr: 1\nname: runs/${lr}", 2, "interpolation"),
         ("anything:\n  a: [1, '${oc.env:HOME}']", 2, "interpolation"),
@@ -67,6 +85,73 @@ def test_a_mistake_in_an_hparams_file_gives_file_and_line(run, text, line, messa
     with pytest.raises(UsageError) as raised:
         run(hparams_files="c.yaml")
     assert f"c.yaml, line {line}" in str(raised.value) and message in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("!!float 3e-4", 3e-4),
+        ("!!float '1'  # tuned", 1.0),
+        ("!<tag:yaml.org,2002:int> 7", 7),
+        (
+            "[!!str 1.10, !!str @f, !!bool 'no', !!null '', !!float .inf]",
+            ["1.10", "@f", False, None, math.inf],
+        ),
+        ("!!str", ""),
+        ("!!timestamp 2024-01-02", "2024-01-02"),
+        ("!!map\n  !!str 1: !!seq [2]", {"1": [2]}),
+        ("[&a !!python/tuple [1], !!seq &b (2,), &c (3,), *a]", [(1,), [2], (3,), (1,)]),
+        ("", None),
+        (" # a path, if any", None),
+        ("\n  a:\n  0:\n  'b': &b\n  c: *b", {"a": None, 0: None, "b": None, "c": None}),
+        ("\n-\n- 1\n-", [None, 1, None]),
+        ("{a: , b: 1}", {"a": None, "b": 1}),
+    ],
+)
+def test_a_file_takes_standard_tags_and_empty_values(tmp_path, text, value):
+    (tmp_path / "c.yaml").write_text(f"x: {text}\ny: 1")
+    assert repr(untyped(read_hparams(tmp_path / "c.yaml")[1])) == repr({"x": value, "y": 1})
+
+
+@pytest.mark.parametrize("before", ["&v", "!!float", "!!str", "&v !!float"])
+def test_a_tag_or_an_anchor_is_no_part_of_a_value_or_of_the_id(run, before):
+    Path("c.yaml").write_text(f"name: {before} 1.10\nlengths: {{a: {before} 1e23}}")
+    done = run(hparams_files="c.yaml")
+    assert (done.metrics["name"], done.metrics["lengths"]) == ("1.10", repr({"a": 10**23}))
+    assert done.id == run("name: 1.10, lengths: {a: 1e23}").id
+
+
+@pytest.mark.parametrize(
+    ("args", "megabytes"),
+    [(["run", "--hparams_file"], 1), (["run", "--flagfile"], 10), (["sweep", "--points"], 500)],
+)
+def test_a_huge_file_is_refused_unread(project, capsys, args, megabytes):
+    project.write("job.py", JOB)
+    with open("model.ckpt", "wb") as file:
+        file.truncate(4 * 2**30)
+    before = psutil.Process().io_counters().read_chars
+    assert _exit_status([args[0], "job.py:train", args[1], "model.ckpt"], None) == 2
+    assert f"model.ckpt is over {megabytes} MB" in capsys.readouterr().err
+    assert psutil.Process().io_counters().read_chars - before < 100_000_000
+
+
+def test_a_file_on_an_object_store_has_the_same_limit(s3_url):
+    path = as_path(f"{s3_url}/c.yaml")
+    with pytest.raises(UsageError, match="cannot read"):
+        read_hparams(path)
+    write_bytes(path, "lr: 1".encode("utf-16"))
+    assert untyped(read_hparams(path)[1]) == {"lr": 1}
+    write_bytes(path, bytes(1_000_001))
+    with pytest.raises(UsageError, match="is over 1 MB"):
+        read_hparams(path)
+
+
+def test_an_endless_stream_is_refused(monkeypatch):
+    with open("/dev/zero") as zeros:
+        monkeypatch.setattr("sys.stdin", zeros)
+        for location in ("/dev/zero", "-"):
+            with pytest.raises(UsageError, match="is over 1 MB"):
+                read_hparams(location)
 
 
 def test_what_the_advice_on_hydras_syntax_offers_works(run, project):
@@ -95,6 +180,23 @@ DATA = st.recursive(
 def test_what_json_writes_reads_back(tmp_path_factory, value, indent, is_ascii):
     path = tmp_path_factory.getbasetemp() / "hparams.json"
     path.write_text(json.dumps({"x": value}, indent=indent, ensure_ascii=is_ascii), "utf-8")
+    assert repr(untyped(read_hparams(path)[1])) == repr({"x": value})
+
+
+class TaggingDumper(yaml.Dumper):
+    """Writes every value's tag, since it resolves none."""
+
+    def resolve(self, *arguments):
+        return None
+
+
+@QUICK
+@given(DATA | st.binary() | st.tuples(DATA, DATA), st.booleans())
+def test_what_yaml_writes_with_tags_reads_back(tmp_path_factory, value, is_flow):
+    path = tmp_path_factory.getbasetemp() / "hparams.yaml"
+    text = yaml.dump({"x": value}, Dumper=TaggingDumper, default_flow_style=is_flow, sort_keys=False)
+    assume("? " not in text)  # How an empty key is written.
+    path.write_text(text)
     assert repr(untyped(read_hparams(path)[1])) == repr({"x": value})
 
 

@@ -181,7 +181,11 @@ def test_a_printed_dict_reads_back(hparams):
 
 @settings(quick, max_examples=300)
 @given(
-    st.lists(st.sampled_from([*"a1 ,:=[]{}()'\"\n\t#@%&*!|>-?;\\\ufeff", "a: ", ", ", "---", "- ", "<<: "]))
+    st.lists(
+        st.sampled_from(
+            [*"a1 ,:=[]{}()'\"\n\t#@%&*!|>-?;\\\ufeff", "a: ", ", ", "---", "- ", "<<: ", "!!int "]
+        )
+    )
 )
 def test_any_text_gives_a_dict_or_a_usage_error(pieces):
     try:

@@ -66,6 +66,14 @@ def test_a_cell_is_one_value(read, cell, value):
     assert untyped(read(f"x\n{cell}\n")) == [{"x": value}]
 
 
+@pytest.mark.parametrize(("cell", "kind"), [("(0.5)", float), ("5-", int), ("$5", float), ("FALSCH", bool)])
+def test_a_spreadsheets_display_of_a_value_is_text_and_fits_no_other_type(read, cell, kind):
+    [point] = read(f"x\n{cell}\n")
+    assert untyped(point) == {"x": cell}
+    with pytest.raises(UsageError, match=r"p.csv, line 2$"):
+        convert(point["x"], key="x", annotation=kind, warn=pytest.fail)
+
+
 def test_a_cell_keeps_its_spelling_and_its_line(read):
     [_, point] = read('v;gpus;steps;note\n;;;"a\nb"\n007;0,1;1,00E+05;\n')
     kinds = {"v": str, "gpus": str, "steps": int}
@@ -87,11 +95,9 @@ def test_a_cell_keeps_its_spelling_and_its_line(read):
         ('a,b\n"64,64",1', "line 2: a: 64,64 is not one number"),
         ("a;b\n1.234,5;1", "line 2: a: 1.234,5 has thousands separators"),
         ("a\n10%", "line 2: a: 10% is a percentage"),
-        ("a\n(0.5)", "line 2: a: (0.5) is an accountant's negative"),
         ("a\n#DIV/0!", "line 2: a: #DIV/0! is a spreadsheet's error"),
         ("a\n=1/3", "line 2: a: =1/3 is a formula"),
         ("a\nNA", "line 2: a: NA marks a missing value"),
-        ("a\nFALSCH", "line 2: a: FALSCH is a translation"),
         ("a\n\u22121", "line 2: a: \u22121 has a Unicode minus"),
         ("a\n[1], b: 2", "line 2: a: '[1], b: 2' holds several values"),
         ("a,b\n[1,2]", "line 2: the bracket [ is never closed"),
@@ -104,7 +110,10 @@ def test_a_cell_keeps_its_spelling_and_its_line(read):
         ("My study,\na,b", "'My study' is no key"),
         ("a,b\n,\n", "holds no points"),
         ("a\r\né".encode("cp1252"), "line 2: this is not UTF-8"),
-        (b"PK\x03\x04\x14\x00", "is a workbook"),
+        (b"PK\x03\x04\x14\x00", "a workbook as CSV"),
+        ("a\n1".encode("utf-32"), "this is not UTF-8"),
+        ("a\n1".encode("utf-16-le"), "this is not UTF-8"),
+        ("gin_file,GIN_FILE\na,b", "line 1: gin_file heads two columns"),
     ],
 )
 def test_what_would_be_a_guess_is_refused(read, content, message):

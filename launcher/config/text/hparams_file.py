@@ -16,7 +16,7 @@ _INSTANTIATE = ("_target_", "_partial_", "_args_", "_recursive_", "_convert_")
 
 def read_hparams(location: Location) -> tuple[str, dict[str, Typed]]:
     """The name and the entries of a YAML or JSON file that holds one mapping."""
-    name, text = file_name(location), read_file(location, "--hparams_file")
+    name, text = file_name(location), read_file(location, "--hparams_file", megabytes=1)
     if package := _PACKAGE.match(text + "\n"):
         line = package[0].count("\n") + 1
         raise UsageError(

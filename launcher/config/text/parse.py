@@ -4,11 +4,12 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NoReturn
 
 import yaml
 
 from launcher.config.text.scalars import SPACES, mistake_in, read_key, read_scalar
+from launcher.config.text.tags import COLLECTION_TAGS, PREFIX, SCALAR_TAGS
 from launcher.config.text.yaml_loader import MAX_DEPTH, TOO_DEEP, Loader, TextSource
 from launcher.config.values import Typed, untyped
 from launcher.errors import UsageError
@@ -19,6 +20,8 @@ _LEAST_BYTES = 10
 """What a value counts as in the limits on aliases, however short it is."""
 _QUOTED_KEY = re.compile(r"""('[^']*'|"[^"]*")\s*[:=]""")
 _DRIVE = re.compile(r'"[A-Za-z]:\\(?!\\)')
+_PROPERTIES = re.compile(r"^(?:[&!]\S*+\s++|#.*+\s++)+")
+"""The anchor and the tag before a value."""
 _THOUSANDS = re.compile(r"[0-9],000(?![0-9])")
 
 
@@ -163,19 +166,16 @@ class _ValueBuilder:
         if isinstance(event, yaml.AliasEvent):
             return self._alias(event, depth)
         self.size, self.deepest = size + _bytes_of(event), depth
-        end: Any = event.end_mark
-        if isinstance(event, yaml.ScalarEvent):
-            value = self._scalar(event)
-        else:
-            if depth > MAX_DEPTH:
-                loader.fail(TOO_DEEP, start)
-            is_mapping = isinstance(event, yaml.MappingStartEvent)
-            value = self._mapping(depth) if is_mapping else self._sequence(event, depth)
-            end = loader.get_event().end_mark
+        is_scalar = isinstance(event, yaml.ScalarEvent)
+        value = self._scalar(event) if is_scalar else self._collection(event, depth)
+        end: Any = event.end_mark if is_scalar else loader.get_event().end_mark
         text = loader.buffer[start.pointer : end.pointer].strip()
         where = f"\n  in {loader.place(start)}"
         if not loader.source.is_file:  # A file can hold a million values, so those get only a line number.
             where += f":{loader.excerpt(start, len(text))}"
+        if is_scalar and (event.tag or event.anchor or not text):
+            # A `str` parameter receives a number's text, which must not hold the anchor or the tag.
+            text = repr(value) if isinstance(value, str | bytes) else event.value or "null"
         typed = Typed(value, text, where)
         if event.anchor:
             self.anchors[event.anchor] = (typed, self.size - size, self.deepest - depth)
@@ -208,20 +208,45 @@ class _ValueBuilder:
     def _scalar(self, event: Any) -> Any:
         loader, start = self.loader, event.start_mark
         if _is_empty(event):
-            loader.fail("a value is missing here. Write None or '' for nothing.", start)
+            if not loader.source.is_file:
+                loader.fail("a value is missing here. Write None or '' for nothing.", start)
+            return None
+        word = event.value
         if event.style == '"':
             if _DRIVE.match(loader.buffer, start.pointer):
                 loader.fail(
                     "a backslash in double quotes is an escape. Use single quotes for this path.", start
                 )
             # JSON writes a character beyond U+FFFF as two escapes.
-            return event.value.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+            word = word.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+        if event.tag:
+            try:
+                return SCALAR_TAGS[event.tag.removeprefix(PREFIX)](word)
+            except (KeyError, ValueError, OverflowError):
+                self._fail_tag(event)
         if event.style:
-            return event.value
-        value = read_scalar(event.value)
-        if value is event.value and (mistake := mistake_in(value)):
-            loader.fail(mistake, start, len(value))
+            return word
+        if (value := read_scalar(word)) is word and (mistake := mistake_in(word)):
+            loader.fail(mistake, start, len(word))
         return value
+
+    def _fail_tag(self, event: Any) -> NoReturn:
+        tag = event.tag.replace(PREFIX, "!!")
+        self.loader.fail(
+            f"this value is no {tag}. Correct it, or remove the tag.", event.start_mark, len(tag)
+        )
+
+    def _collection(self, event: Any, depth: int) -> Any:
+        if depth > MAX_DEPTH:
+            self.loader.fail(TOO_DEEP, event.start_mark)
+        is_mapping = isinstance(event, yaml.MappingStartEvent)
+        value = self._mapping(event, depth) if is_mapping else self._sequence(event, depth)
+        if not event.tag:
+            return value
+        kind = COLLECTION_TAGS.get(event.tag.removeprefix(PREFIX))
+        if kind is None or is_mapping != (kind is dict) or isinstance(value, Call):
+            self._fail_tag(event)
+        return kind(value)
 
     def _sequence(self, event: Any, depth: int) -> Any:
         loader, items = self.loader, list[Typed]()
@@ -230,24 +255,29 @@ class _ValueBuilder:
             if items and items[-1].text[0] != "0" and _THOUSANDS.match(loader.buffer, start.pointer - 2):
                 loader.fail("stray 000 after a comma. Write a large number like 100_000.", start, 3)
             items.append(self.value(depth + 1))
-        opening = loader.buffer[event.start_mark.pointer : event.end_mark.pointer]
+        opening = _PROPERTIES.sub("", loader.buffer[event.start_mark.pointer : event.end_mark.pointer])
         if opening == "(":
             return tuple(items)
         return Call(opening[:-1].strip(), tuple(items)) if opening.endswith("(") else items
 
-    def _mapping(self, depth: int) -> dict[Any, Typed]:
+    def _mapping(self, opening: Any, depth: int) -> dict[Any, Typed]:
         loader = self.loader
         entries: dict[Any, Typed] = {}
         inherited: dict[Any, Typed] = {}
         while not loader.check_event(yaml.MappingEndEvent):
             event = loader.peek_event()
             key = self._key(depth)
-            if _is_empty(loader.peek_event()):
+            # In a file, `key:` is YAML for None. But `key=` and JSON's `{"key": }` have lost their value.
+            if _is_empty(following := loader.peek_event()) and (
+                not loader.source.is_file
+                or loader.buffer[following.start_mark.pointer - 1] == "="
+                or (opening.flow_style and event.style)
+            ):
                 loader.fail_without_value(str(key), event.start_mark)
             if key in entries:
                 loader.fail(f"{key} is given twice. Keep one.", event.start_mark, len(str(key)))
             self.size += len(str(key))
-            is_below = loader.peek_event().start_mark.line > event.start_mark.line
+            is_below = following.start_mark.line > event.start_mark.line
             value = self.value(depth + 1)
             if is_below and loader.source.is_file:  # The mistake may be in the key, so name the key's line.
                 value = replace(value, where=f"\n  in {loader.place(event.start_mark)}")
@@ -262,10 +292,11 @@ class _ValueBuilder:
 
     def _key(self, depth: int) -> Any:
         event = self.loader.peek_event()
-        if not isinstance(event, yaml.ScalarEvent):
+        if not isinstance(event, yaml.ScalarEvent) or _is_empty(event):
             self.loader.fail("a key must be a name or a number.", event.start_mark)
-        if event.style or _is_empty(event):
-            return self._scalar(self.loader.get_event())
+        if event.style or event.tag:
+            key = self._scalar(self.loader.get_event())
+            return key if depth else str(key)
         self.loader.get_event()
         if not event.value[0].isascii() and (mistake := mistake_in(event.value)):
             self.loader.fail(mistake, event.start_mark)
@@ -277,4 +308,4 @@ def _bytes_of(event: Any) -> int:
 
 
 def _is_empty(event: Any) -> bool:
-    return isinstance(event, yaml.ScalarEvent) and not event.value and not event.style
+    return isinstance(event, yaml.ScalarEvent) and not (event.value or event.style or event.tag)

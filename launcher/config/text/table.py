@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import NoReturn
 
@@ -37,13 +37,10 @@ _SPREADSHEET_FORMS = {
         "has thousands separators. Save the number without them"
     ),
     r"[-+]?[0-9.,]+\s?%": "is a percentage. Save it as a plain number",
-    r"[-+]?(?:[$€£¥]\s?[-+]?[0-9.,]+|[0-9.,]+\s?[$€£¥])": "has a currency sign. Save it as a plain number",
-    r"\([0-9]*\.?[0-9]+\)|[0-9][0-9.,]*-": "is an accountant's negative number. Put the minus first",
     r"[-+]?[\uff10-\uff19][\uff0e\uff10-\uff19.]*": "has full-width digits. Type 0 to 9",
     r"#.*|Err:[0-9]+": "is a spreadsheet's error or a comment. Correct or remove it",
     r"=.+": "is a formula. Save its result",
     r"-|NA|N/A|n/a|<NA>": "marks a missing value. Leave the cell empty, or write None",
-    r"WAHR|FALSCH|VRAI|FAUX|VERDADERO|VERDADEIRO|VERO|FALSO|WAAR|ONWAAR": "is a translation. Write TRUE or FALSE",
 }
 _SPREADSHEET_FORM = re.compile("|".join(f"({form})" for form in _SPREADSHEET_FORMS))
 _OR_QUOTE = "If it is text, put quotes around it inside the cell."
@@ -52,8 +49,9 @@ _OR_QUOTE = "If it is text, put quotes around it inside the cell."
 class Table:
     """The points of a CSV or TSV text. They are counted at once, and their values are read on iteration."""
 
-    def __init__(self, text: str, name: str) -> None:
-        self._name = name
+    def __init__(self, text: str, name: str, reserved: Collection[str] = ()) -> None:
+        """`reserved` has the lowercase keys that name no parameter, and so are matched here."""
+        self._name, self._reserved = name, reserved
         preamble = _PREAMBLE.match(text)
         assert preamble is not None
         self._first_line, self._text = preamble[0].count("\n") + 1, text[preamble.end() :]
@@ -68,7 +66,8 @@ class Table:
     def __iter__(self) -> Iterator[dict[str, Typed]]:
         rows = self._rows()
         line, keys = next(rows, (1, []))
-        self._check_keys(line, keys)
+        headings = [key.lower() if key.lower() in self._reserved else key for key in keys]
+        self._check_keys(line, headings)
         mark = self._decimal_mark()
         for line, cells in rows:
             if cells == keys:
@@ -83,7 +82,7 @@ class Table:
                         f"{cell!r:.80} is in column {column + 1}, which has no key in the first row. Name or "
                         "remove the column, or put double quotes around a cell that holds the separator.",
                     )
-                point[keys[column]] = self._value(keys[column], cell, mark, line, where)
+                point[headings[column]] = self._value(keys[column], cell, mark, line, where)
             yield point
 
     def _fail(self, line: int, problem: str) -> NoReturn:
@@ -157,6 +156,8 @@ class Table:
             self._fail(line, f"{key}: {cell:.80} {problem}. {_OR_QUOTE}")
         if mark == "," and cell[0] in "[(" and _BARE_COMMA.search(cell):
             self._fail(line, f"{key}: a comma in {cell:.80} may mark decimals. Write a list like [0.5, 1].")
+        if cell[0] == "(" and isinstance(read_scalar(cell), int | float):
+            return Typed(cell, cell, where)  # In a spreadsheet, (0.5) need not mean 0.5.
         if cell[0] in "[({'\"":
             source = TextSource(self._name, is_file=True, first_line=line)
             value, *others = parse_entries(f"{key}: {cell}", source).values()

@@ -12,6 +12,7 @@ import yaml
 from yaml import tokens
 
 from launcher.config.text.scalars import SEMICOLON, SPACES
+from launcher.config.text.tags import COLLECTION_TAGS, PREFIX, SCALAR_TAGS
 from launcher.errors import UsageError
 
 MAX_DEPTH = 32
@@ -21,7 +22,7 @@ _BREAKS = "\0\r\n\x85\u2028\u2029"
 _BLANKS = SPACES + _BREAKS
 _CLOSERS = {"[": "]", "{": "}", "(": ")"}
 _VALUE_ENDS = (tokens.ScalarToken, tokens.AliasToken, tokens.FlowSequenceEndToken, tokens.FlowMappingEndToken)
-_VALUE_STARTS = (tokens.ValueToken, tokens.BlockEntryToken, tokens.AnchorToken)
+_VALUE_STARTS = (tokens.ValueToken, tokens.BlockEntryToken, tokens.AnchorToken, tokens.TagToken)
 _OR_QUOTE = "If it is all one text, quote it."
 
 _NAME = r"%?[^\W\d][\w./-]*+"
@@ -34,6 +35,8 @@ _CALL = re.compile(r"[A-Za-z_][\w.]*+ *\(")
 _PARENTHESIZED_WORD = re.compile(rf"\( *[^ ,()\[\]{{}}'\"{_BREAKS}][^,()\[\]{{}}'\"{_BREAKS}]*\)")
 _BLOCK_TEXT = re.compile(r"[|>][-+0-9]* *(?:#.*)?[\r\n]")
 _ALIAS = re.compile(rf"\*[\w-]+(?=[,\]}}{_BLANKS}])")
+_TAG_NAMES = (*SCALAR_TAGS, *COLLECTION_TAGS)
+_TAG = re.compile("|".join(f"(?:!!{name}|!<{PREFIX}{name}>)[ {_BREAKS}]" for name in _TAG_NAMES))
 _PUNCTUATION = re.compile(rf"[,()\[\]{{}}{_BREAKS}]|:[{_BLANKS}]|[{SPACES}]#")
 _BRACKETED = re.compile(r"[(\[{].*[)\]}]")
 _REST_OF_LINE = re.compile(rf"[^{_BREAKS}]{{0,60}}")
@@ -45,7 +48,7 @@ class TextSource:
 
     name: str
     is_file: bool = False
-    """Files are often written by programs, so they may use anchors, and unquoted commas or line breaks."""
+    """A file may use more of YAML: anchors, empty values, and unquoted commas or line breaks."""
     first_line: int = 1
     calls: bool = False
     """Whether an outermost value may be a call, such as `range(4)`."""
@@ -153,13 +156,16 @@ class Loader(yaml.SafeLoader):
             self._open(char)
         elif self.source.calls and self._at_outermost_value() and (call := self._match_ahead(_CALL)):
             self._open("(", name_length=len(call[0]) - 1)
-        elif char == "!":
-            self.fail("YAML tags are not supported. If this is text, quote it.")
+        elif char == "!" and not self._match_ahead(_TAG):
+            self.fail(
+                f"tags are not supported, apart from !!{', !!'.join(_TAG_NAMES)}. Write a plain value or an "
+                "@reference. If this is text, quote it."
+            )
         elif char == "&" and not self.source.is_file:
             self.fail("YAML anchors are not supported. Repeat the value; if this is text, quote it.")
         elif char == "-" and self.allow_simple_key and not self.flow_level and self.peek(1) in _BLANKS:
             self.fetch_block_entry()
-        elif char in "'\"&" or self._at_yaml_indicator(char):
+        elif char in "'\"&!" or self._at_yaml_indicator(char):
             super().fetch_more_tokens()
         else:
             self._fetch_word()

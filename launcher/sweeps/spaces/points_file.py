@@ -13,6 +13,7 @@ from launcher.config.text.table import Table
 from launcher.config.text.yaml_loader import MAX_DEPTH, TextSource
 from launcher.config.values import Typed, untyped
 from launcher.errors import UsageError
+from launcher.runs.choice import GIN_FILE
 from launcher.storage.files.paths import Location
 from launcher.sweeps.spaces.axes import MAX_POINTS, too_many
 
@@ -28,7 +29,7 @@ def read_points(location: Location, limit: int = MAX_POINTS) -> Iterator[dict[st
 
     A file with more than `limit` points is refused before they are parsed, which would take long.
     """
-    name, text = file_name(location), read_file(location, "--points")
+    name, text = file_name(location), read_file(location, "--points", megabytes=500)
     start = _skip_gap(text, 0)
     if start == len(text):
         return iter(())
@@ -37,7 +38,7 @@ def read_points(location: Location, limit: int = MAX_POINTS) -> Iterator[dict[st
     elif _YAML_START.match(text, start):
         count, points = _count_items(text), parse_list(text, TextSource(name, is_file=True))
     else:
-        table = Table(text, name)
+        table = Table(text, name, reserved=[GIN_FILE])
         count, points = len(table), iter(table)
     if count > limit:
         raise too_many(name, count) if count > MAX_POINTS else too_many(f"With {name}, the space")
