@@ -17,7 +17,7 @@ from launcher.runs.stale.statements import (
     SCOPES,
     UNREACHED,
     Block,
-    Statement,
+    PythonStatement,
     is_idle,
     parse,
     reached,
@@ -81,7 +81,7 @@ class _Comparison:
             else:
                 return not old and not new
 
-    def _same(self, old: Statement, new: Statement) -> bool:
+    def _same(self, old: PythonStatement, new: PythonStatement) -> bool:
         if old.text == new.text and self._same_scopes(old, new):
             return all(map(self.same_blocks, old.blocks, new.blocks))
         # The signature of a function is free to change if the run has at most imported it.
@@ -90,7 +90,7 @@ class _Comparison:
         name = old.node.name
         return self._plain.get(new.node) == name and bool(self._mentions and name not in self._mentions.used)
 
-    def _same_scopes(self, old: Statement, new: Statement) -> bool:
+    def _same_scopes(self, old: PythonStatement, new: PythonStatement) -> bool:
         """Code that never runs still decides which variable a name means, and what is a generator."""
         if not isinstance(old.node, SCOPES):
             return True
@@ -105,10 +105,10 @@ class _Comparison:
         )
         return changed.isdisjoint({"", *inside.used, *inside.named}) and all(map(self._may_remove, defined))
 
-    def _may_remove(self, old: Statement) -> bool:
+    def _may_remove(self, old: PythonStatement) -> bool:
         return _is_spare(old, self._plain) and self._is_unmentioned(self._plain[old.node])
 
-    def _may_add(self, new: Statement) -> bool:
+    def _may_add(self, new: PythonStatement) -> bool:
         """A class may not be replaced, since a pickle can bring in its instances without a mention."""
         name = self._plain.get(new.node)
         return name is not None and name not in self._classes and self._is_unmentioned(name)
@@ -141,7 +141,7 @@ def _file_mentions(source: bytes, executed: frozenset[int] | None) -> Mentions |
     return found
 
 
-def _is_spare(old: Statement, plain: Collection[ast.AST]) -> bool:
+def _is_spare(old: PythonStatement, plain: Collection[ast.AST]) -> bool:
     """Whether this is a plain definition of which no function has run."""
     functions = (each for each in walk((old,)) if isinstance(each.node, FUNCTIONS))
     return old.node in plain and all(each.blocks[0] == (UNREACHED,) for each in functions)
@@ -151,7 +151,7 @@ def _without_idle(block: Block) -> Block:
     return tuple(dropwhile(is_idle, block))
 
 
-def _outline(statement: Statement) -> tuple:
+def _outline(statement: PythonStatement) -> tuple:
     return statement.text, [
         [_outline(each) for each in block if not is_idle(each)] for block in statement.blocks
     ]

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 
-from launcher.runs.stale.statements import FUNCTIONS, SCOPES, Block, Statement, is_idle, walk
+from launcher.runs.stale.statements import FUNCTIONS, SCOPES, Block, PythonStatement, is_idle, walk
 
 _FINDS_MODULES = {
     "globals",
@@ -119,7 +119,7 @@ def _in_same_scope(node: ast.AST) -> Iterator[ast.AST]:
 
 
 @lru_cache(maxsize=2**12)
-def scope_of(definition: Statement) -> frozenset[tuple[str, str]]:
+def scope_of(definition: PythonStatement) -> frozenset[tuple[str, str]]:
     """What the compiler concludes from the whole body of a function or class, whether or not that runs.
 
     These are pairs of a name and its kind. A fact about the function itself has an empty name.
@@ -171,7 +171,7 @@ def plain_definitions(module: Block) -> dict[ast.AST, str]:
                 return is_inert(left, known, True) and is_inert(right, known, True)
         return False
 
-    def is_plain(statement: Statement, known: set[str]) -> bool:
+    def is_plain(statement: PythonStatement, known: set[str]) -> bool:
         values: list[ast.expr | None]
         match node := statement.node:
             case ast.FunctionDef(decorator_list=[]) | ast.AsyncFunctionDef(decorator_list=[]):
@@ -188,7 +188,7 @@ def plain_definitions(module: Block) -> dict[ast.AST, str]:
             is_lazy or all(is_inert(each, known, True) for each in types)
         )
 
-    def is_member(statement: Statement, known: set[str]) -> bool:
+    def is_member(statement: PythonStatement, known: set[str]) -> bool:
         match statement.node:  # Any value but a constant may have `__set_name__`.
             case ast.Assign([ast.Name(name)], ast.Constant()):
                 return not name.startswith("__")

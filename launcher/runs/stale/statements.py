@@ -10,11 +10,11 @@ FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 SCOPES = (*FUNCTIONS, ast.ClassDef)
 _MOST_LINES = 10**7
 
-Block = tuple["Statement", ...]
+Block = tuple["PythonStatement", ...]
 
 
 @dataclass(frozen=True, eq=False)
-class Statement:
+class PythonStatement:
     """An `except` clause is a statement too, and a `match` is its subject followed by a chain of `if`."""
 
     node: ast.AST
@@ -25,7 +25,7 @@ class Statement:
     blocks: tuple[Block, ...] = ()
 
 
-UNREACHED = Statement(ast.Pass(), "unreached", range(0))
+UNREACHED = PythonStatement(ast.Pass(), "unreached", range(0))
 """Stands for the rest of a block, from a place at which the run never arrived."""
 
 
@@ -74,14 +74,14 @@ def _statements(node: ast.stmt) -> Block:
     return (_statement(node, range(first, end), *blocks),)
 
 
-def _statement(node: ast.AST, lines: range, *blocks: Block) -> Statement:
+def _statement(node: ast.AST, lines: range, *blocks: Block) -> PythonStatement:
     for each in ast.walk(node):
         if isinstance(each, ast.Constant):
             each.kind = None
-    return Statement(node, ast.dump(node), lines, blocks)
+    return PythonStatement(node, ast.dump(node), lines, blocks)
 
 
-def is_idle(statement: Statement) -> bool:
+def is_idle(statement: PythonStatement) -> bool:
     """Whether this is a docstring, `pass` or `...`."""
     match statement.node:
         case ast.Pass() | ast.Expr(ast.Constant()):
@@ -89,7 +89,7 @@ def is_idle(statement: Statement) -> bool:
     return False
 
 
-def walk(block: Block, *, into_scopes: bool = True) -> Iterator[Statement]:
+def walk(block: Block, *, into_scopes: bool = True) -> Iterator[PythonStatement]:
     for statement in block:
         yield statement
         if into_scopes or not isinstance(statement.node, SCOPES):
@@ -103,10 +103,10 @@ def reached(module: Block, executed: frozenset[int] | None) -> Block:
         return module
     jumps = [divmod(-number, _MOST_LINES) for number in executed if number < 0]
 
-    def ran(statement: Statement) -> bool:
+    def ran(statement: PythonStatement) -> bool:
         return not executed.isdisjoint(statement.lines)
 
-    def was_always_true(test: Statement) -> bool:
+    def was_always_true(test: PythonStatement) -> bool:
         body = test.blocks[0][0].lines
         targets = [target for line, target in jumps if test.lines.start <= line < body.start]
         return bool(targets) and _last_line(test.node) < body.start and all(each in body for each in targets)
@@ -133,7 +133,7 @@ def _last_line(node: ast.AST) -> int:
     return max(getattr(each, "end_lineno", 0) for each in ast.iter_child_nodes(node))
 
 
-def _has_line_event(statement: Statement) -> bool:
+def _has_line_event(statement: PythonStatement) -> bool:
     """Whether Python reports a line whenever it arrives at the statement. `python -O` drops an `assert`."""
     match statement.node:
         case ast.Global() | ast.Nonlocal() | ast.Assert() | ast.AnnAssign(value=None):
