@@ -104,12 +104,30 @@ def test_a_failure_is_never_identical(project, scratch):
     assert "the recorded run is failed" in project.launcher("rerun", run, status=1).stdout
 
 
-def test_a_moved_project_is_found_from_the_working_directory(project, scratch, tmp_path):
+def test_a_moved_project_is_found_around_the_run_or_from_the_working_directory(project, scratch, tmp_path):
     name = record_run(project).name
     moved = shutil.move(project.path, tmp_path / "moved")
-    lost = project.launcher("rerun", moved / "runs" / name, cwd=scratch, status=2)
+    assert project.launcher("rerun", moved / "runs" / name, cwd=scratch).stdout.startswith("Identical")
+    apart = shutil.move(moved / "runs", tmp_path / "apart") / name
+    lost = project.launcher("rerun", apart, cwd=scratch, status=2)
     assert "cannot find train.py:train" in lost.stderr and "cp -R" in lost.stderr
-    assert project.launcher("rerun", name, cwd=moved).stdout.startswith("Identical")
+    assert project.launcher("rerun", apart, cwd=moved).stdout.startswith("Identical")
+
+
+def test_ignored_names_are_left_out_and_a_rerun_can_be_kept(project, scratch):
+    job = """
+        import os, launcher
+        def train():
+            launcher.current_run().log(pace=os.getpid())
+            return {"loss": 1, "time": {"fit": os.getpid()}, "times": 2, "AP@[.5,.95]": os.getpid()}
+    """
+    run = record_run(project, job=job)
+    text = project.launcher("rerun", run, "--ignore=time,AP@[.5,.95],pase", status=1).stdout
+    assert text.startswith("Different: 1 of 3 results.") and "Did you mean 'pace'?" in text
+    flags = "--ignore=time,AP@[.5,.95],pace", "--keep=again"
+    assert project.launcher("rerun", run, *flags).stdout.startswith("Identical: every bit of 2 results.")
+    assert (project.path / "again" / run.name / "results.h5").exists()
+    assert "is not empty" in project.launcher("rerun", run, *flags, status=2).stderr
 
 
 def test_what_cannot_be_rerun_is_refused_before_the_job_starts(project, scratch):

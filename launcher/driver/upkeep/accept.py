@@ -1,139 +1,218 @@
-"""Records that runs stand for the present code, although it has been edited since."""
+"""Records that runs stand for the present code and data, although these have changed since."""
 
 import contextlib
-import subprocess
-import sys
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from launcher.analysis.reports.compare import source_changes
 from launcher.config.secrets import Secrets
-from launcher.driver.rerun import NOTHING_COMPARED, recorded_request
+from launcher.config.text.lists import split_names
+from launcher.driver.recorded_job import recorded_request
+from launcher.driver.upkeep.check import repeated, to_check, traits_of
 from launcher.errors import UsageError, say, warn
+from launcher.job.code.locate import job_of
 from launcher.job.reimport.in_process import loaded_here
 from launcher.runs.code import OLDER_CODE, SENT, SESSION, Code, stored_source
-from launcher.runs.folder import LOCK, study_of
-from launcher.runs.project import project_at
+from launcher.runs.folder import LOCK, run_folder, study_of
+from launcher.runs.project import Project, project_at
 from launcher.runs.record import SETTLED, Acceptance, now, read_record, write_record
 from launcher.runs.run import Run
-from launcher.runs.spec import Job
 from launcher.runs.stale.staleness import Staleness
 from launcher.storage.files.locks import try_lock
 from launcher.study.named_runs import choose
-from launcher.study.values import counted
+from launcher.study.values import counted, listing
+
+Show = Callable[[str], None]
 
 
-def _write_acceptance(run: Run, accepted: Acceptance | None) -> None:
+@dataclass(frozen=True)
+class _Version:
+    """Attempts that loaded the same files, and those files as they are now."""
+
+    attempts: list[Run]
+    project: Project
+    code: Code
+
+
+def _attempts(runs: Sequence[Run]) -> list[Run]:
+    """Each run's result, and the unfinished attempt that has come after it. A run that is running has none."""
+    ended = [run for run in runs if (run._later or run._record).status != "running"]
+    return ended + [Run(run._folder, run._later) for run in ended if run._later and run._later.attempt]
+
+
+def _counted(attempts: Sequence[Run]) -> int:
+    return len({run_folder(each.dir) for each in attempts})
+
+
+def _write_acceptance(attempt: Run, accepted: Acceptance | None) -> None:
     """An attempt that has begun since the run was read is left alone."""
-    lock = try_lock(run.dir / LOCK)
+    lock = try_lock(run_folder(attempt.dir) / LOCK)
     with lock or contextlib.nullcontext():
-        record = read_record(run.dir) if lock else None
-        if record is None or record.attempt != run._record.attempt:
+        record = read_record(attempt.dir) if lock else None
+        if record is None or record.attempt != attempt._record.attempt:
             raise UsageError(
-                f"run {run.id} has been started again meanwhile. Repeat the command for the others."
+                f"run {attempt.id} has been started again meanwhile. Repeat the command for the others."
             )
-        write_record(run.dir, replace(record, accepted=accepted))
+        write_record(attempt.dir, replace(record, accepted=accepted))
 
 
-def _present_code(run: Run, function: Callable[..., Any] | None) -> Code:
-    """What importing the job loads now, since an edit may have moved code, and the other files that the run loaded."""
+def _files(attempt: Run) -> frozenset[str]:
+    """What the attempt loaded, with the attempts that it resumed and the reruns of its last acceptance."""
+    record = attempt._record
+    names = frozenset(name for each in (*record.bases, record.accepted) if each for name in each.code.files)
+    return names - {OLDER_CODE, SENT, SESSION}
+
+
+def _present(attempts: list[Run], function: Callable[..., Any] | None) -> _Version:
+    """Adds what importing the job loads now, since an edit may have moved code to a new file."""
+    first = attempts[0]
     with (
-        recorded_request(run, study_of(run.dir), function) as request,
+        recorded_request(first, study_of(first.dir), function) as request,
         loaded_here(request, warn, function) as job,
     ):
         loaded = job.sources.code()
-    project = project_at(Path(loaded.root), Path(job.job.file or ""), run._record)
+    project = project_at(Path(loaded.root), Path(job.job.file or ""), first._record)
     contents = {}
-    for name in run._record.code.files.keys() - {OLDER_CODE, SENT, SESSION}:
+    for name in _files(first):
         with contextlib.suppress(OSError):
-            contents[name] = project.file(name).read_bytes()
-    contents.update({project.recorded_name(name): text for name, text in loaded.contents.items()})
-    return Code(loaded.root, contents)
+            contents[project.present_name(name)] = project.file(name).read_bytes()
+    return _Version(attempts, project, Code(loaded.root, {**contents, **loaded.contents}))
 
 
-def _check(runs: Sequence[Run], count: int, show: Callable[[str], None]) -> list[Run]:
-    """Reruns some from all over the list, each in a process of its own."""
-    ended = [run for run in runs if run.status in SETTLED]
-    if not ended:
-        raise UsageError("--check: none of these runs has finished, so there is nothing to compare with.")
-    count = min(count, len(ended))
-    chosen = [ended[index * (len(ended) - 1) // max(count - 1, 1)] for index in range(count)]
-    for run in chosen:
-        command = [sys.executable, "-m", "launcher", "rerun", str(run.dir)]
-        done = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+def _changes_text(version: _Version, changes: Mapping[Run, list[str]], staleness: Staleness) -> str:
+    first, rename = version.attempts[0], version.project.present_name
+    old = staleness.code_of(first.dir, first._record)
+    before = {rename(name): stored_source(study_of(first.dir), old, name) for name in old.files}
+    lines = source_changes(before, version.code.contents, Secrets())
+    others = {rename(name) for each in version.attempts for name in changes[each]} - set(lines)
+    lines += [f"Changed: {listing(sorted(others))}"] if others else []
+    more = f", and {counted(len(version.attempts) - 1, 'other')} of its code" * (len(version.attempts) > 1)
+    return "\n".join([f"Since run {first.id}{more}:", *lines, ""])
+
+
+def _with_files_of(reruns: Sequence[Run], code: Code) -> Code:
+    """Adds the files that the job now loads while it runs."""
+    contents, digests = dict(code.contents), dict(code.summary.files)
+    for rerun in reruns:
+        loaded = rerun._record.code
+        for name in loaded.files.keys() - {SENT, SESSION}:
+            text = stored_source(study_of(rerun.dir), loaded, name)
+            if text is None or digests.setdefault(name, loaded.files[name]) != loaded.files[name]:
+                raise UsageError(
+                    f"{name} changed during --check, so nothing is accepted. Repeat the command."
+                )
+            contents.setdefault(name, text)
+    return Code(code.root, contents)
+
+
+def _split_for_check(changes: Mapping[Run, list[str]], least: int) -> tuple[list[Run], set[Run]]:
+    """The runs to run again, and the unfinished attempts that none of these stands for."""
+    traits = traits_of(changes)
+    if not (finished := {run: each for run, each in traits.items() if run.status in SETTLED}):
+        raise UsageError(
+            "--check: none of these runs has finished, so there is nothing to compare with. Leave --check out."
         )
-        if done.returncode:
-            report = (done.stdout or done.stderr)[-6000:].strip()
-            raise UsageError(
-                f"run {run.id} does not give the same again, so nothing is accepted.\n\n{report}"
-            )
-        if NOTHING_COMPARED in done.stdout:
-            raise UsageError(f"--check: run {run.id} has no results to compare. Accept it without --check.")
-        show(f"Run {run.id} gives the same again.")
-    return chosen
+    covered = frozenset().union(*finished.values())
+    return to_check(finished, least), {run for run in traits if not traits[run] <= covered}
 
 
 def accept_runs(
-    runs: Sequence[Run], check: int, show: Callable[[str], None], function: Callable[..., Any] | None = None
+    runs: Sequence[Run],
+    check: int,
+    ignore: Sequence[str],
+    show: Show,
+    function: Callable[..., Any] | None = None,
 ) -> int:
-    job: Job | None = None
-    if function:
-        from launcher.job.code.locate import job_of
-
-        job = job_of(function)[0]
-        runs = [run for run in runs if run._record.job.name == job.name]
-    staleness = Staleness(job)
-    ended = [run for run in runs if run.status != "running"]
-    edited = [run for run in ended if staleness.own_changes(run.dir, run._record)]
-    present: dict[tuple[str, str], Code] = {}
-    codes = []
-    for run in edited:
-        old = staleness.code_of(run.dir, run._record)
-        if (version := (run._record.job.name, old.fingerprint)) not in present:
-            new = present[version] = _present_code(run, function)
-            before = {name: stored_source(study_of(run.dir), old, name) for name in old.files}
-            show(
-                "\n".join(
-                    [
-                        f"Since run {run.id}, and others of its code:",
-                        *source_changes(before, new.contents, Secrets()),
-                        "",
-                    ]
-                )
-            )
-        codes.append(present[version])
-    checked = _check(edited, check, show) if check and edited else []
-    for run, code in zip(edited, codes, strict=True):
-        code.keep(study_of(run.dir))
-        _write_acceptance(run, Acceptance(code.summary, now(), [each.id for each in checked]))
+    job = job_of(function)[0] if function else None
+    runs = [run for run in runs if job is None or run._record.job.name == job.name]
+    staleness, attempts = Staleness(job), _attempts(runs)
+    changes = {each: found for each in attempts if (found := staleness.own_changes(each.dir, each._record))}
+    checked, unchecked = _split_for_check(changes, check) if check and changes else ([], set())
+    alike = defaultdict(list)
+    for each in changes:
+        if each not in unchecked:
+            code = staleness.code_of(each.dir, each._record)
+            alike[study_of(each.dir), each._record.job, code.fingerprint, _files(each)].append(each)
+    versions = [_present(group, function) for group in alike.values()]
+    for version in versions:
+        show(_changes_text(version, changes, staleness))
+    with repeated(checked, ignore, show, function) as reruns:
+        _record(versions, dict(zip(checked, reruns, strict=True)), Staleness(job))
+    count = _counted([each for version in versions for each in version.attempts])
     show(
-        f"Accepted {counted(len(edited), 'run')} for the present code."
-        if edited
-        else "No run's code has changed."
+        f"Accepted {counted(count, 'run')} for the present code and data."
+        if count
+        else "No run's code or data has changed."
     )
-    if orphans := sum(staleness.has_new_parent(run.dir, run._record) for run in ended):
-        show(f"Still stale, since the parent was run again: {counted(orphans, 'run')}.")
-    return len(edited)
+    afterwards = Staleness(job)
+    left = {
+        "Not accepted, since no finished run is like it, so leave --check out": _counted(list(unchecked)),
+        "Not accepted, since it is running": len(runs) - _counted(attempts),
+        "Still stale, because of the parent": _counted(
+            [
+                each
+                for each in attempts
+                if set(afterwards.changes(each.dir, each._record)) - set(changes.get(each, ()))
+            ]
+        ),
+    }
+    for reason in filter(left.get, left):
+        show(f"{reason}: {counted(left[reason], 'run')}.")
+    return count
 
 
-def undo_runs(runs: Sequence[Run], show: Callable[[str], None]) -> int:
-    accepted = [run for run in runs if run._record.accepted]
-    for run in accepted:
-        _write_acceptance(run, None)
-    show(f"Undid the acceptance of {counted(len(accepted), 'run')}.")
-    return len(accepted)
+def _record(versions: Sequence[_Version], reruns: Mapping[Run, Run], staleness: Staleness) -> None:
+    """`reruns` has the rerun of each run that was checked."""
+    acceptances, when, checked = {}, now(), [run.id for run in reruns]
+    for version in versions:
+        first = version.attempts[0]
+        of_job = [again for run, again in reruns.items() if run._record.job.name == first._record.job.name]
+        code, used = _with_files_of(of_job, version.code), [(each.dir, each._record) for each in of_job]
+        code.keep(study_of(first.dir))
+        for each in version.attempts:
+            inputs = staleness.present_inputs(each.dir, each._record, used)
+            acceptances[each] = Acceptance(code.summary, when, checked, inputs)
+    for each, acceptance in acceptances.items():
+        _write_acceptance(each, acceptance)
 
 
-def accept(runs: Any, *, check: int = 0, undo: bool = False, job: Callable[..., Any] | None = None) -> int:
-    """Records that `runs` stand for the code as it is now, and returns how many that changed.
+def undo_runs(runs: Sequence[Run], show: Show) -> int:
+    accepted = [each for each in _attempts(runs) if each._record.accepted]
+    for each in accepted:
+        _write_acceptance(each, None)
+    show(f"Undid the acceptance of {counted(_counted(accepted), 'run')}.")
+    return _counted(accepted)
 
-    `runs` is a study's folder, a run's, a `Run` or several. With `check`, that many are first run again, and must
-    give the same. `job` is needed for a notebook's runs: it is their function as it is now.
-    """
+
+def check_options(check: int, ignore: Sequence[str], *, undo: bool) -> None:
     if type(check) is not int or check < 0:
-        raise UsageError(f"check={check!r}: give the number of runs to run again.")
+        raise UsageError(f"check={check!r}: give the least number of runs to run again, such as 1.")
+    if undo and check:
+        raise UsageError("--undo has nothing to --check. Leave one out.")
+    if ignore and not check:
+        raise UsageError("--ignore leaves names out of the comparison of --check. Add --check 1.")
+
+
+def accept(
+    runs: Any,
+    *,
+    check: int = 0,
+    ignore: str | Sequence[str] = (),
+    undo: bool = False,
+    job: Callable[..., Any] | None = None,
+) -> int:
+    """Records that `runs` stand for the code and the data as they are now, and returns how many that changed.
+
+    `runs` is a study's folder, a run's, a `Run` or several. With `check`, at least that many are first run again, with
+    one for each value of every hparam that is not a number. They must give the same, apart from the results and metrics
+    that `ignore` names. `job` is needed for a notebook's runs: it is their function as it is now.
+    """
+    names = split_names(ignore) if isinstance(ignore, str) else ignore
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        raise UsageError(f"ignore={ignore!r:.80}: give the name of a result or a metric, or a list of them.")
+    check_options(check, names, undo=undo)
     chosen = choose(runs, warn).runs
-    return undo_runs(chosen, say) if undo else accept_runs(chosen, check, say, job)
+    return undo_runs(chosen, say) if undo else accept_runs(chosen, check, names, say, job)
