@@ -1,5 +1,6 @@
 """Makes a `Request` of the arguments that `run` and `sweep` share."""
 
+import glob
 import os
 import sys
 import uuid
@@ -12,6 +13,7 @@ from launcher.errors import UsageError
 from launcher.job.process.absl_logging import given_logging
 from launcher.runs.options import BindingOptions, Locations, RunOptions
 from launcher.runs.spec import Caller, Job, Request
+from launcher.runs.stale.input_files import split_pattern
 from launcher.storage.files.paths import Location, absolute
 
 
@@ -21,6 +23,16 @@ def _texts(keyword: str, items: Locations | None) -> tuple[str, ...]:
         return tuple(map(os.fsdecode, listed))
     except TypeError:
         raise UsageError(f"{keyword}={items!r:.80}: give text or a path, or a list of them.") from None
+
+
+def _input_pattern(text: str) -> str:
+    base, pattern = split_pattern(os.path.expanduser(text))
+    if not text or not (os.path.exists(base) and next(glob.iglob(pattern or ".", root_dir=base, recursive=True), not pattern)):
+        raise UsageError(
+            f"--inputs {text!r} matches nothing on this machine. Give a local file, folder or pattern, and repeat the "
+            "flag for several."
+        )
+    return os.path.join(base, pattern) if pattern else base
 
 
 def make_request(job: Job | str, output_dir: Location, keywords: Mapping[str, Any]) -> Request:
@@ -40,4 +52,5 @@ def make_request(job: Job | str, output_dir: Location, keywords: Mapping[str, An
         gin_bindings=_texts("gin_bindings", given.gin_bindings),
         gin_search_paths=_texts("gin_search_paths", given.gin_search_paths),
         gin_skip_unknown=given.gin_skip_unknown,
+        inputs=tuple(map(_input_pattern, _texts("inputs", given.inputs))),
     )

@@ -59,6 +59,7 @@ def _end(
     attempt.close_log(log)
     try:
         attempt.note_usage(usage, returned=error is None)
+        attempt.note_process(has_ended=True)
         if error is None:
             attempt.save(result)
     except Exception as failure:
@@ -162,6 +163,5 @@ def repeat(attempt: Attempt, fusion: Any, warn: Callable[[str], None]) -> Record
     if trial.caveat:
         warn(trial.caveat)
     attempt.update(fused=True, fusion=trial.description)
-    attempt.note_process()
     result, error = _computed(lambda: trial.run(log))
     return _end(attempt, log, trial.usage, trial.printed(), result, error)

@@ -10,6 +10,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from datetime import datetime
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,10 +23,10 @@ from launcher.job.loaded_job import LoadedJob, Plan
 from launcher.job.process import signals
 from launcher.job.usage_check import UsageCheck, check_usage
 from launcher.runs import folder, parent_links
-from launcher.runs.code import OLDER_CODE, Code
-from launcher.runs.record import Record, RecordedError, RecordedJob, now, point_of, to_json, write_record
-from launcher.runs.spec import Parent, Trial
-from launcher.runs.stale.staleness import Staleness
+from launcher.job.files import audit
+from launcher.runs.record import Basis, Record, RecordedError, RecordedJob, now, point_of, to_json, write_record
+from launcher.runs.spec import Parent, ResolvedJob, Trial
+from launcher.runs.stale.staleness import PARENT, Staleness
 from launcher.storage.files.atomic import errors_naming, move, sync_directory, write_bytes
 from launcher.storage.files.locks import Lock, try_lock
 from launcher.storage.files.paths import as_path, is_remote
@@ -64,6 +65,11 @@ def _described(error: BaseException) -> RecordedError:
     return RecordedError(type(error).__name__, mask_environment(message)[:_LONGEST_MESSAGE])
 
 
+def _is_of_this_sweep(record: Record, resolved: ResolvedJob) -> bool:
+    started = datetime.fromisoformat(record.started).timestamp() if record.started else 0
+    return 0 < resolved.sources_taken < started
+
+
 def _first_record(loaded: LoadedJob, plan: Plan) -> Record:
     request, job, parent = loaded.resolved.request, loaded.job.under(""), loaded.parent
     hparams, fields = hparams_of(plan.configuration), by_field(plan.configuration)
@@ -98,7 +104,6 @@ class Attempt:
         self._operative = ""
         self._remarks: list[str] = []
         self._unsaved_files: set[str] = set()
-        self._resumed_across: list[str] = []
         self._usage_check = UsageCheck()
         self._losses: list[str] = []
         self._has_saved = False
@@ -111,7 +116,8 @@ class Attempt:
         """Whether work that the job started in the background was left running."""
         self.shared_folder = False
         """Whether the job has asked for its folder, and so may have written files with the launcher's names."""
-        self._updating = threading.Lock()
+        self._updating, self._writing = threading.Lock(), threading.RLock()
+        self._size_noted = loaded.sources.recording.size
         self.record = _first_record(loaded, plan)
         with self.tolerating(folder.OPERATIVE_CONFIG):
             self.update(defaults={**(self.record.defaults or {}), **job_defaults(plan.configuration)})
@@ -138,18 +144,7 @@ class Attempt:
                 restrict(path, allowed_mode(loaded.configuration_files, path.stat().st_gid))
             attempt = cls(loaded, plan, lock)
             attempt.trial = trial or attempt.trial
-            # What an attempt has made from a parent's earlier results must not be taken over.
-            parents = [
-                each.parent and each.parent.attempt for each in (earlier or attempt.record, attempt.record)
-            ]
-            earlier = folder.set_aside(
-                path, resume=(trial is None or trial.resume) and parents[0] == parents[1]
-            )
-            attempt.resumes = earlier is not None and folder.has_progress(path)
-            if earlier and attempt.resumes:  # The job may skip the set-up that used them.
-                attempt.update(defaults={**(earlier.defaults or {}), **(attempt.record.defaults or {})})
-            if earlier and (path / folder.CHECKPOINTS).exists():
-                attempt._note_resumption(earlier)
+            attempt._take_over(earlier or next(folder.earlier_attempts(path), (path, None))[1])
             if loaded.parent:
                 attempt._build_on(loaded.parent)
             attempt.note_process()
@@ -175,12 +170,23 @@ class Attempt:
             if not self.resumes:
                 self._remarks.append("The parent has no checkpoints, so the job started from the beginning.")
 
-    def _note_resumption(self, earlier: Record) -> None:
-        self._resumed_across = Staleness(self.loaded.job).own_changes(self.folder, earlier)
-        if self._resumed_across:
-            self._remarks.append(
-                "Resumed from checkpoints that older code wrote, so the result counts as stale. "
-                "Run it again, or sweep with --rerun stale, to start clean."
+    def _take_over(self, earlier: Record | None) -> None:
+        """Sets the earlier attempt aside, and keeps its progress if the job may go on from that."""
+        bases: list[Basis] = []
+        if earlier and self.trial.resume and folder.is_resumable(earlier):
+            resolved = self.loaded.resolved
+            with audit.unheard():
+                staleness = Staleness(resolved.job, resolved.sources)
+                changed = staleness.reasons_to_redo(self.folder, earlier, self.loaded.parent)
+                # Nobody is there to ask within a sweep, so a retried trial goes on. Its result will be stale.
+                if not changed or (PARENT not in changed and _is_of_this_sweep(earlier, resolved)):
+                    bases = staleness.bases_of(self.folder, earlier)
+        earlier = folder.set_aside(self.folder, resume=bool(bases))
+        self.resumes = earlier is not None and folder.has_progress(self.folder)
+        if earlier and self.resumes:  # The job may skip the set-up that used the defaults.
+            self.update(
+                defaults={**(earlier.defaults or {}), **(self.record.defaults or {})},
+                resumed=tuple(basis for index, basis in enumerate(bases) if basis not in bases[:index]),
             )
 
     @contextlib.contextmanager
@@ -196,18 +202,29 @@ class Attempt:
         self._unsaved_files.add(name)
         self.update(unsaved={**self.record.unsaved, name: f"{type(error).__name__}: {error}"})
 
-    def note_process(self) -> None:
-        """Records the code, packages, devices and settings, which a job can add to."""
-        code = self.loaded.sources.code()
-        if self._resumed_across:
-            code = Code(
-                code.root,
-                {**code.contents, OLDER_CODE: _encoded("\n".join(self._resumed_across))},
-                code.source_root,
-            )
-        self.update(**process_facts(), code=code.summary)
-        with contextlib.suppress(OSError):  # No reason to lose a result; the next run tries again.
-            code.keep(self.loaded.output_dir)
+    def note_process(self, *, has_ended: bool = False) -> None:
+        """Records the code, inputs, packages, devices and settings, which a job can add to."""
+        self.update(**process_facts(), code=self.loaded.sources.code().summary)
+        self.loaded.basis.note_values(self.record.hparams, self.record.defaults)
+        try:
+            self._note_basis(with_lines=has_ended)
+        except OSError as error:  # No reason to lose a result.
+            if has_ended:
+                self.note_unsaved(f"../{folder.HIDDEN}", error)
+
+    def _note_basis(self, *, with_lines: bool) -> None:
+        basis = self.loaded.basis.store(with_lines=with_lines)
+        self.update(code=basis.code, lines=basis.lines, inputs=basis.inputs)
+
+    def note_progress(self) -> None:
+        """Before the job saves something to resume from. After a kill, the record must say what that was made from."""
+        with self._writing, audit.unheard(), contextlib.suppress(Exception):
+            size = self.loaded.sources.recording.size
+            if self.shared_folder and size != self._size_noted and self.record.status == "running":
+                self._size_noted, before = size, self.record
+                self._note_basis(with_lines=False)
+                if self.record != before:
+                    write_record(self.folder, self.record)
 
     def note_background(self, abandoned: list[str], failures: list[str]) -> None:
         save_again, self._save_again = self._save_again, lambda: None
@@ -330,7 +347,7 @@ class Attempt:
 
     def end(self, error: BaseException | None = None) -> Record:
         """Writes the final status, last of all, and lets the folder go."""
-        with self._lock:
+        with self._lock, self._writing:
             if self._reserve:
                 with contextlib.suppress(OSError):
                     self._reserve.unlink()

@@ -11,7 +11,7 @@ import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ParamSpec, TypeVar
 
 from launcher.config import registry
@@ -22,6 +22,7 @@ from launcher.job.cache.value import PackedValue, pack
 from launcher.job.code.fingerprint import fingerprint
 from launcher.job.code.provenance import NUMERIC_SETTINGS
 from launcher.job.process import cgroups
+from launcher.job.used import recording as recordings
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -91,8 +92,10 @@ def _remember(key: str, name: str, value: PackedValue) -> None:
 
 def _call(function: Callable[..., T], name: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> T:
     def compute() -> PackedValue:
-        with independent_of_the_run(name, function):
+        with independent_of_the_run(name, function), recordings.recording() as recording:
             value = pack(name, function(*arguments, **keywords))
+            # It may have used any module that this trial has imported, and that another trial has not.
+            value = replace(value, used=replace(recording.used(), modules=recordings.loaded_modules()))
         if _inputs(name, function, arguments, keywords) != inputs:
             raise UsageError(
                 f"{name} is @launcher.cached, so it must not change its arguments or what it captures: later trials "
@@ -105,7 +108,9 @@ def _call(function: Callable[..., T], name: str, arguments: tuple[Any, ...], key
         inputs = _inputs(name, function, arguments, keywords)
         key = fingerprint((inputs, _jax_settings()))
         entry = _entries.get(key)
-        value = entry.value if entry and entry.value.is_whole else sharing.get(key, name, compute, MOST_BYTES)
+        is_good = entry and entry.value.is_whole and (entry.used or entry.value.used.is_current)
+        value = entry.value if entry and is_good else sharing.get(key, name, compute, MOST_BYTES)
+    recordings.receive(value.used)
     _remember(key, name, value)
     return value.unpack()
 

@@ -87,7 +87,13 @@ def _call(
     configuration, sources = attempt.plan.configuration, attempt.loaded.sources
 
     def on_use(attribute: str) -> None:
-        attempt.shared_folder |= attribute in ("dir", "checkpoints")
+        if attribute in ("dir", "checkpoints"):
+            attempt.shared_folder = True
+            attempt.note_progress()
+
+    def on_news(written: str) -> None:
+        if not written or written.startswith(f"{attempt.folder}/"):
+            attempt.note_progress()
 
     outputs, background = RunOutputs(attempt.folder), BackgroundWork(sources.owns, sources.runs_in)
     stopping = attempt.stopping if isinstance(attempt, SharedAttempt) else signals.stopping
@@ -107,6 +113,7 @@ def _call(
             running(context),
             own_files_checked(attempt.loaded.output_dir, attempt.folder, str(attempt.record.attempt)),
             background.watching(),
+            sources.recording.telling(on_news),
         ):
             try:
                 with guard(), signals.held(False):
@@ -136,7 +143,7 @@ def _call(
         attempt.close_log(outputs)
         with attempt.tolerating(folder.OPERATIVE_CONFIG):
             attempt.note_usage(usage, returned=returned)
-            attempt.note_process()
+            attempt.note_process(has_ended=True)
     if not attempt.record.pruned and is_whole:
         pruner.finish()
 

@@ -22,6 +22,7 @@ from launcher.config.render import canonical_lines
 from launcher.errors import UsageError
 from launcher.jax_compat.internals import is_tracing
 from launcher.job.code import caller_settings, importing
+from launcher.job.basis import BasisKeeper
 from launcher.job.code.locate import BUILT_IN, locate, portable_place
 from launcher.job.code.provenance import git_state
 from launcher.job.code.user_code import UserCode
@@ -75,6 +76,10 @@ class LoadedJob:
         files = [path for path, _ in self.resolved.gin_texts.values() if os.path.isabs(path)]
         files += [name for name, _ in self.resolved.request.hparams if os.path.isfile(name)]
         return [*files, self.parent.dir] if self.parent and not is_remote(self.parent.dir) else files
+
+    @functools.cached_property
+    def basis(self) -> BasisKeeper:
+        return BasisKeeper(self.resolved, self.sources)
 
     @functools.cached_property
     def _identities(self) -> Callable[[str], str]:
@@ -215,6 +220,7 @@ def load_job(
     """
     warn, caller = functools.cache(warn), resolved.request.caller
     prepare_process(resolved, sources, warn)
+    sources.start_recording()
     traced: set[bool] = set()
     with watching_reads(lambda *read: traced.add(is_tracing())):
         job, function = _function_of(resolved.job, function)

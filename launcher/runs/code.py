@@ -20,7 +20,7 @@ SESSION = "<session>"
 SENT = "<what the job takes along>"
 """For such a job, a digest of each object that it uses. This says whether the job has changed."""
 OLDER_CODE = "<the code that wrote its checkpoints>"
-"""A pseudo-file of a run that resumed after its code was edited. It always counts as changed."""
+"""In record formats 1 and 2, a pseudo-file of a run that resumed after an edit. It always counts as changed."""
 
 
 def digest(content: bytes) -> str:
@@ -71,7 +71,7 @@ class Code:
 
     def _original(self, name: str) -> list[str]:
         """The file that `name` was read from, or nothing for a pseudo-file."""
-        if name in (SESSION, SENT, OLDER_CODE):
+        if name in (SESSION, SENT):
             return []
         file = os.path.join(self.root, name)
         return [file if os.path.exists(file) else self.source_root + file]

@@ -100,6 +100,11 @@ class BindingOptions(Options):
     gin_skip_unknown: bool = option(
         False, "Skip and list the Gin bindings of unknown configurables, and the imports of missing modules."
     )
+    inputs: Locations = option(
+        (),
+        "A file, folder or pattern such as 'data/*.h5' that the runs depend on. Needed only for what native code or "
+        "another program reads, and for a folder's listing.",
+    )
 
 
 @dataclass(frozen=True)

@@ -359,9 +359,7 @@ def _encoded(fields: Mapping[str, Any]) -> bytes:
 def _decoded(text: bytes, path: Path | str) -> dict[str, Any]:
     """The fields of a record in a format that this release knows."""
     try:
-        stored = (
-            _DECODER.decode(text.decode(json.detect_encoding(text))) if b"$" in text else json.loads(text)
-        )
+        stored = json.loads(text, object_hook=_untagged if b"$" in text else None)
     except (ValueError, TypeError, RecursionError) as error:
         raise DamagedRecord(f"{path} is not valid JSON ({error}).") from None
     if not isinstance(stored, dict) or not isinstance(stored.get("format"), int):
@@ -416,7 +414,3 @@ def _untagged(mapping: dict[str, Any]) -> Any:
     if type(content) is not kind:
         raise ValueError(f"{tag} cannot hold {content!r:.40}")
     return read(content)
-
-
-_DECODER = json.JSONDecoder(object_hook=_untagged)
-"""Shared, since `json.loads` with a hook would build a new decoder for every record."""

@@ -117,6 +117,8 @@ class Request:
     gin_bindings: tuple[str, ...] = ()
     gin_search_paths: tuple[str, ...] = ()
     gin_skip_unknown: bool = False
+    inputs: tuple[str, ...] = ()
+    """The patterns of `--inputs`."""
 
 
 @dataclass(frozen=True, repr=False)

@@ -16,12 +16,15 @@ import numpy as np
 
 from launcher.errors import UsageError
 from launcher.job.code.user_files import lookup
+from launcher.job.used.recording import Used
 
 
 @dataclass(frozen=True)
 class PackedValue:
     pickled: bytes
     arrays: list[Any]
+    used: Used = Used()
+    """The code and the files that it was made from."""
 
     @functools.cached_property
     def size(self) -> int:
@@ -34,7 +37,7 @@ class PackedValue:
 
     def detached(self) -> "PackedValue":
         """With read-only copies, since the function may have returned an array that the job still holds."""
-        return PackedValue(self.pickled, [_read_only(array) for array in self.arrays])
+        return PackedValue(self.pickled, [_read_only(array) for array in self.arrays], self.used)
 
     def unpack(self) -> Any:
         return _ValueUnpickler(self).load()

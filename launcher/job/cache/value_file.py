@@ -35,7 +35,7 @@ _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 def write(file: BinaryIO, value: PackedValue) -> None:
     arrays = [_store(file, array) for array in value.arrays]
     position = file.tell()
-    _DevicePickler(file).dump((value.pickled, arrays))
+    _DevicePickler(file).dump((value.pickled, arrays, value.used))
     file.write(position.to_bytes(_POSITION_BYTES))
 
 
@@ -43,9 +43,9 @@ def read(path: Path) -> PackedValue:
     with open(path, "rb") as file:
         size = os.fstat(file.fileno()).st_size
         content = _mapped(file, size) if size >= _LEAST_MAPPED_BYTES else memoryview(file.read())
-    pickled, arrays = pickle.loads(content[int.from_bytes(content[-_POSITION_BYTES:]) :])
+    pickled, arrays, used = pickle.loads(content[int.from_bytes(content[-_POSITION_BYTES:]) :])
     data = np.frombuffer(content, np.uint8)
-    return PackedValue(pickled, [array.load(data) for array in arrays])
+    return PackedValue(pickled, [array.load(data) for array in arrays], used)
 
 
 def _mapped(file: BinaryIO, size: int) -> memoryview:

@@ -1,6 +1,7 @@
 """The user's own modules: which they are, and the text that they are imported from."""
 
 import contextlib
+import functools
 import itertools
 import os
 import sys
@@ -19,6 +20,8 @@ from launcher.job.code.launch_copy import LaunchCopy
 from launcher.job.code.user_files import is_user_file, module_file, place
 from launcher.job.process import compile_clock, cpu_fallback
 from launcher.job.process.patching import replaced
+from launcher.job.used import recording as recordings
+from launcher.job.used.recording import Recording
 from launcher.runs.code import SENT, SESSION, Code
 from launcher.runs.spec import Job
 from launcher.seeds import generators_kept
@@ -43,6 +46,16 @@ class UserCode:
         self._importing = threading.local()
         self._compiled: dict[tuple[type, str], tuple[bytes, CodeType]] = {}
         self._codes: dict[Any, Code] = {}
+        self._recorded = contextlib.ExitStack()
+        self.recording = Recording(lambda: None)
+        """What has been used since `start_recording`."""
+
+    def start_recording(self) -> None:
+        """Before an import of the job. The recording lasts until the next, or to the end of `installed`."""
+        assert self._job is not None
+        self._recorded.close()
+        self.recording = self._recorded.enter_context(recordings.recording())
+        self.recording.foreign.exempt(self._job.under("").root)
 
     def use(self, job: Job) -> None:
         self._job = job
@@ -93,6 +106,7 @@ class UserCode:
         with (
             replaced(SourceFileLoader, "get_code", own_code),
             replaced(SourceFileLoader, "exec_module", execute),
+            self._recorded,
         ):
             yield
 
@@ -104,6 +118,7 @@ class UserCode:
         if key not in self._compiled or self._compiled[key][0] != text:
             self._compiled[key] = text, loader.source_to_code(text, file)
         self.launch_copy.show_in_tracebacks(file)
+        recordings.note_import(file)
         return self._compiled[key][1]
 
     def _import(self, module: ModuleType, file: str) -> contextlib.AbstractContextManager[Any]:
@@ -128,9 +143,8 @@ class UserCode:
         outer, start = self.library_in_import, time.monotonic()
         self._importing.library = outer or name
         try:
-            with (
-                generators_kept()
-            ):  # A job's draws must not depend on whether the library was imported already.
+            # A job's draws must not depend on whether the library was imported already.
+            with generators_kept(), recordings.library_import():
                 yield
         finally:
             self._importing.library = outer
@@ -170,8 +184,9 @@ class UserCode:
         """By file: what the job's file and the user's modules said when they were imported."""
         assert self._job is not None
         specs = {module_file(module) or "": module.__spec__ for module in self.modules().values()}
-        if self._job.file and self._job.file not in specs:
-            specs[self._job.file] = None
+        # Such as a module that only a cached function has imported, in another trial.
+        for file in filter(None, (self._job.file, *self.recording.modules.copy())):
+            specs.setdefault(file, _texts[file][0] if file in self.recording.imported else None)
         for file, spec in specs.items():
             if file not in _texts or _texts[file][0] is not spec:
                 with contextlib.suppress(OSError):
@@ -187,9 +202,14 @@ class UserCode:
             contents = {SESSION: job.notebook_source.encode()} if job.notebook_source else {}
             contents.update({SENT: job.globals_digest.encode()} if job.globals_digest else {})
             for file, text in texts.items():
-                contents[place(os.path.realpath(file).removeprefix(job.source_root), root)] = text
+                contents[self.name_of(file)] = text
             self._codes[key] = Code(root, contents, job.source_root)
         return self._codes[key]
+
+    def name_of(self, file: str) -> str:
+        """What a record calls a source file."""
+        assert self._job is not None
+        return _name(file, self._job.source_root, self._job.under("").root)
 
     def _forget(self, names: Collection[str]) -> None:
         """Hears that these modules have been taken out of `sys.modules`."""
@@ -204,6 +224,11 @@ def empty_modules(modules: Mapping[str, ModuleType]) -> None:
         while namespace:  # The last first, so that a `__del__` still finds the imports above it.
             namespace.popitem()
         namespace[EMPTIED] = True
+
+
+@functools.cache
+def _name(file: str, source_root: str, root: str) -> str:
+    return place(os.path.realpath(file).removeprefix(source_root), root)
 
 
 def _end_of_modules() -> tuple[int, str]:

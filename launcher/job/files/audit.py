@@ -34,6 +34,8 @@ The paths are absolute, but links and `..` are not resolved, which would cost mo
 """
 
 _listeners: list[Listener] = []
+_program_listeners: list[Callable[[], None]] = []
+_STARTS_OF_PROGRAMS = {"subprocess.Popen", "os.posix_spawn", "os.system"}
 
 
 class _Thread(threading.local):
@@ -81,6 +83,9 @@ def _absolute(path: Any) -> str:
 
 def _hook(event: str, arguments: tuple[Any, ...]) -> None:
     if event not in _EVENTS or not _listeners or _thread.is_telling:
+        if event in _STARTS_OF_PROGRAMS and not _thread.is_telling:
+            for on_program in tuple(_program_listeners):
+                on_program()
         return
     try:
         accesses = [
@@ -112,14 +117,16 @@ def _install() -> None:
 
 
 @contextlib.contextmanager
-def listening(listener: Listener) -> Iterator[None]:
-    """`listener` hears of every thread's files, but not of those that a listener uses."""
+def listening(listener: Listener, on_program: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """`listener` hears of every thread's files, but not of a listener's. `on_program` hears of each new program."""
     _install()
     _listeners.append(listener)
+    _program_listeners.append(on_program)
     try:
         yield
     finally:
         _listeners.remove(listener)
+        _program_listeners.remove(on_program)
 
 
 def cache_folder() -> str:

@@ -1,17 +1,22 @@
-"""Whether runs stand for the code as it is now, and for their parents as they are now."""
+"""Whether runs stand for their code, their inputs and their parents as these are now."""
 
+import functools
 import json
+import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from launcher.runs.code import OLDER_CODE, SENT, SESSION, digest, meaning, stored_source
-from launcher.runs.folder import result_of, study_of
+from launcher.runs.folder import earlier_record, place_of, result_of, study_of
 from launcher.runs.parent_links import parent_folder
 from launcher.runs.project import Project, project_of
-from launcher.runs.record import CodeSummary, DamagedRecord, Record
+from launcher.runs.record import Basis, CodeSummary, DamagedRecord, Record
 from launcher.runs.spec import Job, Parent
+from launcher.runs.stale.edits import touches
+from launcher.runs.stale.inputs import InputCheck
+from launcher.runs.stale.stored_use import Inputs, read_lines
 
 PARENT = "its parent"
 """The parent has been run again."""
@@ -20,6 +25,9 @@ ANCESTOR = "what its parent was made from"
 NO_DIGESTS = "the launcher's way of comparing notebooks"
 """A notebook's run from the first release has no digests, so nothing shows that its code is the present one."""
 
+Contents = dict[tuple[str, str], frozenset[str]]
+"""By job and name, the digests that a file had. There are several if the file changed between two attempts."""
+
 
 class Staleness:
     """Reads each file once. `job` is the present one, if it has been found: only that knows a notebook's code."""
@@ -27,110 +35,188 @@ class Staleness:
     def __init__(self, job: Job | None = None, sources: Mapping[str, bytes] | None = None) -> None:
         """`sources` has the files as they were when a sweep was launched, by their real paths."""
         self._job, self._sources = job, sources or {}
-        self._changed: dict[tuple[str, str], list[str]] = {}
+        self._inputs, self._lines = InputCheck(), functools.cache(read_lines)
+        self._text = functools.cache(self._present_text)
+        self._projects: dict[tuple[str, str | None, str], Project] = {}
+        self._changed: dict[tuple[str, ...], list[str]] = {}
         self._meanings: dict[tuple[str, str], str] = {}
-        self._parents: dict[str, str | None] = {}
+        self._parents: dict[str, tuple[Path, Record] | None] = {}
+        self._stale_parents: dict[str, bool] = {}
+        self._versions: list[Contents] = []
+        self._version_names: dict[tuple[object, ...], str] = {}
 
     def changes(self, folder: Path, record: Record, parent: Parent | None = None) -> list[str]:
-        """What has changed since the run: the names of files, of a notebook's globals, or `PARENT`.
+        """What has changed since the run: the names of files or of a notebook's globals, `PARENT` or `ANCESTOR`.
 
         `parent` is the one that the run would get now, which may be in another study than the recorded one.
         """
         changed = self.own_changes(folder, record)
-        is_new = (
-            parent.attempt != record.parent.attempt
-            if parent and record.parent
-            else self.has_new_parent(folder, record)
-        )
-        return [*changed, PARENT] if is_new else changed
+        if not record.parent:
+            return changed
+        if parent.attempt != record.parent.attempt if parent else self.has_new_parent(folder, record):
+            return [*changed, PARENT]
+        return [*changed, ANCESTOR] if self._has_stale_parent(folder, record) else changed
 
     def reasons_to_redo(self, folder: Path, record: Record, parent: Parent | None = None) -> list[str]:
         """The `changes` that a new attempt would take in."""
         return [name for name in self.changes(folder, record, parent) if name != ANCESTOR]
 
-    def version(self, folder: Path, record: Record) -> str:
-        """Empty for a current run. Equal for the stale runs that have the same sources and inputs."""
-        return self.code_of(folder, record).fingerprint if self.changes(folder, record) else ""
-
     def is_superseded(self, folder: Path, record: Record) -> bool:
         """A run that is current again, because the edit was accepted or taken back, counts again."""
         return bool(record.superseded and self.changes(folder, record))
 
-    def present_inputs(self, folder: Path, record: Record, reruns: Iterable[tuple[Path, Record]] = ()) -> str:
-        """Stores the run's inputs, and those of `reruns`, as they are now. The result is for an `Acceptance`."""
-        return ""
-
-    def has_new_parent(self, folder: Path, record: Record) -> bool:
-        if not (parent := record.parent):
-            return False
-        if parent.dir not in self._parents:
-            try:
-                now = result_of(parent_folder(folder, record))
-            except (OSError, DamagedRecord):
-                now = None
-            self._parents[parent.dir] = now[1].attempt if now else None
-        return self._parents[parent.dir] not in (None, parent.attempt)
-
     def own_changes(self, folder: Path, record: Record) -> list[str]:
-        return self._compare(folder, record, self.code_of(folder, record))
+        """The sources and inputs that have changed."""
+        return self._compare_all(folder, record, self.bases_of(folder, record))
+
+    def bases_of(self, folder: Path, record: Record) -> list[Basis]:
+        """What the run stands for: what it used, or what it was accepted for."""
+        if (accepted := record.accepted) and self._compare_all(folder, record, record.bases):
+            return [Basis(accepted.code, inputs=accepted.inputs)]
+        return record.bases
 
     def code_of(self, folder: Path, record: Record) -> CodeSummary:
-        """The code that the run stands for: its own, or what it was accepted for."""
-        accepted = record.accepted
-        return accepted.code if accepted and self._compare(folder, record, record.code) else record.code
+        return self.bases_of(folder, record)[0].code
 
-    def _compare(self, folder: Path, record: Record, code: CodeSummary) -> list[str]:
+    def inputs_of(self, folder: Path, record: Record) -> list[Inputs]:
+        """Of the attempt, and of those that it resumed."""
+        names = dict.fromkeys(basis.inputs for basis in record.bases if basis.inputs)
+        return [self._inputs.inputs(study_of(folder), record.job.name, name) for name in names]
+
+    def present_inputs(self, folder: Path, record: Record, reruns: Iterable[tuple[Path, Record]] = ()) -> str:
+        """Stores the run's inputs, and those of `reruns`, as they are now. The result is for an `Acceptance`."""
+        lists = [inputs for run in ((folder, record), *reruns) for inputs in self.inputs_of(*run)]
+        if record.accepted:
+            lists.append(self._inputs.inputs(study_of(folder), record.job.name, record.accepted.inputs))
+        project = self._project(folder, record, self.code_of(folder, record))
+        return self._inputs.store_present(study_of(folder), lists, project)
+
+    def has_new_parent(self, folder: Path, record: Record) -> bool:
+        now = self._parent(folder, record)
+        return bool(record.parent and now and now[1].attempt != record.parent.attempt)
+
+    def _parent(self, folder: Path, record: Record) -> tuple[Path, Record] | None:
+        if not record.parent:
+            return None
+        if record.parent.dir not in self._parents:
+            try:
+                self._parents[record.parent.dir] = result_of(parent_folder(folder, record))
+            except (OSError, DamagedRecord):
+                self._parents[record.parent.dir] = None
+        return self._parents[record.parent.dir]
+
+    def _has_stale_parent(self, folder: Path, record: Record) -> bool:
+        assert record.parent
+        if (key := record.parent.dir) not in self._stale_parents:
+            self._stale_parents[key] = False  # Ends a circle of damaged links.
+            parent = self._parent(folder, record)
+            self._stale_parents[key] = bool(parent and self.changes(*parent))
+        return self._stale_parents[key]
+
+    def _job_of(self, record: Record) -> Job | None:
+        return self._job if self._job and self._job.name == record.job.name else None
+
+    def _project(self, folder: Path, record: Record, code: CodeSummary) -> Project:
+        if job := self._job_of(record):
+            return Project(Path(job.under("").root))
+        if (key := (code.root, record.job.file, os.path.dirname(folder))) not in self._projects:
+            self._projects[key] = project_of(folder, replace(record, code=code))
+        return self._projects[key]
+
+    def _compare_all(self, folder: Path, record: Record, bases: list[Basis]) -> list[str]:
+        found = [self._compare(folder, record, basis) for basis in bases]
+        return found[0] if len(found) == 1 else list(dict.fromkeys(name for names in found for name in names))
+
+    def _compare(self, folder: Path, record: Record, basis: Basis) -> list[str]:
+        code, name = basis.code, record.job.name
         if not code.fingerprint:
             return []
-        if (key := (code.fingerprint, code.root)) not in self._changed:
-            job = self._job if self._job and self._job.name == record.job.name else None
-            own = record if record.code.fingerprint else replace(record, code=code)
-            project = Project(Path(job.root)) if job else project_of(folder, own)
-            changed = self._changed_files(folder, code, project)
-            self._changed[key] = changed + (_changed_globals(folder, code, job) if job else [])
-        return self._changed[key]
+        of_code, of_inputs = (name, code.root, code.fingerprint, basis.lines), (name, code.root, basis.inputs)
+        if of_code not in self._changed or of_inputs not in self._changed:
+            study, project, job = study_of(folder), self._project(folder, record, code), self._job_of(record)
+            if of_code not in self._changed:
+                changed = self._changed_files(study, basis, project, job.source_root if job else "")
+                self._changed[of_code] = changed + (_changed_globals(study, code, job) if job else [])
+            if of_inputs not in self._changed:
+                self._changed[of_inputs] = self._inputs.changes(study, name, basis.inputs, project)
+        return self._changed[of_code] + self._changed[of_inputs]
 
-    def _changed_files(self, folder: Path, code: CodeSummary, project: Project) -> list[str]:
+    def _present_text(self, file: str) -> bytes | None:
+        try:
+            text = self._sources.get(os.path.realpath(file))
+            return Path(file).read_bytes() if text is None else text
+        except OSError:
+            return None
+
+    def _changed_files(self, study: Path, basis: Basis, project: Project, source_root: str) -> list[str]:
         """If none of the project's files is found, as with runs copied from another machine, none has changed."""
+        code = basis.code
         changed, missing = [OLDER_CODE] if OLDER_CODE in code.files else [], []
         files = [name for name in code.files if name not in (OLDER_CODE, SESSION, SENT)]
         for name in files:
-            try:
-                content = project.file(name).read_bytes()
-            except OSError:
+            if (now := self._text(f"{source_root}{project.file(name)}")) is None:
                 missing += [] if name.startswith("/") else [name]
-                continue
-            if digest(content) != code.files[name] and meaning(content) != self._meaning(folder, code, name):
-                changed.append(name)
+            elif digest(now) != code.files[name]:
+                then = stored_source(study, code, name)
+                if then is None or touches(then, now, self._lines(study, basis.lines).get(name)):
+                    changed.append(name)
         in_project = [name for name in files if not name.startswith("/")]
         return changed if missing == in_project else sorted(changed + missing)
 
-    def _meaning(self, folder: Path, code: CodeSummary, name: str) -> str:
+    def version(self, folder: Path, record: Record) -> str:
+        """Empty for a current run. Stale runs have one version only if every file that two of them used was the same."""
+        if not self.changes(folder, record):
+            return ""
+        used = ((basis.code.fingerprint, basis.inputs) for basis in self.bases_of(folder, record))
+        key = record.job.name, record.parent and record.parent.attempt, *used
+        if key not in self._version_names:
+            contents = self._contents(folder, record, set())
+            agrees = (all(each.get(name, digests) == digests for name, digests in contents.items()) for each in self._versions)
+            index = next((index for index, does in enumerate(agrees) if does), len(self._versions))
+            if index == len(self._versions):
+                self._versions.append({})
+            self._versions[index].update(contents)
+            self._version_names[key] = str(index + 1)
+        return self._version_names[key]
+
+    def _contents(self, folder: Path, record: Record, seen: set[str]) -> Contents:
+        """Of the sources and inputs of the run and of its ancestors."""
+        found, study, job = defaultdict[str, set[str]](set), study_of(folder), record.job.name
+        for basis in self.bases_of(folder, record):
+            code = basis.code
+            # Without digests, a notebook's runs are known to have the same code only if all of it was stored alike.
+            found[SESSION].add(code.fingerprint if _lacks_digests(code) else "")
+            found[OLDER_CODE].add(code.files.get(OLDER_CODE, ""))
+            digests = {name: self._meaning(study, code, name) for name in code.files.keys() - {SENT, SESSION, OLDER_CODE}}
+            digests |= _sent(study, code) if SENT in code.files else {}
+            for name, each in (digests | self._inputs.inputs(study, job, basis.inputs).digests()).items():
+                found[name].add(each)
+        contents = {(job, name): frozenset(digests) for name, digests in found.items()}
+        if (link := record.parent) and link.attempt not in seen:
+            parent = _parent_attempt(folder, record)
+            older = self._contents(*parent, {*seen, link.attempt}) if parent else {("", ""): frozenset([link.code])}
+            contents |= {(f"{PARENT} {owner}", name): digests for (owner, name), digests in older.items()}
+        return contents
+
+    def _meaning(self, study: Path, code: CodeSummary, name: str) -> str:
         if (key := (name, code.files[name])) not in self._meanings:
-            source = stored_source(study_of(folder), code, name)
+            source = stored_source(study, code, name)
             self._meanings[key] = key[1] if source is None else meaning(source)
         return self._meanings[key]
 
-    def differences(self, runs: Iterable[tuple[Path, Record]]) -> list[str]:
-        """The files of which runs of one job stand for different versions."""
-        codes = {}
-        for folder, record in runs:
-            if (code := self.code_of(folder, record)).fingerprint:
-                codes[record.job.name, code.fingerprint] = folder, code
-        versions: dict[tuple[str, str], set[str]] = defaultdict(set)
-        for (job, _), (folder, code) in codes.items() if len(codes) > 1 else ():
-            if SENT in code.files:
-                for name, text in _sent(folder, code).items():
-                    versions[job, name].add(text)
-            # Without digests, runs are known to have the same code only if all of it was stored alike.
-            versions[job, SESSION].add(code.fingerprint if _lacks_digests(code) else "")
-            for name in code.files.keys() - {SENT, SESSION}:
-                versions[job, name].add(self._meaning(folder, code, name))
-        return sorted({name for (_, name), found in versions.items() if len(found) > 1 or name == OLDER_CODE})
+
+def _parent_attempt(folder: Path, record: Record) -> tuple[Path, Record] | None:
+    """The attempt that a child has built on, unless it has been deleted."""
+    assert record.parent
+    try:
+        then = earlier_record(place := place_of(parent_folder(folder, record), record.parent.attempt))
+    except (OSError, DamagedRecord):
+        return None
+    return (place, then) if then and then.attempt == record.parent.attempt else None
 
 
-def _sent(folder: Path, code: CodeSummary) -> dict[str, str]:
-    stored = stored_source(study_of(folder), code, SENT)
+def _sent(study: Path, code: CodeSummary) -> dict[str, str]:
+    stored = stored_source(study, code, SENT)
     return {SENT: code.files[SENT]} if stored is None else json.loads(stored)
 
 
@@ -138,11 +224,11 @@ def _lacks_digests(code: CodeSummary) -> bool:
     return SESSION in code.files and SENT not in code.files
 
 
-def _changed_globals(folder: Path, code: CodeSummary, job: Job) -> list[str]:
+def _changed_globals(study: Path, code: CodeSummary, job: Job) -> list[str]:
     if _lacks_digests(code):
         return [NO_DIGESTS]
     if job.globals_digest is None or code.files.get(SENT) in (None, digest(job.globals_digest.encode())):
         return []
     # What the job has stopped using has changed the job itself too.
-    then, now = _sent(folder, code), {SENT: "", **json.loads(job.globals_digest)}
+    then, now = _sent(study, code), {SENT: "", **json.loads(job.globals_digest)}
     return sorted(name for name in then.keys() & now.keys() if then[name] != now[name])
