@@ -27,7 +27,9 @@ def _texts(keyword: str, items: Locations | None) -> tuple[str, ...]:
 
 def _input_pattern(text: str) -> str:
     base, pattern = split_pattern(os.path.expanduser(text))
-    if not text or not (os.path.exists(base) and next(glob.iglob(pattern or ".", root_dir=base, recursive=True), not pattern)):
+    if not text or not (
+        os.path.exists(base) and next(glob.iglob(pattern or ".", root_dir=base, recursive=True), not pattern)
+    ):
         raise UsageError(
             f"--inputs {text!r} matches nothing on this machine. Give a local file, folder or pattern, and repeat the "
             "flag for several."

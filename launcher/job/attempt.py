@@ -19,12 +19,21 @@ from launcher.config.render import by_field, config_text, hparams_of
 from launcher.config.secrets import Secrets, mask_environment
 from launcher.config.usage_report import job_defaults, operative_text, used_defaults
 from launcher.job.code.provenance import process_facts
+from launcher.job.files import audit
 from launcher.job.loaded_job import LoadedJob, Plan
 from launcher.job.process import signals
 from launcher.job.usage_check import UsageCheck, check_usage
 from launcher.runs import folder, parent_links
-from launcher.job.files import audit
-from launcher.runs.record import Basis, Record, RecordedError, RecordedJob, now, point_of, to_json, write_record
+from launcher.runs.record import (
+    Basis,
+    Record,
+    RecordedError,
+    RecordedJob,
+    now,
+    point_of,
+    to_json,
+    write_record,
+)
 from launcher.runs.spec import Parent, ResolvedJob, Trial
 from launcher.runs.stale.staleness import PARENT, Staleness
 from launcher.storage.files.atomic import errors_naming, move, sync_directory, write_bytes

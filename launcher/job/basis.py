@@ -9,16 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from launcher.config.values import Text
+from launcher.job.code.user_code import UserCode
 from launcher.job.code.user_files import module_file
 from launcher.job.files import audit
-from launcher.job.code.user_code import UserCode
-from launcher.runs.spec import ResolvedJob
-from launcher.storage.files.paths import as_path
 from launcher.job.used.recording import Used, kind_of
 from launcher.runs.record import Basis
+from launcher.runs.spec import ResolvedJob
 from launcher.runs.stale.input_files import MOST_OF_A_KIND, Input, listing, split_pattern
 from launcher.runs.stale.inputs import mode_of_list
 from launcher.runs.stale.stored_use import Inputs, store_inputs, store_lines, store_outputs
+from launcher.storage.files.paths import as_path
 
 _SAMPLE = 100
 """How many files of a data set are stored. Runs may each read others, and `ls` looks at them all."""
@@ -70,7 +70,9 @@ class BasisKeeper:
         """Adds the files that hparams or defaults name."""
         new = {text for text in _texts(values) if 0 < len(text) < _LONGEST_PATH} - self._named
         self._named |= new
-        paths = (os.path.join(os.getcwd(), os.path.expanduser(text)) for text in sorted(new) if "\0" not in text)
+        paths = (
+            os.path.join(os.getcwd(), os.path.expanduser(text)) for text in sorted(new) if "\0" not in text
+        )
         self._recording.name(paths, are_certain=False)
 
     def store(self, *, with_lines: bool) -> Basis:

@@ -21,6 +21,7 @@ from launcher.job.cache.independence import independent_of_the_run
 from launcher.job.cache.value import PackedValue, pack
 from launcher.job.code.fingerprint import fingerprint
 from launcher.job.code.provenance import NUMERIC_SETTINGS
+from launcher.job.code.user_files import is_user_file
 from launcher.job.process import cgroups
 from launcher.job.used import recording as recordings
 
@@ -92,7 +93,7 @@ def _remember(key: str, name: str, value: PackedValue) -> None:
 
 def _call(function: Callable[..., T], name: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> T:
     def compute() -> PackedValue:
-        with independent_of_the_run(name, function), recordings.recording() as recording:
+        with independent_of_the_run(name, function), recordings.recording(is_user_file) as recording:
             value = pack(name, function(*arguments, **keywords))
             # It may have used any module that this trial has imported, and that another trial has not.
             value = replace(value, used=replace(recording.used(), modules=recordings.loaded_modules()))

@@ -13,6 +13,7 @@ from launcher.analysis.reports.recover_sources import recorded_source
 from launcher.config.secrets import Secrets
 from launcher.runs.code import SENT
 from launcher.runs.run import Run
+from launcher.runs.stale.staleness import Staleness
 from launcher.study.columns import Frame
 from launcher.study.result_leaves import read_leaf, result_leaves, type_text
 from launcher.study.series import Series, last_at_each_step
@@ -21,7 +22,7 @@ from launcher.study.values import ABSENT, as_text, distinct_texts, identity, pri
 _MAX_DIFF_LINES = 60
 _MAX_LEAVES = 40
 _CACHE_SETTING = re.compile(r"JAX_\w*CACHE")  # Sweeps set these, and they change no number.
-SAME_INPUTS = "Nothing differs in the bindings, code, versions, devices or JAX settings."
+SAME_INPUTS = "Nothing differs in the bindings, code, inputs, versions, devices or JAX settings."
 
 Sections = dict[str, list[str]]
 
@@ -35,10 +36,10 @@ class Comparison:
     @property
     def lines(self) -> list[str]:
         lines = [f"{printable(name)}: {text}" for name, text in self.differences.items()]
-        return _first_lines(lines, _MAX_LEAVES)
+        return first_lines(lines, _MAX_LEAVES)
 
 
-def _first_lines(lines: list[str], limit: int, unit: str = "") -> list[str]:
+def first_lines(lines: list[str], limit: int, unit: str = "") -> list[str]:
     """The first `limit` lines, and one that counts the rest."""
     return [*lines[:limit], f"and {len(lines) - limit:,} more{unit}"] if len(lines) > limit else lines
 
@@ -145,6 +146,7 @@ def compare_inputs(old: Run, new: Run) -> Sections:
         "Bindings": bindings,
         "Code": _code_changes(old, new, frame.masks.secrets)
         + [f"git {line}" for line in changes(a.git, b.git)],
+        "Inputs": _input_changes(old, new),
         "Versions": change("python", a.python, b.python)
         + _version_changes(a.packages or {}, b.packages or {}),
         "Devices": change("devices", *devices) + change("host", a.host, b.host),
@@ -158,6 +160,30 @@ def compare_inputs(old: Run, new: Run) -> Sections:
         + changes(a.storage, b.storage),
     }
     return {title: lines for title, lines in sections.items() if lines}
+
+
+def _input_changes(old: Run, new: Run) -> list[str]:
+    before, after = (
+        {
+            name: digest
+            for inputs in Staleness().inputs_of(run.dir, run._record)
+            for name, digest in inputs.digests().items()
+        }
+        for run in (old, new)
+    )
+    now = _present_names([*before, *old._record.code.files], [*after, *new._record.code.files])
+    after = {name: after[present] for name, present in now.items() if present in after}
+    lines = [
+        f"{printable(name)}: "
+        + (
+            "changed"
+            if name in before and name in after
+            else f"recorded only for the {'first' if name in before else 'second'} run"
+        )
+        for name in sorted({*before, *after})
+        if before.get(name) != after.get(name)
+    ]
+    return first_lines(lines, _MAX_LEAVES)
 
 
 def _version_changes(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
@@ -242,7 +268,7 @@ def _source_diff(
         return []
     old, new = (secrets.mask_text(text).splitlines() for text in (before, after))
     lines = list(difflib.unified_diff(old, new, lineterm="", n=1))[2:] or ["Only a secret has changed."]
-    return [f"  {printable(line.expandtabs(4))}" for line in _first_lines(lines, most, " lines")]
+    return [f"  {printable(line.expandtabs(4))}" for line in first_lines(lines, most, " lines")]
 
 
 def sections_text(sections: Sections) -> str:

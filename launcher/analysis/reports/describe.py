@@ -6,13 +6,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from launcher.analysis.reports.compare import Sections, sections_text
+from launcher.analysis.reports.compare import Sections, first_lines, sections_text
 from launcher.analysis.reports.recover_sources import recovery
 from launcher.config.secrets import Secrets
 from launcher.runs import folder
 from launcher.runs.parent_links import parent_folder
 from launcher.runs.record import Record
 from launcher.runs.run import Run
+from launcher.runs.stale.staleness import Staleness
 from launcher.storage.files.paths import list_names, read_text
 from launcher.study.columns import Frame
 from launcher.study.defaults import inherited_from
@@ -23,6 +24,7 @@ _LOG_LINES = 25
 _LOG_BYTES = 1 << 15
 _LONGEST_SECRET = 1 << 12
 _MAX_LEAVES = 200
+_MAX_INPUTS = 40
 
 
 def describe(run: Run) -> str:
@@ -56,6 +58,7 @@ def sections_of(run: Run, secrets: Secrets, *, with_log: bool) -> Sections:
         "Results": _results(run, secrets),
         "Not saved": _aligned(record.unsaved),
         "Logged": _logged(run),
+        "Inputs": _inputs(run),
         "Provenance": _aligned(_provenance(record, secrets)),
         "Recorded sources": recovery(run),
         "Error": _lines(secrets.mask_text(str(record.error or "")))[:_LOG_LINES],
@@ -134,6 +137,23 @@ def _logged(run: Run) -> list[str]:
         span = f"steps {steps[0]} to {steps[-1]}" if len(steps) else "0 steps"
         rows.append((name, type_text(values), span + last))
     return _columns(rows)
+
+
+def _inputs(run: Run) -> list[str]:
+    rows, sampled = {}, set[str]()
+    for inputs in Staleness().inputs_of(run.dir, run._record):
+        rows |= {name: (name, "listing", digest) for name, digest in inputs.digests().items()}
+        rows |= {
+            name: (
+                name,
+                f"{entry.size:,} bytes",
+                entry.digest + ("" if entry.is_whole else ", of a sample of it"),
+            )
+            for name, entry in inputs.files.items()
+        }
+        sampled.update(inputs.sampled)
+    more = [f"and more files named *{printable(kind)}, which are not watched" for kind in sorted(sampled)]
+    return first_lines(_columns(sorted(rows.values())), _MAX_INPUTS) + more
 
 
 def _columns(rows: list[tuple[str, str, str]]) -> list[str]:

@@ -47,14 +47,14 @@ class UserCode:
         self._compiled: dict[tuple[type, str], tuple[bytes, CodeType]] = {}
         self._codes: dict[Any, Code] = {}
         self._recorded = contextlib.ExitStack()
-        self.recording = Recording(lambda: None)
+        self.recording = Recording(is_user_file, lambda: None)
         """What has been used since `start_recording`."""
 
     def start_recording(self) -> None:
         """Before an import of the job. The recording lasts until the next, or to the end of `installed`."""
         assert self._job is not None
         self._recorded.close()
-        self.recording = self._recorded.enter_context(recordings.recording())
+        self.recording = self._recorded.enter_context(recordings.recording(is_user_file))
         self.recording.foreign.exempt(self._job.under("").root)
 
     def use(self, job: Job) -> None:

@@ -18,7 +18,6 @@ from launcher.job.process import signals
 from launcher.job.used import recording
 from launcher.job.used.recording import Used
 from launcher.runs import folder
-from launcher.storage.files.primary_process import is_first_process
 from launcher.runs.record import Record
 from launcher.runs.spec import Trial
 from launcher.storage.files.atomic import remove, write_bytes
@@ -103,13 +102,13 @@ class SharedAttempt(Attempt):
     """A thread in each process ends the attempt, and the process, if the job waits for one that will never come."""
 
     def note_process(self, *, has_ended: bool = False) -> None:
-        if is_first_process():  # Each process may execute other lines, so none are recorded.
+        if distributed.membership()[1] == 0:  # Each process may execute other lines, so none are recorded.
             recording.receive(Used())
             super().note_process(has_ended=has_ended)
         self.update(processes=distributed.membership()[2])
 
     def note_progress(self) -> None:
-        if is_first_process():
+        if distributed.membership()[1] == 0:
             super().note_progress()
 
     def watch(self, channel: GroupChannel) -> None:
@@ -167,7 +166,9 @@ class SharedAttempt(Attempt):
     def note_background(self, abandoned: list[str], failures: list[str]) -> None:
         if self._has_gathered:  # The run is done only when the work of every process is.
             posts = self._channel.exchange(
-                "settled", [abandoned, failures, self.loaded.sources.recording.used().to_json()], lambda: self._channel.read("ended")
+                "settled",
+                [abandoned, failures, self.loaded.sources.recording.used().to_json()],
+                lambda: self._channel.read("ended"),
             )
             abandoned, failures = ([each for post in posts for each in post[part]] for part in (0, 1))
             for post in posts:

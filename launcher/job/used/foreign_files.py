@@ -5,13 +5,27 @@ import sys
 
 import platformdirs
 
-from launcher.job.code.user_files import PACKAGE
+import launcher
 from launcher.job.files import audit
 from launcher.runs.folder import HIDDEN
 from launcher.runs.stale.input_files import is_run_folder
 
 _SYSTEM = (
-    *("/bin", "/boot", "/dev", "/etc", "/lib", "/lib64", "/nix", "/proc", "/run", "/sbin", "/snap", "/sys", "/usr"),
+    *(
+        "/bin",
+        "/boot",
+        "/dev",
+        "/etc",
+        "/lib",
+        "/lib64",
+        "/nix",
+        "/proc",
+        "/run",
+        "/sbin",
+        "/snap",
+        "/sys",
+        "/usr",
+    ),
     *("/var/cache", "/var/log", "/var/run", "/var/spool"),
     *("/Library", "/System", "/opt/homebrew", "/private/etc", "/private/var/db"),
 )
@@ -22,7 +36,7 @@ _SUFFIXES_OF_TOOLS = (".dist-info", ".egg-info")
 
 class ForeignFiles:
     def __init__(self) -> None:
-        pythons = sys.prefix, sys.base_prefix, PACKAGE.rstrip("/"), os.path.dirname(os.__file__)
+        pythons = sys.prefix, sys.base_prefix, *launcher.__path__, os.path.dirname(os.__file__)
         self._home = os.path.expanduser("~")
         self._cache = audit.cache_folder()
         self._known = dict.fromkeys((*_SYSTEM, *pythons, platformdirs.user_cache_dir()), True)
@@ -35,7 +49,11 @@ class ForeignFiles:
     def holds(self, path: str) -> bool:
         """`path` is absolute and normal."""
         folder, name = os.path.split(path)
-        return self._is_setting(folder, name) or self._holds_folder(folder) or audit.is_incidental(path, self._cache)
+        return (
+            self._is_setting(folder, name)
+            or self._holds_folder(folder)
+            or audit.is_incidental(path, self._cache)
+        )
 
     def _is_setting(self, folder: str, name: str) -> bool:
         """Programs keep their settings and credentials in the hidden files of the home folder."""

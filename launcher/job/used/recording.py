@@ -14,12 +14,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from launcher.config.children.report_file import ReportFile
-from launcher.job.code.user_files import is_user_file
 from launcher.job.files import audit
 from launcher.job.files.audit import Access
 from launcher.job.used import lines
 from launcher.job.used.foreign_files import ForeignFiles
 from launcher.runs.stale.input_files import MOST_OF_A_KIND, Input, describe, has_changed, regular_file
+
+IsOwn = Callable[[str], bool]
+"""Whether a source file is the user's."""
 
 _MOST_WHOLE_BYTES = 2**30
 """How much of a run's inputs is read for their digests. The larger files beyond that are sampled."""
@@ -45,7 +47,9 @@ class Used:
     @classmethod
     def from_json(cls, stored: list[Any]) -> "Used":
         modules, files, written = stored
-        return cls(frozenset(modules), None, {path: Input(*files[path]) for path in files}, frozenset(written))
+        return cls(
+            frozenset(modules), None, {path: Input(*files[path]) for path in files}, frozenset(written)
+        )
 
     @property
     def is_current(self) -> bool:
@@ -71,13 +75,14 @@ def _normal(path: str) -> str:
 
 
 class Recording:
-    def __init__(self, executed: Callable[[], Mapping[str, frozenset[int]] | None]) -> None:
+    def __init__(self, is_own: IsOwn, executed: Callable[[], Mapping[str, frozenset[int]] | None]) -> None:
         self.imported: set[str] = set()
         """The user's files whose import was seen. Only of these are all the executed lines known."""
         self.modules: set[str] = set()
         """Also those that a cached value or a child process has used."""
         self.foreign = ForeignFiles()
         self._on_news: Callable[[str], None] = lambda written: None
+        self._is_own = is_own
         self._executed, self._start = executed, time.time()
         self._files: dict[str, Input] = {}
         self._written: set[str] = set()
@@ -114,13 +119,17 @@ class Recording:
     def _hear_read(self, path: str) -> None:
         if self._to_parents and path.endswith(".pyc"):  # A spawned process imports in the ordinary way.
             with contextlib.suppress(ValueError):
-                if is_user_file(source := importlib.util.source_from_cache(path)):
+                if self._is_own(source := importlib.util.source_from_cache(path)):
                     self._add(Used(modules=frozenset([source])))
         elif self._read_kinds[kind := kind_of(path)] <= MOST_OF_A_KIND:
             if (path := _normal(path)) in self._named:
                 self._named.remove(path)
                 del self._files[path]
-            if not self.foreign.holds(path) and self._note(path) and self._read_kinds[kind] <= _FIRST_OF_A_KIND:
+            if (
+                not self.foreign.holds(path)
+                and self._note(path)
+                and self._read_kinds[kind] <= _FIRST_OF_A_KIND
+            ):
                 self._on_news("")
 
     def _note(self, path: str, *, may_be_new: bool = False) -> bool:
@@ -193,11 +202,11 @@ _importing = threading.local()
 
 
 @contextlib.contextmanager
-def recording() -> Iterator[Recording]:
+def recording(is_own: IsOwn) -> Iterator[Recording]:
     """Recordings can overlap, and each notes what all threads do."""
     multiprocessing.current_process()._config["launcher-used"] = _Carrier()  # type: ignore[attr-defined]
-    with lines.recording(is_user_file) as executed:
-        new = Recording(executed.found)
+    with lines.recording(is_own) as executed:
+        new = Recording(is_own, executed.found)
         new.foreign.exempt(os.getcwd())
         _open.append(new)
         try:
@@ -263,12 +272,12 @@ class _Carrier:
 
     def __reduce__(self) -> Any:
         files = [reports for each in list(_open) for reports in each._to_parents or [each._reports()]]
-        return _listen_in_child, (files,)
+        return _listen_in_child, (files, _open[0]._is_own if _open else bool)
 
 
-def _listen_in_child(files: list[ReportFile]) -> _Carrier:
+def _listen_in_child(files: list[ReportFile], is_own: IsOwn) -> _Carrier:
     if files:
-        _open.append(new := Recording(lambda: None))
+        _open.append(new := Recording(is_own, lambda: None))
         new._to_parents = files
         new.foreign.exempt(os.getcwd())
         _until_exit.enter_context(audit.listening(new.hear))

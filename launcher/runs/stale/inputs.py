@@ -38,7 +38,9 @@ class InputCheck:
         return self._changes(self.inputs(study, job, name), project)
 
     def _changes(self, inputs: Inputs, project: Project) -> list[str]:
-        changed = [name for name, then in inputs.files.items() if self._has_changed(self._path(project, name), then)]
+        changed = [
+            name for name, then in inputs.files.items() if self._has_changed(self._path(project, name), then)
+        ]
         return changed + [
             f"{base}/{pattern}"
             for (base, pattern), then in inputs.listings.items()

@@ -171,7 +171,10 @@ class Staleness:
         key = record.job.name, record.parent and record.parent.attempt, *used
         if key not in self._version_names:
             contents = self._contents(folder, record, set())
-            agrees = (all(each.get(name, digests) == digests for name, digests in contents.items()) for each in self._versions)
+            agrees = (
+                all(each.get(name, digests) == digests for name, digests in contents.items())
+                for each in self._versions
+            )
             index = next((index for index, does in enumerate(agrees) if does), len(self._versions))
             if index == len(self._versions):
                 self._versions.append({})
@@ -187,14 +190,21 @@ class Staleness:
             # Without digests, a notebook's runs are known to have the same code only if all of it was stored alike.
             found[SESSION].add(code.fingerprint if _lacks_digests(code) else "")
             found[OLDER_CODE].add(code.files.get(OLDER_CODE, ""))
-            digests = {name: self._meaning(study, code, name) for name in code.files.keys() - {SENT, SESSION, OLDER_CODE}}
+            digests = {
+                name: self._meaning(study, code, name)
+                for name in code.files.keys() - {SENT, SESSION, OLDER_CODE}
+            }
             digests |= _sent(study, code) if SENT in code.files else {}
             for name, each in (digests | self._inputs.inputs(study, job, basis.inputs).digests()).items():
                 found[name].add(each)
         contents = {(job, name): frozenset(digests) for name, digests in found.items()}
         if (link := record.parent) and link.attempt not in seen:
             parent = _parent_attempt(folder, record)
-            older = self._contents(*parent, {*seen, link.attempt}) if parent else {("", ""): frozenset([link.code])}
+            older = (
+                self._contents(*parent, {*seen, link.attempt})
+                if parent
+                else {("", ""): frozenset([link.code])}
+            )
             contents |= {(f"{PARENT} {owner}", name): digests for (owner, name), digests in older.items()}
         return contents
 

@@ -57,7 +57,9 @@ def _read(folder: Path, name: str) -> dict[str, Any]:
 
 
 def _spans(lines: Collection[int]) -> list[list[int]]:
-    groups = (list(pairs) for _, pairs in itertools.groupby(enumerate(sorted(lines)), lambda at: at[1] - at[0]))
+    groups = (
+        list(pairs) for _, pairs in itertools.groupby(enumerate(sorted(lines)), lambda at: at[1] - at[0])
+    )
     return [[pairs[0][1], pairs[-1][1]] for pairs in groups]
 
 
