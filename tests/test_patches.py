@@ -62,6 +62,9 @@ PATCHES = {
     "config/children/handover.py": {
         "current_process()._config": "It carries the bindings to spawned processes."
     },
+    "job/used/recording.py": {
+        "current_process()._config": "It has spawned processes report the files that they read."
+    },
     "config/children/loky_workers.py": {
         "loky._executor": "Workers from before the run would have other bindings.",
         "loky._executor_kwargs": "It belongs to that executor.",

@@ -162,27 +162,22 @@ def compare_inputs(old: Run, new: Run) -> Sections:
     return {title: lines for title, lines in sections.items() if lines}
 
 
+def _input_digests(run: Run) -> dict[str, str]:
+    lists = Staleness().inputs_of(run.dir, run._record)
+    return {name: digest for inputs in reversed(lists) for name, digest in inputs.digests().items()}
+
+
 def _input_changes(old: Run, new: Run) -> list[str]:
-    before, after = (
-        {
-            name: digest
-            for inputs in Staleness().inputs_of(run.dir, run._record)
-            for name, digest in inputs.digests().items()
-        }
-        for run in (old, new)
-    )
+    before, after, lines = _input_digests(old), _input_digests(new), []
     now = _present_names([*before, *old._record.code.files], [*after, *new._record.code.files])
     after = {name: after[present] for name, present in now.items() if present in after}
-    lines = [
-        f"{printable(name)}: "
-        + (
-            "changed"
-            if name in before and name in after
-            else f"recorded only for the {'first' if name in before else 'second'} run"
-        )
-        for name in sorted({*before, *after})
-        if before.get(name) != after.get(name)
-    ]
+    for name in sorted({*before, *after}):
+        if name not in before or name not in after:
+            lines.append(
+                f"{printable(name)}: recorded only for the {'first' if name in before else 'second'} run"
+            )
+        elif before[name] != after[name]:
+            lines.append(f"{printable(name)}: changed")
     return first_lines(lines, _MAX_LEAVES)
 
 

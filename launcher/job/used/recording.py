@@ -98,7 +98,7 @@ class Recording:
 
     @contextlib.contextmanager
     def telling(self, listener: Callable[[str], None]) -> Iterator[None]:
-        """`listener` hears of each file that is about to be written, and with no path of a new module or kind of input."""
+        """`listener` gets the path of a file that is about to be written, and no path for a new module or input."""
         before, self._on_news = self._on_news, listener
         try:
             yield
@@ -143,7 +143,7 @@ class Recording:
         return True
 
     def name(self, paths: Iterable[str], *, are_certain: bool) -> None:
-        """Adds files that native code may read. Those of `--inputs` are certain, and those that hparams name are not."""
+        """Adds files that native code may read. Those of `--inputs` are certain, and those of hparams are not."""
         with audit.unheard():
             for path in paths:
                 if self._read_kinds[kind_of(path)] > MOST_OF_A_KIND:

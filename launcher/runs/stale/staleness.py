@@ -3,13 +3,12 @@
 import functools
 import json
 import os
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from launcher.runs.code import OLDER_CODE, SENT, SESSION, digest, meaning, stored_source
-from launcher.runs.folder import earlier_record, place_of, result_of, study_of
+from launcher.runs.code import OLDER_CODE, SENT, SESSION, digest, stored_source
+from launcher.runs.folder import result_of, study_of
 from launcher.runs.parent_links import parent_folder
 from launcher.runs.project import Project, project_of
 from launcher.runs.record import Basis, CodeSummary, DamagedRecord, Record
@@ -17,6 +16,7 @@ from launcher.runs.spec import Job, Parent
 from launcher.runs.stale.edits import touches
 from launcher.runs.stale.inputs import InputCheck
 from launcher.runs.stale.stored_use import Inputs, read_lines
+from launcher.runs.stale.versions import Versions, digests_of_globals, lacks_digests
 
 PARENT = "its parent"
 """The parent has been run again."""
@@ -24,9 +24,6 @@ ANCESTOR = "what its parent was made from"
 """The parent is stale itself. To redo the run helps only after the parent has been redone."""
 NO_DIGESTS = "the launcher's way of comparing notebooks"
 """A notebook's run from the first release has no digests, so nothing shows that its code is the present one."""
-
-Contents = dict[tuple[str, str], frozenset[str]]
-"""By job and name, the digests that a file had. There are several if the file changed between two attempts."""
 
 
 class Staleness:
@@ -39,11 +36,9 @@ class Staleness:
         self._text = functools.cache(self._present_text)
         self._projects: dict[tuple[str, str | None, str], Project] = {}
         self._changed: dict[tuple[str, ...], list[str]] = {}
-        self._meanings: dict[tuple[str, str], str] = {}
         self._parents: dict[str, tuple[Path, Record] | None] = {}
         self._stale_parents: dict[str, bool] = {}
-        self._versions: list[Contents] = []
-        self._version_names: dict[tuple[object, ...], str] = {}
+        self._versions = Versions(self.bases_of, self._inputs)
 
     def changes(self, folder: Path, record: Record, parent: Parent | None = None) -> list[str]:
         """What has changed since the run: the names of files or of a notebook's globals, `PARENT` or `ANCESTOR`.
@@ -60,6 +55,10 @@ class Staleness:
     def reasons_to_redo(self, folder: Path, record: Record, parent: Parent | None = None) -> list[str]:
         """The `changes` that a new attempt would take in."""
         return [name for name in self.changes(folder, record, parent) if name != ANCESTOR]
+
+    def version(self, folder: Path, record: Record) -> str:
+        """Empty for a current run. Equal for the stale runs that have the same sources and inputs."""
+        return str(self._versions.number(folder, record)) if self.changes(folder, record) else ""
 
     def is_superseded(self, folder: Path, record: Record) -> bool:
         """A run that is current again, because the edit was accepted or taken back, counts again."""
@@ -163,82 +162,12 @@ class Staleness:
         in_project = [name for name in files if not name.startswith("/")]
         return changed if missing == in_project else sorted(changed + missing)
 
-    def version(self, folder: Path, record: Record) -> str:
-        """Empty for a current run. Stale runs have one version only if every file that two of them used was the same."""
-        if not self.changes(folder, record):
-            return ""
-        used = ((basis.code.fingerprint, basis.inputs) for basis in self.bases_of(folder, record))
-        key = record.job.name, record.parent and record.parent.attempt, *used
-        if key not in self._version_names:
-            contents = self._contents(folder, record, set())
-            agrees = (
-                all(each.get(name, digests) == digests for name, digests in contents.items())
-                for each in self._versions
-            )
-            index = next((index for index, does in enumerate(agrees) if does), len(self._versions))
-            if index == len(self._versions):
-                self._versions.append({})
-            self._versions[index].update(contents)
-            self._version_names[key] = str(index + 1)
-        return self._version_names[key]
-
-    def _contents(self, folder: Path, record: Record, seen: set[str]) -> Contents:
-        """Of the sources and inputs of the run and of its ancestors."""
-        found, study, job = defaultdict[str, set[str]](set), study_of(folder), record.job.name
-        for basis in self.bases_of(folder, record):
-            code = basis.code
-            # Without digests, a notebook's runs are known to have the same code only if all of it was stored alike.
-            found[SESSION].add(code.fingerprint if _lacks_digests(code) else "")
-            found[OLDER_CODE].add(code.files.get(OLDER_CODE, ""))
-            digests = {
-                name: self._meaning(study, code, name)
-                for name in code.files.keys() - {SENT, SESSION, OLDER_CODE}
-            }
-            digests |= _sent(study, code) if SENT in code.files else {}
-            for name, each in (digests | self._inputs.inputs(study, job, basis.inputs).digests()).items():
-                found[name].add(each)
-        contents = {(job, name): frozenset(digests) for name, digests in found.items()}
-        if (link := record.parent) and link.attempt not in seen:
-            parent = _parent_attempt(folder, record)
-            older = (
-                self._contents(*parent, {*seen, link.attempt})
-                if parent
-                else {("", ""): frozenset([link.code])}
-            )
-            contents |= {(f"{PARENT} {owner}", name): digests for (owner, name), digests in older.items()}
-        return contents
-
-    def _meaning(self, study: Path, code: CodeSummary, name: str) -> str:
-        if (key := (name, code.files[name])) not in self._meanings:
-            source = stored_source(study, code, name)
-            self._meanings[key] = key[1] if source is None else meaning(source)
-        return self._meanings[key]
-
-
-def _parent_attempt(folder: Path, record: Record) -> tuple[Path, Record] | None:
-    """The attempt that a child has built on, unless it has been deleted."""
-    assert record.parent
-    try:
-        then = earlier_record(place := place_of(parent_folder(folder, record), record.parent.attempt))
-    except (OSError, DamagedRecord):
-        return None
-    return (place, then) if then and then.attempt == record.parent.attempt else None
-
-
-def _sent(study: Path, code: CodeSummary) -> dict[str, str]:
-    stored = stored_source(study, code, SENT)
-    return {SENT: code.files[SENT]} if stored is None else json.loads(stored)
-
-
-def _lacks_digests(code: CodeSummary) -> bool:
-    return SESSION in code.files and SENT not in code.files
-
 
 def _changed_globals(study: Path, code: CodeSummary, job: Job) -> list[str]:
-    if _lacks_digests(code):
+    if lacks_digests(code):
         return [NO_DIGESTS]
     if job.globals_digest is None or code.files.get(SENT) in (None, digest(job.globals_digest.encode())):
         return []
     # What the job has stopped using has changed the job itself too.
-    then, now = _sent(study, code), {SENT: "", **json.loads(job.globals_digest)}
+    then, now = digests_of_globals(study, code), {SENT: "", **json.loads(job.globals_digest)}
     return sorted(name for name in then.keys() & now.keys() if then[name] != now[name])

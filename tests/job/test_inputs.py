@@ -1,0 +1,327 @@
+"""A run is stale when a file that it read has other contents, and only then."""
+
+import os
+import shutil
+
+import h5py
+import numpy as np
+import pytest
+
+import launcher
+from launcher.errors import UsageError
+from launcher.runs.stale import input_files
+from launcher.runs.stale.staleness import ANCESTOR, PARENT, Staleness
+from launcher.runs.stale.stored_use import read_inputs
+
+
+def changes(run):
+    return Staleness().changes(run.dir, run._record)
+
+
+def inputs(run):
+    return sorted(name for each in Staleness().inputs_of(run.dir, run._record) for name in each.digests())
+
+
+@pytest.fixture
+def job(project):
+    """Writes a job with this body, and gives its name."""
+
+    def job(body, parameters="", top=""):
+        lines = [
+            "import os, launcher, numpy as np",
+            "from pathlib import Path",
+            top,
+            f"def job({parameters}):",
+        ]
+        project.write("job.py", "\n".join([*lines, *(f"    {line}" for line in body.split("\n"))]))
+        return "job.py:job"
+
+    return job
+
+
+def test_what_the_job_and_its_import_read_are_inputs(project, job):
+    np.save("data.npy", [1.0])
+    project.write("side/settings.yaml", "a: 1")
+    project.write("unread.txt", "a")
+    run = launcher.run(job("return np.load('data.npy')", top="TEXT = open('side/settings.yaml').read()"))
+    assert (inputs(run), changes(run)) == (["data.npy", "side/settings.yaml"], [])
+    project.write("unread.txt", "b")
+    project.write("side/settings.yaml", "a: 2")
+    assert changes(run) == ["side/settings.yaml"]
+    np.save("data.npy", [2.0])
+    assert sorted(changes(run)) == ["data.npy", "side/settings.yaml"]
+    project.write("side/settings.yaml", "a: 1")
+    os.remove("data.npy")  # Absent, and so unknown.
+    assert changes(run) == []
+
+
+def test_touching_and_copying_change_nothing_and_a_copy_is_judged_by_its_own_data(project, job, tmp_path):
+    project.write("data.txt", "1")
+    run = launcher.run(job("return open('data.txt').read()"))
+    os.utime("data.txt", (1, 1))
+    shutil.copytree(project.path, tmp_path / "copy", copy_function=shutil.copy)
+    [copy] = launcher.load_runs(tmp_path / "copy/runs")
+    assert changes(run) == changes(copy) == []
+    (tmp_path / "copy/data.txt").write_text("2")
+    assert (changes(run), changes(copy)) == ([], ["data.txt"])
+
+
+def test_a_swap_is_seen_although_size_and_time_are_the_same(project, job, monkeypatch):
+    monkeypatch.setattr(input_files, "_SECONDS_TO_SETTLE", 0)
+    for name in "ab":
+        os.utime(project.write(f"{name}/data.txt", name), (1, 1))
+    os.symlink("a", "data")
+    run = launcher.run(job("return open('data/data.txt').read()"))
+    os.remove("data")
+    os.symlink("b", "data")
+    assert changes(run) == ["data/data.txt"]
+
+
+def test_a_file_that_changes_while_the_run_lasts_makes_it_stale(project, job):
+    project.write("data.txt", "1")
+    run = launcher.run(job("text = open('data.txt').read()\nos.system('echo 2 > data.txt')\nreturn text"))
+    assert changes(run) == ["data.txt"]
+
+
+def test_files_of_tools_of_configuration_and_of_studies_are_no_inputs(
+    project, job, site_packages, monkeypatch
+):
+    monkeypatch.setenv("HOME", str(project.path / "home"))
+    (site_packages / "table.txt").write_text("1")
+    others = [".git/HEAD", "home/.netrc", "home/.config/tool", "own.egg-info/PKG-INFO", "helper.py"]
+    for name in (*others, "home/data.txt"):
+        project.write(name, "")
+    earlier = launcher.run(job("return 1"), output_dir="earlier")
+    others += [
+        str(site_packages / "table.txt"),
+        "/etc/passwd",
+        os.__file__,
+        str(earlier.dir / "run.json"),
+        "job.py",
+    ]
+    body = f"import helper\nreturn [len(open(name).read()) for name in {[*others, 'home/data.txt']}]"
+    run = launcher.run(job(body, "x=0"), gin_files=[project.write("base.gin", "job.x = 1")])
+    assert inputs(run) == ["home/data.txt"]
+
+
+def test_python_text_that_is_read_and_not_imported_is_an_input(project, job):
+    project.write("settings.py", "x = 1")
+    run = launcher.run(job("import runpy\nreturn runpy.run_path('settings.py')['x']"))
+    project.write("settings.py", "x = 2")
+    assert changes(run) == ["settings.py"]
+
+
+def test_a_module_that_is_loaded_by_its_path_is_code(project, job):
+    project.write("settings.py", "x = 1")
+    body = (
+        "import importlib.util as u\nspec = u.spec_from_file_location('s', 'settings.py')\n"
+        "spec.loader.exec_module(module := u.module_from_spec(spec))\nreturn module.x"
+    )
+    run = launcher.run(job(body))
+    project.write("settings.py", "x = 1  # One.")
+    assert changes(run) == []
+    project.write("settings.py", "x = 2")
+    assert changes(run) == ["settings.py"]
+
+
+def test_a_file_that_an_hparam_or_a_default_names_is_an_input_unless_the_run_writes_it(project, job):
+    def write(name, value):
+        with h5py.File(name, "w") as file:
+            file["x"] = value
+
+    for name in ("a.h5", "b.h5", "out.h5"):
+        write(name, 1)
+    body = "import h5py\nwith h5py.File(out, 'w') as file: file['y'] = 2\nreturn h5py.File(data['train'][0])['x'][()]"
+    run = launcher.run(job(body, "data=None, test='b.h5', out='out.h5'"), "data: {train: [a.h5]}")
+    assert (inputs(run), changes(run)) == (["a.h5", "b.h5"], [])
+    write("new.h5", 2)
+    os.replace("new.h5", "a.h5")
+    assert changes(run) == ["a.h5"]
+
+
+def test_a_map_that_could_be_written_is_an_input_if_it_is_only_read(project, job):
+    for name in ("read", "written"):
+        np.zeros(4, np.uint8).tofile(name)
+    run = launcher.run(job("np.memmap('written')[0] += 1\nreturn np.memmap('read').sum()"))
+    assert (inputs(run), changes(run)) == (["read"], [])
+
+
+def test_what_the_jobs_trials_write_is_no_input(project, job):
+    project.write("best.txt", "0")
+    body = """
+if not os.path.exists('download.txt'): Path('download.txt').write_text(str(x))
+os.system(f'sleep 0.02; echo {x} > scratch.txt')
+if x > int(Path('best.txt').read_text()): Path('best.txt').write_text(str(x))
+return len(Path('download.txt').read_text() + Path('scratch.txt').read_text())"""
+    runs = [launcher.run(job(body, "x=0"), {"x": x}) for x in (0, -1, 5)]
+    assert [(inputs(run), changes(run)) for run in runs] == [([], [])] * 3
+
+
+def test_the_option_adds_files_patterns_and_listings(project, job):
+    for name in ("images/cats/1.png", "shards/1.bin", "native.h5"):
+        project.write(name, "1")
+    body = "Path('shards/notes.txt').write_text('')\nreturn 1"
+    run = launcher.run(job(body), inputs=["images", "shards/*.bin", project.path / "native.h5"])
+    project.write("images/.DS_Store", "")
+    assert changes(run) == []
+    for name, changed in [
+        ("images/cats/2.png", "images/"),
+        ("shards/2.bin", "shards/*.bin"),
+        ("images/cats/1.png", "images/cats/1.png"),
+        ("native.h5", "native.h5"),
+    ]:
+        before = set(changes(run))
+        project.write(name, "2")
+        assert set(changes(run)) - before == {changed}
+    with pytest.raises(UsageError, match=r"--inputs 'shard/\*' matches nothing"):
+        launcher.run(job(body), inputs="shard/*")
+
+
+def test_a_data_set_is_sampled_and_does_not_crowd_out_other_files(project, job):
+    names = [project.write(f"images/{index}.png", "1") for index in range(1200)]
+    project.write("labels.csv", "1")
+    run = launcher.run(
+        job("for file in Path('images').iterdir(): file.read_text()\nreturn open('labels.csv').read()")
+    )
+    stored = read_inputs(run.dir.parent, run._record.inputs)
+    assert (len(stored.files), stored.sampled, "labels.csv" in stored.files) == (101, [".png"], True)
+    for name in names:
+        name.write_text("2")
+    assert len(changes(run)) == 100
+
+
+def test_a_huge_file_is_sampled(project, job):
+    with open("huge.bin", "wb") as file:
+        file.truncate(100 * 2**30)
+    run = launcher.run(job("return len(open('huge.bin', 'rb').read(1))"))
+    os.utime("huge.bin")
+    assert changes(run) == []
+    with open("huge.bin", "r+b") as file:
+        file.seek(-1, os.SEEK_END)
+        file.write(b"1")
+    assert changes(run) == ["huge.bin"]
+
+
+def test_one_byte_counts_in_a_file_that_is_read_whole(project, job, monkeypatch):
+    monkeypatch.setattr(input_files, "_SECONDS_TO_SETTLE", 0)
+    np.save("data.npy", data := np.zeros(2**20))
+    run = launcher.run(job("return np.load('data.npy').sum()"))
+    data[4321] = 1
+    np.save("data.npy", data)
+    assert changes(run) == ["data.npy"]
+
+
+def test_the_digest_of_a_private_file_is_private(project, job):
+    project.write("pin.txt", "1234").chmod(0o600)
+    run = launcher.run(job("return len(open('pin.txt').read())"))
+    assert not (run.dir.parent / f".launcher/used/{run._record.inputs}.json").stat().st_mode & 0o077
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_what_child_processes_read_and_import_counts(project, job, record, method):
+    project.write("data.txt", "1")
+    project.write("late.py", "def read(name): return open(name).read()")
+    top = "import multiprocessing\ndef work(name):\n    import late\n    return late.read(name)"
+    body = (
+        f"with multiprocessing.get_context('{method}').Pool(1) as pool: return pool.apply(work, ['data.txt'])"
+    )
+    project.launcher("run", job(body, top=top))
+    [run] = launcher.load_runs("runs")
+    assert (inputs(run), sorted(run._record.code.files)) == (["data.txt"], ["job.py", "late.py"])
+    assert "lines" not in record(run)
+
+
+def test_a_cached_value_hands_on_its_files_and_modules(project, job):
+    project.write("data.txt", "1")
+    project.write("late.py", "SCALE = 2")
+    top = "@launcher.cached\ndef load():\n    import late\n    print('loads')\n    return late.SCALE * int(open('data.txt').read())"
+    runs = launcher.sweep(job("return load()", "x=0", top), grid="x: [1, 2]", workers=1)
+    assert sum("loads" in (run.dir / "log.txt").read_text() for run in runs) == 1
+    project.write("data.txt", "2")
+    project.write("late.py", "SCALE = 3")
+    assert [changes(run) for run in runs] == [["late.py", "data.txt"]] * 2
+
+
+def test_a_process_does_not_keep_a_cached_value_of_older_data(project, job):
+    name = job(
+        "return {'x': load()}", top="@launcher.cached\ndef load(): return int(open('data.txt').read())"
+    )
+    for value in (1, 2):
+        project.write("data.txt", str(value))
+        assert launcher.run(name).metrics["x"] == value
+
+
+RESUMING = """
+state = launcher.current_run().dir / 'state.txt'
+if not state.exists():
+    import late
+    state.write_text(open('data.txt').read() + late.MARK)
+    if os.path.exists('kill'): os.kill(os.getpid(), 9)
+    assert not os.path.exists('fail')
+return {'text': state.read_text()}"""
+
+
+@pytest.mark.parametrize("end", ["kill", "fail"])
+def test_a_resumed_run_has_the_inputs_and_modules_of_the_earlier_attempt(project, job, end):
+    project.write("data.txt", "1")
+    project.write("late.py", "MARK = '!'")
+    project.write(end, "")
+    assert project.launcher("run", job(RESUMING), status=None).returncode
+    run = launcher.run(job(RESUMING))
+    assert (run.metrics["text"], changes(run)) == ("1!", [])
+    project.write("data.txt", "2")
+    project.write("late.py", "MARK = '?'")
+    assert changes(run) == ["late.py", "data.txt"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "result"), [("data.txt", "2", "2!"), ("late.py", "MARK = '?'", "1?")]
+)
+def test_progress_that_was_made_from_older_files_is_set_aside(project, job, name, text, result):
+    project.write("data.txt", "1")
+    project.write("late.py", "MARK = '!'")
+    fail = project.write("fail", "")
+    with pytest.raises(AssertionError):
+        launcher.run(job(RESUMING))
+    fail.unlink()
+    project.write(name, text)
+    run = launcher.run(job(RESUMING))
+    assert (run.metrics["text"], changes(run)) == (result, [])
+    assert (run.dir / "previous/1/state.txt").read_text() == "1!"
+
+
+def test_staleness_reaches_all_descendants(project):
+    project.write("data.txt", "1")
+    project.write("first.py", "def job(): return {'x': int(open('data.txt').read())}")
+    project.write("later.py", "import launcher\ndef job(): return launcher.current_run().parent.results")
+    first = launcher.run("first.py:job", output_dir="first")
+    second = launcher.run("later.py:job", output_dir="second", parent=first)
+    third = launcher.run("later.py:job", output_dir="third", parent=second)
+    project.write("data.txt", "2")
+    assert [changes(run) for run in (first, second, third)] == [["data.txt"], [ANCESTOR], [ANCESTOR]]
+    first = launcher.run("first.py:job", output_dir="first")
+    assert [changes(run) for run in (first, second, third)] == [[], [PARENT], [ANCESTOR]]
+    second = launcher.run("later.py:job", output_dir="second", parent=first)
+    assert [changes(run) for run in (second, third)] == [[], [PARENT]]
+
+
+def test_stale_runs_have_one_version_unless_a_file_that_both_read_differs(project, job):
+    name, runs = job("return open(f'{x % 2}.txt').read()", "x=0"), []
+    for x, text in enumerate("aab"):
+        project.write(f"{x % 2}.txt", text)
+        runs.append(launcher.run(name, {"x": x}))
+    project.write("1.txt", "c")
+    staleness = Staleness()
+    assert [staleness.version(run.dir, run._record) for run in runs] == ["1", "1", ""]
+    project.write("0.txt", "c")
+    staleness = Staleness()
+    assert [staleness.version(run.dir, run._record) for run in runs] == ["1", "1", "2"]
+
+
+def test_show_and_diff_list_the_inputs(project, job):
+    runs = []
+    for x in (1, 2):
+        project.write("data.txt", str(x))
+        runs.append(launcher.run(job("return open('data.txt').read()", "x=0"), {"x": x}).dir)
+    assert "Inputs\n  data.txt  1 bytes" in project.launcher("show", runs[0]).stdout
+    assert "Inputs\n  data.txt: changed" in project.launcher("diff", *runs).stdout
