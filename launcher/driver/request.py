@@ -27,9 +27,8 @@ def _texts(keyword: str, items: Locations | None) -> tuple[str, ...]:
 
 def _input_pattern(text: str) -> str:
     base, pattern = split_pattern(os.path.expanduser(text))
-    if not text or not (
-        os.path.exists(base) and next(glob.iglob(pattern or ".", root_dir=base, recursive=True), not pattern)
-    ):
+    is_found = any(glob.iglob(pattern, root_dir=base, recursive=True)) if pattern else os.path.exists(base)
+    if not text or not is_found:
         raise UsageError(
             f"--inputs {text!r} matches nothing on this machine. Give a local file, folder or pattern, and repeat the "
             "flag for several."

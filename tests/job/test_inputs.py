@@ -234,7 +234,12 @@ def test_what_child_processes_read_and_import_counts(project, job, record, metho
 def test_a_cached_value_hands_on_its_files_and_modules(project, job):
     project.write("data.txt", "1")
     project.write("late.py", "SCALE = 2")
-    top = "@launcher.cached\ndef load():\n    import late\n    print('loads')\n    return late.SCALE * int(open('data.txt').read())"
+    top = """
+@launcher.cached
+def load():
+    import late
+    print('loads')
+    return late.SCALE * int(open('data.txt').read())"""
     runs = launcher.sweep(job("return load()", "x=0", top), grid="x: [1, 2]", workers=1)
     assert sum("loads" in (run.dir / "log.txt").read_text() for run in runs) == 1
     project.write("data.txt", "2")
