@@ -93,10 +93,10 @@ def _remember(key: str, name: str, value: PackedValue) -> None:
 
 def _call(function: Callable[..., T], name: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> T:
     def compute() -> PackedValue:
-        with independent_of_the_run(name, function), recordings.recording(is_user_file) as recording:
+        with independent_of_the_run(name, function), recordings.recording(is_user_file):
             value = pack(name, function(*arguments, **keywords))
-            # It may have used any module that this trial has imported, and that another trial has not.
-            value = replace(value, used=replace(recording.used(), modules=recordings.loaded_modules()))
+            # What the trial has used before counts too: a `jit` or another cache may have spared this call the work.
+            value = replace(value, used=recordings.used_so_far())
         if _inputs(name, function, arguments, keywords) != inputs:
             raise UsageError(
                 f"{name} is @launcher.cached, so it must not change its arguments or what it captures: later trials "

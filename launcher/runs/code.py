@@ -129,5 +129,5 @@ def meaning(source: bytes) -> str:
                     dropped = {*map(id, idle), *(id(each) for each in body if isinstance(each, ast.Pass))}
                     setattr(node, name, [each for each in body if id(each) not in dropped])
         return digest(ast.dump(tree).encode(errors="backslashreplace"))
-    except (SyntaxError, ValueError, RecursionError):
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
         return digest(source)

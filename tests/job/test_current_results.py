@@ -45,9 +45,11 @@ def update(method, value):
         value += 13
     elif method == "adam":
         value = clip(value * 17)
-    else:
+    elif method == "lion":
         for extra in range(2):
             value += extra + 19
+    else:
+        raise ValueError(method)
     return value
 
 
@@ -77,7 +79,10 @@ ADDITIONS = [
         '    elif method == "adam"',
         '    elif method == "muon":\n        value += 1\n    elif method == "adam"',
     ),
-    ("    else:\n        for", '    elif method == "lion":\n        value += 1\n    else:\n        for'),
+    (
+        '    elif method == "adam"',
+        '    elif method == "lion":\n        value += 1\n    elif method == "adam"',
+    ),
     ("    return value\n\n\n@", "    # A comment.\n    return value\n\n\n@"),
     ("        return 7\n", "        yield 7\n"),
     ("        value += 13\n", "        value += 13\n        clip = None\n"),
@@ -156,17 +161,18 @@ def test_no_random_edit_leaves_a_changed_run_current(project, tmp_path, fuse, re
 
 @pytest.mark.skipif(not IS_EXACT, reason="Python 3.11 does not tell which lines ran")
 def test_an_edit_counts_for_the_runs_that_executed_it(project):
-    write({"job.py": JOB, "data.py": DATA})
+    write(files := {"job.py": JOB, "data.py": DATA})
     runs = sweep()
     for name, old, new, stale in [
         ("job.py", "value + 5", "value + 6", []),
         ("job.py", *ADDITIONS[0], []),
         ("job.py", *ADDITIONS[3], []),
         ("job.py", "* 17", "* 18", ["adam"]),
+        ("data.py", "31", "32", ["lion"]),
         ("job.py", "+ 11", "+ 12", ["lion"]),
         ("job.py", "OFFSET = 3", "OFFSET = 4", METHODS),
     ]:
-        write({name: {"job.py": JOB, "data.py": DATA}[name].replace(old, new)})
+        write(files | {name: files[name].replace(old, new)})
         assert {run.hparams["method"] for run in runs if run not in current([run])} == set(stale), new
 
 

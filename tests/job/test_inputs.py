@@ -330,3 +330,22 @@ def test_show_and_diff_list_the_inputs(project, job):
         runs.append(launcher.run(job("return open('data.txt').read()", "x=0"), {"x": x}).dir)
     assert "Inputs\n  data.txt  1 bytes" in project.launcher("show", runs[0]).stdout
     assert "Inputs\n  data.txt: changed" in project.launcher("diff", *runs).stdout
+
+
+def test_a_cached_value_has_what_another_cache_had_read_for_it(project, job):
+    project.write("data.txt", "1")
+    top = """import functools
+@functools.cache
+def read(): return open('data.txt').read()
+@launcher.cached
+def load(): return read()"""
+    runs = launcher.sweep(job("x or read()\nreturn load()", "x=0", top), grid="x: [0, 1]", workers=1)
+    project.write("data.txt", "2")
+    assert [changes(run) for run in runs] == [["data.txt"]] * 2
+
+
+def test_without_the_project_the_newest_run_stands_for_the_code(project, job):
+    runs = [launcher.run(job(f"return {x // 2}", "x=0"), {"x": x}) for x in range(3)]
+    os.remove("job.py")
+    staleness = Staleness(peers=[(run.dir, run._record) for run in runs])
+    assert [staleness.changes(run.dir, run._record) for run in runs] == [["job.py"], ["job.py"], []]

@@ -140,7 +140,7 @@ def _logged(run: Run) -> list[str]:
 
 
 def _inputs(run: Run) -> list[str]:
-    rows, sampled = {}, set[str]()
+    rows, sampled = dict[str, tuple[str, str, str]](), set[str]()
     for inputs in Staleness().inputs_of(run.dir, run._record):
         rows |= {name: (name, "listing", digest) for name, digest in inputs.digests().items()}
         rows |= {

@@ -10,7 +10,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from launcher.config.children.report_file import ReportFile
@@ -26,9 +26,8 @@ IsOwn = Callable[[str], bool]
 _MOST_WHOLE_BYTES = 2**30
 """How much of a run's inputs is read for their digests. The larger files beyond that are sampled."""
 _FIRST_OF_A_KIND = 3
-_COMPILERS = ("numba", "taichi", "tensorflow", "torch", "triton", "warp")
 _CLUSTERS = ("distributed", "ray")
-"""These libraries, like the compilers, can run a function without this interpreter, so its lines are not seen."""
+"""These libraries can run a function in a process that the job has not started."""
 
 
 @dataclass(frozen=True)
@@ -181,7 +180,7 @@ class Recording:
             doubtful = (self._updated | self._named) & files.keys()
             changed = {path for path in doubtful if has_changed(path, files[path])}
         written = frozenset(self._written | (changed & self._updated))
-        is_unseen = self._has_children or any(name in sys.modules for name in (*_COMPILERS, *_CLUSTERS))
+        is_unseen = self._has_children or any(name in sys.modules for name in _CLUSTERS)
         return Used(
             frozenset(self.modules),
             None if is_unseen else self._executed(),
@@ -227,8 +226,10 @@ def note_import(file: str) -> None:
         each._on_news("")
 
 
-def loaded_modules() -> frozenset[str]:
-    return frozenset(file for each in list(_open) for file in list(each.modules))
+def used_so_far() -> Used:
+    """By the oldest open recording, without the files that are only named, which may turn out to be outputs."""
+    used = (oldest := _open[0]).used()
+    return replace(used, files={path: each for path, each in used.files.items() if path not in oldest._named})
 
 
 def receive(used: Used) -> None:

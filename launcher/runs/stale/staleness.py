@@ -29,9 +29,17 @@ NO_DIGESTS = "the launcher's way of comparing notebooks"
 class Staleness:
     """Reads each file once. `job` is the present one, if it has been found: only that knows a notebook's code."""
 
-    def __init__(self, job: Job | None = None, sources: Mapping[str, bytes] | None = None) -> None:
-        """`sources` has the files as they were when a sweep was launched, by their real paths."""
-        self._job, self._sources = job, sources or {}
+    def __init__(
+        self,
+        job: Job | None = None,
+        sources: Mapping[str, bytes] | None = None,
+        peers: Iterable[tuple[Path, Record]] = (),
+    ) -> None:
+        """`sources` has the files as they were when a sweep was launched, by their real paths.
+
+        Where a job's code is not at hand, as in a copied study or for a notebook, the newest of `peers` stands for it.
+        """
+        self._job, self._sources, self._peers = job, sources or {}, peers
         self._inputs, self._lines = InputCheck(), functools.cache(read_lines)
         self._text = functools.cache(self._present_text)
         self._projects: dict[tuple[str, str | None, str], Project] = {}
@@ -132,10 +140,10 @@ class Staleness:
             return []
         of_code, of_inputs = (name, code.root, code.fingerprint, basis.lines), (name, code.root, basis.inputs)
         if of_code not in self._changed or of_inputs not in self._changed:
-            study, project, job = study_of(folder), self._project(folder, record, code), self._job_of(record)
+            study, project = study_of(folder), self._project(folder, record, code)
             if of_code not in self._changed:
-                changed = self._changed_files(study, basis, project, job.source_root if job else "")
-                self._changed[of_code] = changed + (_changed_globals(study, code, job) if job else [])
+                changed = self._changed_files(study, record, basis, project)
+                self._changed[of_code] = changed + self._changed_globals(study, record, code)
             if of_inputs not in self._changed:
                 self._changed[of_inputs] = self._inputs.changes(study, name, basis.inputs, project)
         return self._changed[of_code] + self._changed[of_inputs]
@@ -147,27 +155,58 @@ class Staleness:
         except OSError:
             return None
 
-    def _changed_files(self, study: Path, basis: Basis, project: Project, source_root: str) -> list[str]:
-        """If none of the project's files is found, as with runs copied from another machine, none has changed."""
-        code = basis.code
-        changed, missing = [OLDER_CODE] if OLDER_CODE in code.files else [], []
+    @functools.cached_property
+    def _newest(self) -> dict[tuple[str, str], tuple[Path, CodeSummary]]:
+        """By job and file, the study and the code of the last of the peers to use the file, or to be accepted."""
+        dated = []
+        for folder, record in self._peers:
+            dated.append((record.started or "", record.job.name, study := study_of(folder), record.code))
+            if record.accepted:
+                dated.append((record.accepted.when, record.job.name, study, record.accepted.code))
+        dated.sort(key=lambda each: each[0])
+        return {(job, name): (study, code) for _, job, study, code in dated for name in code.files}
+
+    def _changed_files(self, study: Path, record: Record, basis: Basis, project: Project) -> list[str]:
+        code, job = basis.code, self._job_of(record)
         files = [name for name in code.files if name not in (OLDER_CODE, SESSION, SENT)]
-        for name in files:
-            if (now := self._text(f"{source_root}{project.file(name)}")) is None:
-                missing += [] if name.startswith("/") else [name]
-            elif digest(now) != code.files[name]:
-                then = stored_source(study, code, name)
-                if then is None or touches(then, now, self._lines(study, basis.lines).get(name)):
-                    changed.append(name)
+        now = {name: self._text(f"{job.source_root if job else ''}{project.file(name)}") for name in files}
         in_project = [name for name in files if not name.startswith("/")]
-        return changed if missing == in_project else sorted(changed + missing)
+        is_found = any(now[name] is not None for name in in_project)
+        changed = [name for name in in_project if is_found and now[name] is None]
+        for name in files:
+            text = now[name]
+            if text is None and (newest := self._newest.get((record.job.name, name))):
+                text = stored_source(*newest, name)
+            if text is not None and name not in changed and self._is_edited(study, basis, name, text):
+                changed.append(name)
+        return sorted(changed) + [OLDER_CODE] * (OLDER_CODE in code.files)
 
+    def _is_edited(self, study: Path, basis: Basis, name: str, text: bytes) -> bool:
+        code = basis.code
+        if digest(text) == code.files[name]:
+            return False
+        if (then := stored_source(study, code, name)) is None:
+            return True
+        lines = self._lines(study, basis.lines)
+        others = (
+            (source, lines.get(other))
+            for other in code.files
+            if other not in (name, SENT) and (source := stored_source(study, code, other)) is not None
+        )
+        return touches(then, text, lines.get(name), name=name, others=others)
 
-def _changed_globals(study: Path, code: CodeSummary, job: Job) -> list[str]:
-    if lacks_digests(code):
-        return [NO_DIGESTS]
-    if job.globals_digest is None or code.files.get(SENT) in (None, digest(job.globals_digest.encode())):
-        return []
-    # What the job has stopped using has changed the job itself too.
-    then, now = digests_of_globals(study, code), {SENT: "", **json.loads(job.globals_digest)}
-    return sorted(name for name in then.keys() & now.keys() if then[name] != now[name])
+    def _changed_globals(self, study: Path, record: Record, code: CodeSummary) -> list[str]:
+        """Of a notebook's job."""
+        job = self._job_of(record)
+        if lacks_digests(code):
+            newest = None if job else self._newest.get((record.job.name, SESSION), (study, code))[1]
+            return [] if newest and newest.fingerprint == code.fingerprint else [NO_DIGESTS]
+        if SENT not in code.files:
+            return []
+        if job and job.globals_digest is not None:
+            now = {SENT: digest(job.globals_digest.encode()), **json.loads(job.globals_digest)}
+        else:
+            now = digests_of_globals(*self._newest.get((record.job.name, SENT), (study, code)))
+        # What the job has stopped using has changed the job itself too.
+        then = digests_of_globals(study, code)
+        return sorted(name for name in then.keys() & now.keys() if then[name] != now[name])
