@@ -13,6 +13,7 @@ from launcher.job.code.user_code import UserCode
 from launcher.job.code.user_files import module_file
 from launcher.job.files import audit
 from launcher.job.used.recording import Used, kind_of
+from launcher.runs.code import Code
 from launcher.runs.record import Basis
 from launcher.runs.spec import ResolvedJob
 from launcher.runs.stale.input_files import MOST_OF_A_KIND, Input, listing, split_pattern
@@ -84,20 +85,16 @@ class BasisKeeper:
             study = self._study
             code.keep(study)
             store_outputs(study, self._resolved.job.name, list(map(self._name, used.written)))
-            lines = store_lines(study, self._lines(used)) if with_lines else ""
+            lines = store_lines(study, self._lines(used, code)) if with_lines else ""
             basis = Basis(code.summary, lines, self._store_inputs(used))
             self._last = (used, code, with_lines), basis
         return basis
 
-    def _lines(self, used: Used) -> dict[str, frozenset[int]]:
-        if used.lines is None:
-            return {}
-        name_of, lines = self._sources.name_of, dict[str, frozenset[int]]()
-        for file in list(self._recording.imported):
-            lines[name_of(file)] = frozenset()
-        for file, executed in used.lines.items():  # A file can be imported by two paths.
-            if (name := name_of(file)) in lines:
-                lines[name] |= executed
+    def _lines(self, used: Used, code: Code) -> dict[str, frozenset[int]]:
+        lines: dict[str, frozenset[int]] = {}
+        for file, executed in (used.lines or {}).items():  # A file can be imported by two paths.
+            if (name := self._sources.name_of(file)) in code.contents:
+                lines[name] = lines.get(name, frozenset()) | executed
         return lines
 
     def _store_inputs(self, used: Used) -> str:

@@ -186,7 +186,7 @@ class UserCode:
         specs = {module_file(module) or "": module.__spec__ for module in self.modules().values()}
         # Such as a module that only a cached function has imported, in another trial.
         for file in filter(None, (self._job.file, *self.recording.modules.copy())):
-            specs.setdefault(file, _texts[file][0] if file in self.recording.imported else None)
+            specs.setdefault(file, _texts[file][0] if file in _texts else None)
         for file, spec in specs.items():
             if file not in _texts or _texts[file][0] is not spec:
                 with contextlib.suppress(OSError):

@@ -75,10 +75,8 @@ def _normal(path: str) -> str:
 
 class Recording:
     def __init__(self, is_own: IsOwn, executed: Callable[[], Mapping[str, frozenset[int]] | None]) -> None:
-        self.imported: set[str] = set()
-        """The user's files whose import was seen. Only of these are all the executed lines known."""
         self.modules: set[str] = set()
-        """Also those that a cached value or a child process has used."""
+        """The user's files that were imported, also for a cached value or in a child process."""
         self.foreign = ForeignFiles()
         self._on_news: Callable[[str], None] = lambda written: None
         self._is_own = is_own
@@ -221,7 +219,6 @@ def recording(is_own: IsOwn) -> Iterator[Recording]:
 
 def note_import(file: str) -> None:
     for each in list(_open):
-        each.imported.add(file)
         each._add(Used(modules=frozenset([file])))
         each._on_news("")
 
