@@ -16,7 +16,7 @@ from launcher.job.used.recording import Used, kind_of
 from launcher.runs.code import Code
 from launcher.runs.record import Basis
 from launcher.runs.spec import ResolvedJob
-from launcher.runs.stale.input_files import MOST_OF_A_KIND, Input, listing, split_pattern
+from launcher.runs.stale.input_files import MOST_OF_A_KIND, InputFile, listing, split_pattern
 from launcher.runs.stale.inputs import mode_of_list
 from launcher.runs.stale.stored_use import Inputs, store_inputs, store_lines, store_outputs
 from launcher.storage.files.paths import as_path
@@ -36,7 +36,7 @@ def _texts(value: Any) -> Iterator[str]:
             yield from _texts(item)
 
 
-def _without_data_sets(files: Mapping[str, Input]) -> tuple[dict[str, Input], set[str]]:
+def _without_data_sets(files: Mapping[str, InputFile]) -> tuple[dict[str, InputFile], set[str]]:
     """Keeps a sample of each kind that has too many files, and also returns those kinds."""
     sampled = {kind for kind, count in Counter(map(kind_of, files)).items() if count > MOST_OF_A_KIND}
     kept, counts = {}, Counter[str]()

@@ -18,7 +18,7 @@ from launcher.job.files import audit
 from launcher.job.files.audit import Access
 from launcher.job.used import lines
 from launcher.job.used.foreign_files import ForeignFiles
-from launcher.runs.stale.input_files import MOST_OF_A_KIND, Input, describe, has_changed, regular_file
+from launcher.runs.stale.input_files import MOST_OF_A_KIND, InputFile, describe, has_changed, regular_file
 
 IsOwn = Callable[[str], bool]
 """Whether a source file is the user's."""
@@ -36,7 +36,7 @@ class Used:
 
     modules: frozenset[str] = frozenset()
     lines: Mapping[str, frozenset[int]] | None = None
-    files: Mapping[str, Input] = field(default_factory=dict)
+    files: Mapping[str, InputFile] = field(default_factory=dict)
     written: frozenset[str] = frozenset()
 
     def to_json(self) -> list[Any]:
@@ -47,7 +47,7 @@ class Used:
     def from_json(cls, stored: list[Any]) -> "Used":
         modules, files, written = stored
         return cls(
-            frozenset(modules), None, {path: Input(*files[path]) for path in files}, frozenset(written)
+            frozenset(modules), None, {path: InputFile(*files[path]) for path in files}, frozenset(written)
         )
 
     @property
@@ -81,7 +81,7 @@ class Recording:
         self._on_news: Callable[[str], None] = lambda written: None
         self._is_own = is_own
         self._executed, self._start = executed, time.time()
-        self._files: dict[str, Input] = {}
+        self._files: dict[str, InputFile] = {}
         self._written: set[str] = set()
         self._updated: set[str] = set()
         """Inputs that were also opened for writing, as by `np.memmap`. They are outputs only if they change."""

@@ -25,7 +25,7 @@ _SECONDS_TO_SETTLE = 2
 _RUN_ID = re.compile(r"[0-9a-f]{16}")
 
 
-class Input(NamedTuple):
+class InputFile(NamedTuple):
     size: int
     digest: str
     is_whole: bool
@@ -71,19 +71,19 @@ def regular_file(path: str) -> os.stat_result | None:
     return status if stat.S_ISREG(status.st_mode) else None
 
 
-def describe(path: str, status: os.stat_result, *, whole: bool) -> Input | None:
+def describe(path: str, status: os.stat_result, *, whole: bool) -> InputFile | None:
     """The file as it is now, if it can be read. A small file is always read whole."""
     size, stamp = status.st_size, _stamp(status)
     try:
         if size < _LEAST_REMEMBERED_BYTES:
-            return Input(size, _digest(path, size, True), True, stamp)
+            return InputFile(size, _digest(path, size, True), True, stamp)
         digest = _remembered(f"{whole} {path}", stamp, lambda: _digest(path, size, whole))
-        return Input(size, digest, whole, stamp)
+        return InputFile(size, digest, whole, stamp)
     except OSError:
         return None
 
 
-def has_changed(path: str, then: Input) -> bool:
+def has_changed(path: str, then: InputFile) -> bool:
     """A file that is absent or unreadable here is unknown, and has not changed."""
     if not (status := regular_file(path)) or (then.stamp and then.stamp == _stamp(status)):
         return False

@@ -12,7 +12,7 @@ from typing import Any
 
 from launcher.runs.code import digest
 from launcher.runs.folder import HIDDEN
-from launcher.runs.stale.input_files import Input
+from launcher.runs.stale.input_files import InputFile
 from launcher.storage.files.atomic import write_bytes
 from launcher.storage.files.paths import list_names
 
@@ -23,7 +23,7 @@ FORMAT = 1
 class Inputs:
     """A name is a path from the project's root, or an absolute path outside the project."""
 
-    files: Mapping[str, Input] = field(default_factory=dict)
+    files: Mapping[str, InputFile] = field(default_factory=dict)
     listings: Mapping[tuple[str, str], str] = field(default_factory=dict)
     """The digests of what `--inputs` matched, by the folder and the pattern in it."""
     sampled: Collection[str] = ()
@@ -85,7 +85,7 @@ def store_inputs(study: Path, inputs: Inputs, mode: int = 0o666) -> str:
 def read_inputs(study: Path, name: str) -> Inputs:
     stored = _read(_folder(study), name)
     return Inputs(
-        {file: Input(*entry) for file, entry in stored.get("files", {}).items()},
+        {file: InputFile(*entry) for file, entry in stored.get("files", {}).items()},
         {(base, pattern): digest for base, pattern, digest in stored.get("listings", ())},
         stored.get("sampled", ()),
     )
