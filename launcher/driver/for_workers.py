@@ -15,6 +15,7 @@ from launcher.config.render import gin_file
 from launcher.config.values import map_leaves
 from launcher.job.code.caller_settings import with_settings
 from launcher.job.code.pickling import portable
+from launcher.job.naming import in_study
 from launcher.runs.spec import Parent, Request
 
 Points = Sequence[Mapping[str, Any]]
@@ -35,7 +36,7 @@ def for_workers(request: Request, job: Callable[..., Any] | str, points: Points)
     ambient = gin_file(Configuration(Resolver(Names(), print), {}), values) if values else ""
     request = replace(
         request,
-        job=job if isinstance(job, str) else portable(job),
+        job=job if isinstance(job, str) else in_study(portable(job), request.output_dir),
         hparams=tuple((name, map_leaves(_leaf, dict(layer))) for name, layer in request.hparams),
         caller=with_settings(replace(request.caller, ambient=ambient), job),
     )

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from launcher.errors import UsageError, warn
@@ -56,6 +57,7 @@ def read_parents(
                 "--where, --sort and --top choose among the runs of --parent. Add it, or leave them out."
             )
         return []
+    from launcher.job.naming import job_name_in
     from launcher.study.named_runs import choose, is_study
     from launcher.study.ranking.order import best_first, warn_of_mixed_code
     from launcher.study.values import counted
@@ -91,7 +93,10 @@ def read_parents(
         )
     for study in {study_of(run.dir) for run in runs}:
         note_children(study, absolute(output_dir))
-    return list(map(as_parent, runs))
+    # A child goes on from its parent if the job is the same, and two studies may name one script differently.
+    one_of = {run._record.job: run for run in runs}
+    names = {job: job_name_in(run, output_dir) for job, run in one_of.items()}
+    return [replace(as_parent(run), job=names[run._record.job]) for run in runs]
 
 
 def _is_beside_its_parent(run: Run) -> bool:

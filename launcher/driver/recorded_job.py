@@ -36,7 +36,7 @@ def recorded_request(
     if not function and root != Path(job.root) and cwd.is_relative_to(root):
         # The job comes from a copy of the project, so its imports from the working directory must too.
         sys.path.append(str(job.root / cwd.relative_to(root)))
-    job = replace(job, name=record.job.name)
+    job = replace(job, name=record.job.name, known_as=script_folder_name(record) or "")
     storage = record.storage or {}
     compaction: dict[str, Any] = {name: storage.get(name) for name in ("compression", "keep_bits")}
     with contextlib.chdir(cwd):

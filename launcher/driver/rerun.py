@@ -24,7 +24,8 @@ from launcher.driver.run import run_once
 from launcher.errors import UsageError, did_you_mean
 from launcher.job.attempt import Attempt
 from launcher.job.code.locate import BUILT_IN
-from launcher.runs.folder import CONFIG, OBJECTS
+from launcher.job.naming import job_name_in
+from launcher.runs.folder import CONFIG, OBJECTS, study_of
 from launcher.runs.record import SETTLED, Record
 from launcher.runs.run import Run
 from launcher.runs.spec import Parent, Pruning, Request, Trial
@@ -46,7 +47,9 @@ def rerun(
     _check_comparable(original)
     if keep and list_names(keep):
         raise UsageError(f"--keep: {keep} is not empty. Name a new folder.")
-    record, parent = original._record, as_parent(original.parent) if original.parent else None
+    record, parent = original._record, None
+    if original.parent:
+        parent = replace(as_parent(original.parent), job=job_name_in(original.parent, study_of(original.dir)))
     scratch, stays = keep or Path(tempfile.mkdtemp(prefix="launcher-rerun-")), bool(keep)
     try:
         with recorded_request(original, scratch, function, recovered=True) as request:

@@ -21,6 +21,7 @@ from launcher.config.usage_report import job_defaults, operative_text, used_defa
 from launcher.job.code.provenance import process_facts
 from launcher.job.files import audit
 from launcher.job.loaded_job import LoadedJob, Plan
+from launcher.job.naming import note_folder
 from launcher.job.process import signals
 from launcher.job.usage_check import UsageCheck, check_usage
 from launcher.runs import folder, parent_links
@@ -151,6 +152,7 @@ class Attempt:
                 raise AlreadyEnded(earlier)
             if not is_remote(path):  # The folder's files repeat what the configuration's files say.
                 restrict(path, allowed_mode(loaded.configuration_files, path.stat().st_gid))
+            note_folder(loaded.job, loaded.output_dir)
             attempt = cls(loaded, plan, lock)
             attempt.trial = trial or attempt.trial
             attempt._take_over(earlier or next(folder.earlier_attempts(path), (path, None))[1])

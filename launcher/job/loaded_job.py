@@ -27,6 +27,7 @@ from launcher.job.code.locate import BUILT_IN, locate, portable_place
 from launcher.job.code.provenance import git_state
 from launcher.job.code.user_code import UserCode
 from launcher.job.code.user_files import module_file
+from launcher.job.naming import in_study
 from launcher.job.process.absl_logging import set_up_logging
 from launcher.runs.choice import GIN_FILE, PARENT_KEY, chosen_files
 from launcher.runs.options import RunOptions
@@ -100,7 +101,7 @@ class LoadedJob:
             by_place = selector == f"{home}.{name}"
         file = self.job.file if home == "__main__" else module_file(module)
         if by_place and file and self.sources.is_own(home, file) and not home.startswith("launcher."):
-            place = portable_place(file, self.job.root)
+            place = self.job.as_known(portable_place(file, self.job.root))
             return selector if os.path.isabs(place) else f"{place}:{name}"
         return selector
 
@@ -193,7 +194,7 @@ def _base_configuration(
 
 def resolve(request: Request) -> ResolvedJob:
     job = locate(request.job) if isinstance(request.job, str) else request.job
-    return ResolvedJob(request, job, git_state(job.root))
+    return ResolvedJob(request, in_study(job, request.output_dir), git_state(job.root))
 
 
 def prepare_process(resolved: ResolvedJob, sources: UserCode, warn: Warn) -> None:

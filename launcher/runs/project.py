@@ -49,6 +49,12 @@ def project_at(root: Path, file: Path, record: Record) -> Project:
     return Project(root, frozenset({then.parent.name, *others}), file.parent.name)
 
 
+def as_in_study(record: Record) -> Project:
+    """Gives the run's files the names that they have in all of the study's runs, whatever their folder was called."""
+    root, name = Path(record.code.root), script_folder_name(record)
+    return project_at(root, root / name / Path(record.job.file or "").name, record) if name else Project(root)
+
+
 def _around(folder: Path) -> list[Path]:
     return [] if is_remote(folder) else list(Path(os.path.realpath(str(folder))).parents)
 

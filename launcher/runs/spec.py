@@ -7,6 +7,7 @@ import hashlib
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import PurePath
 from typing import Any
 
 from launcher.runs.options import RunOptions
@@ -35,6 +36,14 @@ class Job:
     """On a cluster, the folder that holds a copy of the sources by their absolute paths. The paths above are in it."""
     globals_digest: str | None = field(default=None, repr=False)
     """For a function that cannot be imported, JSON with a digest of each object that it uses."""
+    known_as: str = ""
+    """For a script in no project, what the study calls its folder. The folder may have been renamed since."""
+
+    def as_known(self, place: str) -> str:
+        """A path from `root` as ids have it."""
+        first, slash, rest = place.partition("/")
+        is_inside = self.known_as and slash and first == PurePath(self.file or "").parent.name
+        return f"{self.known_as}/{rest}" if is_inside else place
 
     def under(self, source_root: str) -> "Job":
         """The same job in another copy of its sources, or with `""` in the project itself."""

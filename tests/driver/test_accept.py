@@ -133,6 +133,18 @@ def test_a_check_can_ignore_timings_and_takes_in_the_files_that_it_loaded(projec
     assert changes(run.dir) == ["sizes.py"]
 
 
+def test_changed_data_is_accepted_with_the_files_that_the_check_read(project, capsys):
+    project.write("train.py", "def train():\n    return int(open(open('which.txt').read().strip()).read())")
+    for name, text in {"which.txt": "old.txt", "old.txt": "1", "new.txt": "01"}.items():
+        project.write(name, text)
+    run = launcher.run("train.py:train")
+    project.write("which.txt", "new.txt\n")
+    assert launcher.accept("runs", check=1) == 1 and not changes(run.dir)
+    assert "Changed: which.txt" in capsys.readouterr().err
+    project.write("new.txt", "222")
+    assert changes(run.dir) == ["new.txt"]
+
+
 def test_an_edit_during_the_check_accepts_nothing(project):
     project.write("sizes.py", "size = 1")
     project.write("train.py", "def train():\n    from sizes import size\n    return size")

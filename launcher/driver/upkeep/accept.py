@@ -14,6 +14,7 @@ from launcher.driver.recorded_job import recorded_request
 from launcher.driver.upkeep.check import repeated, to_check, traits_of
 from launcher.errors import UsageError, say, warn
 from launcher.job.code.locate import job_of
+from launcher.job.naming import in_study
 from launcher.job.reimport.in_process import loaded_here
 from launcher.runs.code import OLDER_CODE, SENT, SESSION, Code, stored_source
 from launcher.runs.folder import LOCK, run_folder, study_of
@@ -126,7 +127,7 @@ def accept_runs(
     show: Show,
     function: Callable[..., Any] | None = None,
 ) -> int:
-    job = job_of(function)[0] if function else None
+    job = in_study(job_of(function)[0], study_of(runs[0].dir)) if function and runs else None
     runs = [run for run in runs if job is None or run._record.job.name == job.name]
     staleness, attempts = Staleness(job), _attempts(runs)
     changes = {each: found for each in attempts if (found := staleness.own_changes(each.dir, each._record))}

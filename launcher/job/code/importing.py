@@ -110,5 +110,7 @@ def load(job: Job) -> tuple[Job, Callable[..., Any]]:
     attribute = getattr(inner, "__qualname__", "")
     if not job.source_root and (file := module_file(home)) and lookup(home, attribute) is function:
         # Only the name changes. Other processes import the module that was typed, which may register configurables.
-        job = replace(job, name=job_in_file(file, attribute).name if home is not module else job.name)
+        job = replace(
+            job, name=job.as_known(job_in_file(file, attribute).name) if home is not module else job.name
+        )
     return job, function

@@ -30,11 +30,8 @@ def _package_top(file: Path) -> Path:
     return file
 
 
-def project_root(file: Path) -> Path:
-    """The git checkout around `file`, or else the nearest folder with a packaging file.
-
-    Without either, the name of a loose script's folder is all that tells it from another `train.py`.
-    """
+def _marked_root(file: Path) -> Path | None:
+    """The git checkout around `file`, or else the nearest folder with a packaging file."""
     if site := site_folder(str(file)):
         return Path(site)
     folders = [folder for folder in file.parents if folder != Path.home()]
@@ -42,8 +39,23 @@ def project_root(file: Path) -> Path:
         for folder in folders:
             if any((folder / marker).exists() for marker in markers):
                 return folder
+    return None
+
+
+def project_root(file: Path) -> Path:
+    """Outside a project, the name of a script's folder is all that tells it from another `train.py`."""
     top = _package_top(file)
-    return top.parent.parent if top == file else top.parent
+    return _marked_root(file) or (top.parent.parent if top == file else top.parent)
+
+
+def script_folder(job: Job) -> Path | None:
+    """The folder of the job's file, if that is in no project, so that the job's name begins with the folder's."""
+    file = Path(job.file or "")
+    return (
+        file.parent
+        if file.parent.parent == Path(job.root) != file.parent and not _marked_root(file)
+        else None
+    )
 
 
 def portable_place(file: str, root: str) -> str:

@@ -53,9 +53,12 @@ class InputCheck:
         for inputs in lists:
             for name, then in inputs.files.items():
                 status = regular_file(path := self._path(project, name))
-                files[name] = (status and describe(path, status, whole=then.is_whole)) or then
+                files[project.present_name(name)] = (
+                    status and describe(path, status, whole=then.is_whole)
+                ) or then
             for (base, pattern), digest in inputs.listings.items():
-                listings[base, pattern] = self._listing(self._path(project, f"{base}/"), pattern) or digest
+                present = self._listing(self._path(project, f"{base}/"), pattern)
+                listings[project.present_name(base), pattern] = present or digest
             sampled.update(inputs.sampled)
         mode = mode_of_list(self._path(project, name) for name in files)
         return store_inputs(study, Inputs(files, listings, sampled), mode)

@@ -10,7 +10,7 @@ from pathlib import Path
 from launcher.runs.code import OLDER_CODE, SENT, SESSION, digest, stored_source
 from launcher.runs.folder import result_of, study_of
 from launcher.runs.parent_links import parent_folder
-from launcher.runs.project import Project, project_of
+from launcher.runs.project import Project, project_at, project_of
 from launcher.runs.record import Basis, CodeSummary, DamagedRecord, Record
 from launcher.runs.spec import Job, Parent
 from launcher.runs.stale.edits import touches
@@ -42,7 +42,7 @@ class Staleness:
         self._job, self._sources, self._peers = job, sources or {}, peers
         self._inputs, self._lines = InputCheck(), functools.cache(read_lines)
         self._text = functools.cache(self._present_text)
-        self._projects: dict[tuple[str, str | None, str], Project] = {}
+        self._projects: dict[tuple[str | None, ...], Project] = {}
         self._changed: dict[tuple[str, ...], list[str]] = {}
         self._parents: dict[str, tuple[Path, Record] | None] = {}
         self._stale_parents: dict[str, bool] = {}
@@ -130,10 +130,13 @@ class Staleness:
         return self._job if self._job and self._job.name == record.job.name else None
 
     def _project(self, folder: Path, record: Record, code: CodeSummary) -> Project:
+        record = record if record.code.fingerprint else replace(record, code=code)
         if job := self._job_of(record):
-            return Project(Path(job.under("").root))
-        if (key := (code.root, record.job.file, os.path.dirname(folder))) not in self._projects:
-            self._projects[key] = project_of(folder, replace(record, code=code))
+            return project_at(Path(job.under("").root), Path(job.under("").file or ""), record)
+        if (
+            key := (code.root, record.job.file, os.path.dirname(folder), code.fingerprint)
+        ) not in self._projects:
+            self._projects[key] = project_of(folder, record)
         return self._projects[key]
 
     def _compare_all(self, folder: Path, record: Record, bases: list[Basis]) -> list[str]:

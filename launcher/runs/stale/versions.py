@@ -8,6 +8,7 @@ from pathlib import Path
 from launcher.runs.code import OLDER_CODE, SENT, SESSION, meaning, stored_source
 from launcher.runs.folder import earlier_record, place_of, study_of
 from launcher.runs.parent_links import parent_folder
+from launcher.runs.project import as_in_study
 from launcher.runs.record import Basis, CodeSummary, DamagedRecord, Record
 from launcher.runs.stale.inputs import InputCheck
 
@@ -40,10 +41,11 @@ class Versions:
     def _contents(self, folder: Path, record: Record, seen: set[str]) -> Contents:
         """Of the sources and inputs of the run and of its ancestors."""
         found, study, job = defaultdict[str, set[str]](set), study_of(folder), record.job.name
+        known = as_in_study(record).present_name
         for basis in self._bases_of(folder, record):
             inputs = self._inputs.inputs(study, job, basis.inputs).digests()
             for name, digest in (*self._sources(study, basis.code).items(), *inputs.items()):
-                found[name].add(digest)
+                found[known(name)].add(digest)
         contents = {(job, name): frozenset(digests) for name, digests in found.items()}
         if (link := record.parent) and link.attempt not in seen:
             older = {("", ""): frozenset([link.code])}
