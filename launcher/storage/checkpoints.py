@@ -78,6 +78,8 @@ class Checkpoints:
             Without any mode, both the lowest and the highest are kept.
     """
 
+    _may_resume = True
+
     def __init__(self, directory: Location | None, keep: int = 3, mode: Mode | None = None) -> None:
         self._keep = _whole_number(keep, "keep")
         if self._keep < 1:
@@ -162,7 +164,7 @@ class Checkpoints:
         In a `jax.distributed` program, process 0 chooses the checkpoint, and the others wait for its choice.
 
         Args:
-            which: 'latest', 'best' or a step. If the latest or best is damaged, warns and loads the next.
+            which: 'latest', 'best' or a step. If the latest is damaged, warns and loads the one before, to resume from.
             like: A template for the state, as in `load_pytree`.
             mode: Whether 'best' is the lowest or the highest. By default as it was saved, or else the lowest.
         """
@@ -200,12 +202,13 @@ class Checkpoints:
         self, entries: list[_CheckpointFile], which: str | int, mode: Mode | None
     ) -> list[_CheckpointFile]:
         if which == "latest":
-            return entries[::-1]
+            # A job that resumes from an earlier step comes to the same result. Any other stand-in would change it.
+            return entries[::-1] if self._may_resume else entries[-1:]
         if which == "best":
             mode = mode or ("max" if any(entry.mode == "max" for entry in entries) else "min")
             self._check_mode(entries, mode)
             if ranked := _ranked(_newest_per_step(entries), mode):
-                return ranked
+                return ranked[:1]
             raise UsageError(
                 f"No checkpoint in {self._directory} is best: none has a metric other than NaN. "
                 "Pass metric= to save, or restore 'latest'."
@@ -229,6 +232,12 @@ class Checkpoints:
             if faults:
                 warnings.warn(f"{' '.join(faults)} Restored step {checkpoint.step} instead.", stacklevel=4)
             return entry.name, checkpoint
+        if others := sorted(
+            {entry.step for entry in _parse(list_names(directory)) if entry.name not in self._damaged}
+        ):
+            raise BadFile(
+                f"{' '.join(faults)} Delete that file to do without it, or restore a step among {others}."
+            )
         raise BadFile(
             f"No checkpoint could be restored. {' '.join(faults)} To start afresh, move {directory} away."
         )
@@ -244,6 +253,8 @@ class Checkpoints:
 
 class ReadOnlyCheckpoints(Checkpoints):
     """Those of another run."""
+
+    _may_resume = False
 
     def save(self, *args: Any, **keywords: Any) -> None:
         raise UsageError(

@@ -10,6 +10,7 @@ import pytest
 
 from launcher import Checkpoints, load_pytree
 from launcher.errors import BadFile, UsageError
+from launcher.storage.checkpoints import ReadOnlyCheckpoints
 from launcher.storage.files.paths import list_names
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "run_v1" / "checkpoints"
@@ -89,12 +90,14 @@ def flip_a_weight(file):
 
 
 @pytest.mark.parametrize("damage", [truncate, flip_a_weight])
-def test_a_damaged_checkpoint_gives_way_to_the_one_before(tmp_path, damage):
+def test_a_damaged_checkpoint_gives_way_to_the_one_before_only_for_resuming(tmp_path, damage):
     checkpoints = saved(tmp_path, [3, 2, 1], keep=2)
     damage(file_of(tmp_path, 2))
-    for which in ("latest", "best"):
-        with pytest.warns(UserWarning, match=r"step2.*Restored step 1 instead"):
-            assert checkpoints.restore(which).state["w"].tolist() == [1] * 100
+    with pytest.warns(UserWarning, match=r"step2.*Restored step 1 instead"):
+        assert checkpoints.restore().state["w"].tolist() == [1] * 100
+    for reader, which in ((checkpoints, "best"), (ReadOnlyCheckpoints(tmp_path), "latest")):
+        with pytest.raises(BadFile, match=r"step2.*restore a step among \[0, 1\]"):
+            reader.restore(which)
     with pytest.raises(BadFile, match="step2"):
         checkpoints.restore(2)
     checkpoints.save(3, {"w": np.ones(100)}, metric=9)

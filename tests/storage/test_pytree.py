@@ -357,6 +357,13 @@ def test_typed_groups_load_in_numeric_order_and_warn_of_lost_field_order(path):
     with pytest.warns(UserWarning, match="field order of Point"):
         loaded = load_pytree(path)
     assert (loaded["long"], loaded["3"], loaded["p"].a, loaded["p"].m) == (list(range(12)), (), 2, "m")
+    for by_position in (list, lambda point: point[0]):
+        with pytest.raises(ValueError, match="Read the fields by name"):
+            by_position(loaded["p"])
+    assert loaded["p"]._asdict()["a"] == 2 and jax.tree.map(lambda leaf: leaf * 2, loaded["p"]).a == 4
+    save_h5py(plain := path.with_name("plain.h5"), loaded["p"])
+    save_pytree(again := path.with_name("again.h5"), loaded["p"])
+    assert h5_to_dict(plain)["a"] == load_pytree(again, like=Point(np.zeros(2, "f4"), 0, "")).a == 2
 
     loaded = load_pytree(path, like=tree | {"p": Point(jnp.zeros(2), 0, "")})
     assert fingerprint(loaded["p"]) == fingerprint(Point(jnp.ones(2), 2, "m"))

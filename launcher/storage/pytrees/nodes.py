@@ -7,9 +7,11 @@ import functools
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
+
+from launcher.errors import UsageError
 
 _EXACT_KINDS: dict[type, str] = {
     dict: "dict",
@@ -21,7 +23,10 @@ _EXACT_KINDS: dict[type, str] = {
 
 @dataclasses.dataclass(frozen=True)
 class Branch:
-    """A container. `kind` is dict, ordered, list, tuple, named (a namedtuple) or custom (any other class)."""
+    """A container. `kind` is dict, ordered, list, tuple, named (a namedtuple) or custom (any other class).
+
+    In another program's file it can also be unordered: a namedtuple whose order of fields is lost.
+    """
 
     kind: str
     name: str
@@ -62,7 +67,8 @@ def split(value: Any) -> tuple[Branch, Callable[[list[Any]], Any]] | None:
     cls = type(value)
     name = f"{cls.__module__}:{cls.__qualname__}"
     if isinstance(value, tuple) and hasattr(cls, "_fields"):
-        return Branch("named", name, cls._fields, value), functools.partial(tuple.__new__, cls)
+        children = list(tuple.__iter__(value))
+        return Branch("named", name, cls._fields, children), functools.partial(tuple.__new__, cls)
     if cls not in _EXACT_KINDS and (parts := _split_registered(value, name)):
         return parts
     kind = _EXACT_KINDS.get(cls, "custom")
@@ -106,7 +112,7 @@ def is_code(value: Any) -> bool:
 
 def child_path(path: str, branch: Branch, key: Any) -> str:
     """A child's path for error messages, such as `tree['opt'][0].mu`."""
-    if branch.kind in ("named", "custom") and isinstance(key, str) and key.isidentifier():
+    if branch.kind in ("named", "unordered", "custom") and isinstance(key, str) and key.isidentifier():
         return f"{path}.{key}"
     return f"{path}[{key!r}]"
 
@@ -139,6 +145,8 @@ def _build(node: Node, unbuilt: set[str]) -> Any:
             return tuple(children)
         case "named":
             return tuple.__new__(_named_tuple(node.name, tuple(node.keys)), children)
+        case "unordered":
+            return tuple.__new__(_by_name_only(node.name, tuple(node.keys)), children)
         case "ordered":
             return collections.OrderedDict(zip(node.keys, children, strict=True))
         case "custom":
@@ -164,6 +172,22 @@ def _stand_in(name: str, fields: tuple[str, ...]) -> type[tuple[Any, ...]]:
         return collections.namedtuple(name, fields, rename=True)
     except ValueError:
         return collections.namedtuple("NamedTuple", fields, rename=True)
+
+
+@functools.cache
+def _by_name_only(name: str, fields: tuple[str, ...]) -> type[tuple[Any, ...]]:
+    """A namedtuple that cannot be unpacked or indexed, which would take one field for another."""
+
+    def refuse(*args: Any) -> NoReturn:
+        raise UsageError(
+            f"The file does not keep the field order of {name}. Read the fields by name, or pass like=."
+        )
+
+    def as_dict(self: Any) -> dict[str, Any]:
+        return dict(zip(fields, tuple.__iter__(self), strict=True))
+
+    members = {"__slots__": (), "__iter__": refuse, "__getitem__": refuse, "_asdict": as_dict}
+    return type(name, (_stand_in(name, fields),), members)
 
 
 def build_array(node: Array, sharding: Any = None) -> Any:

@@ -58,8 +58,8 @@ def _group_node(item: h5py.HLObject, path: Path, unordered: set[str]) -> Node:
         if set(keys) != set(item):
             raise BadFile(f"{path} is damaged: {item.name} should hold arr0 to {keys[-1]}, not {list(item)}.")
     else:
-        kind = "named"
-        if len(keys) > 1:
+        kind = "unordered" if len(keys) > 1 else "named"
+        if kind == "unordered":
             unordered.add(name)
     children = [_group_node(item[key], path, unordered) for key in keys]
     return Branch(kind, name, range(len(keys)) if kind in ("list", "tuple") else keys, children)

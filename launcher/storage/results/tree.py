@@ -197,7 +197,7 @@ def _children(value: Any) -> list[_Child] | None:
     if isinstance(value, Mapping):
         return _with_role(value.items())
     if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return _with_role(zip(value._fields, value, strict=True))
+        return _with_role(zip(value._fields, tuple.__iter__(value), strict=True))
     if dataclasses.is_dataclass(value):
         return [
             (field.name, getattr(value, field.name, None), _Role.STATIC if _is_static(field) else _Role.FIELD)
