@@ -3,11 +3,12 @@
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, overload
 
 from launcher.analysis.tables.export import flat_columns
-from launcher.analysis.tables.listing import Listing, Query, list_runs, list_settings
+from launcher.analysis.tables.listing import Field, Listing, Query, list_runs
 from launcher.analysis.tables.render import table_html, table_text
 from launcher.errors import UsageError
 from launcher.extras import require
@@ -17,9 +18,10 @@ from launcher.storage.files.paths import Location
 from launcher.study.children import with_children
 from launcher.study.columns import Frame
 from launcher.study.quality import tally
-from launcher.study.ranking.order import warn_of_mixed_code
+from launcher.study.ranking.order import LOST_RANK_LAST, Ranking, SettingRanking, SortKey
+from launcher.study.ranking.pools import counted_runs
 from launcher.study.scan import scan
-from launcher.study.values import counted, is_finite, listing
+from launcher.study.values import ABSENT, counted, is_finite, listing
 from launcher.study.where import Condition, parse_conditions, select
 
 if TYPE_CHECKING:
@@ -82,7 +84,7 @@ class Runs(Sequence[Run]):
         """The matching runs: `where(lr=1e-3)`, `where({'opt.b1': 0.9})`, `where('lr < 0.1')`.
 
         A run must meet every condition, and a list matches any of its items. `status`, `stale`,
-        `non_finite`, `job` and `id` can be tested too.
+        `superseded`, `non_finite`, `job` and `id` can be tested too.
         """
         if isinstance(conditions, str):
             tests = parse_conditions(conditions, "where") if conditions else []
@@ -98,57 +100,71 @@ class Runs(Sequence[Run]):
     def best(self, metric: str, mode: str = "min", *, over: str | Sequence[str] = ()) -> Run:
         """The finished run with the lowest `metric`, or with `mode='max'` the highest.
 
-        With `over='seed'` it is the best run of the setting whose mean is best. A non-finite run is passed over,
-        unless `where(non_finite=True)` has asked for it. It warns if that, or an edit of the code, bears on the choice.
+        With `over='seed'` it is the best run of the setting whose mean is best. A superseded run is passed over, and so
+        is a non-finite one, unless `where(non_finite=True)` has asked for it. While a stale run beats every current
+        one there is no best, and the error gives the remedies.
         """
         if mode not in ("min", "max"):
             raise UsageError(f"best: mode is {mode!r}. Write 'min' or 'max'.")
-        qualities = self._frame.qualities
+        frame, everything = self._frame.in_force, tally(self._frame.qualities)
+        qualities = frame.qualities
         if all(quality.unfinished for quality in qualities):
-            raise UsageError(f"best: no run has finished{f' ({tally(qualities)})' if self else ''}.")
-        values = self._frame.column(metric, "best", "metrics").values
-        rows = [row for row, value in enumerate(values) if is_finite(value) and not qualities[row].unfinished]
+            which = "run" if frame is self._frame else "run that is not superseded"
+            raise UsageError(f"best: no {which} has finished{f' ({everything})' if self else ''}.")
+        key = SortKey(frame.column(metric, "best", "metrics"), descending=mode == "max")
+        ranking = SettingRanking(frame, [over] if isinstance(over, str) else over) if over else Ranking(frame)
+        values, order = key.column.values, Ranking(frame).order([key])
+        rows = [row for row in order if is_finite(values[row]) and qualities[row].has_result]
         if not rows:
-            raise UsageError(
-                f"best: no finished run has a finite number for '{metric}' ({tally(qualities)})."
+            raise UsageError(f"best: no finished run has a finite number for '{metric}' ({everything}).")
+        if qualities[rows[0]].non_finite and "non_finite" not in self._asked_for:
+            raise UsageError(_none_finite(metric, [frame.runs[row] for row in rows]))
+        if reason := ranking.why_no_winner([key]):
+            raise UsageError(reason)
+        winner, problems = rows[0], []
+        if isinstance(ranking, SettingRanking):
+            winners = (
+                (each, row) for each in ranking.order([key]) for row in rows if row in ranking.averaged[each]
             )
-        sign, problems = 1 if mode == "min" else -1, list[str]()
-        trusted = [row for row in rows if "non_finite" in self._asked_for or not qualities[row].non_finite]
-        if not trusted:
-            raise UsageError(self._none_finite(metric, rows))
-        if over:
-            trusted = self._best_setting(
-                metric, mode, [over] if isinstance(over, str) else over, trusted, problems
-            )
-        winner = min(trusted, key=lambda row: sign * values[row])
-        if not over and any(sign * values[row] < sign * values[winner] for row in rows):
+            first, winner = next(winners, (-1, winner))
+            if first != ranking.order([key], by_trust=False)[0]:
+                problems.append(f"best: {LOST_RANK_LAST}.")
+        elif values[winner] != (max if key.descending else min)(values[row] for row in rows):
             problems.append(
                 f"best: a run with a better '{metric}' is passed over, since it has NaN or inf elsewhere."
             )
-        warn_of_mixed_code(self._frame.subset(rows), problems.append)
-        if qualities[winner].stale and not problems and "stale" not in self._asked_for:
+        if qualities[winner].stale and "stale" not in self._asked_for:
             problems.append(
-                f"best: run {self[winner].id} is stale: {listing(self._frame.changes(winner))} changed since."
+                f"best: run {frame.runs[winner].id} is stale: {listing(frame.changes(winner))} changed since."
             )
         _warn(problems)
-        return self._runs[winner]
-
-    def _best_setting(
-        self, metric: str, mode: str, over: Sequence[str], rows: list[int], problems: list[str]
-    ) -> list[int]:
-        """Those of `rows` that belong to the setting which `ls --over` ranks first."""
-        name = self._frame.column(metric, "best", "metrics").label
-        table = list_settings(self._frame, over, Query([name if mode == "min" else f"-{name}"], 1, [name]))
-        problems += [f"best: {table.reordered}."] if table.reordered else []
-        return next(filter(None, ([row for row in group if row in rows] for group in table.groups)))
+        return frame.runs[winner]
 
     def to_dataframe(self) -> "pandas.DataFrame":
-        """A row for each run: id, status, stale, non_finite, job, hparams, metrics, seconds and error."""
+        """A row for each run: id, status, stale, superseded, non_finite, job, hparams, metrics, seconds and error.
+
+        So that a `groupby` is right, a run that `ls --over seed` leaves out as superseded, stale or repeated has its
+        metrics in columns of their own, such as `uncounted.loss`.
+        """
         table = list_runs(self._frame, Query(complete=True), range(len(self)))
+        used, metrics = counted_runs(self._frame), {column.label for column in self._frame.metrics}
+        if 0 < len(used) < len(self):
+
+            def only(field: Field, wanted: bool) -> list[Any]:
+                pairs = zip(self, field.values, strict=True)
+                return [value if (run in used) == wanted else ABSENT for run, value in pairs]
+
+            fields = [
+                replace(each, values=only(each, True)) if each.name in metrics else each
+                for each in table.fields
+            ]
+            for each in (each for each in table.fields if each.name in metrics):
+                fields.append(replace(each, name=f"uncounted.{each.name}", values=only(each, False)))
+            table = replace(table, fields=fields)
         return require("pandas", "analysis").DataFrame(flat_columns(table))
 
     def to_xarray(self, name: str) -> "xarray.DataArray":
-        """A result or logged metric, with an axis per varying hparam and NaN for missing and failed runs."""
+        """A result or logged metric, with an axis per varying hparam and NaN for the runs that do not count."""
         require("xarray", "analysis")
         from launcher.analysis.to_xarray import labelled_array
 
@@ -206,13 +222,14 @@ class Runs(Sequence[Run]):
         runs._frame, runs._asked_for = frame, self._asked_for.union(names)
         return runs
 
-    def _none_finite(self, metric: str, rows: list[int]) -> str:
-        leaves = self._runs[rows[0]]._record.non_finite or ["a metric"]
-        return (
-            f"best: each of the {counted(len(rows), 'run')} with '{metric}' is non-finite: "
-            f"{listing(map(str, leaves))} held NaN or inf. Fix the job, "
-            f"or rank them anyway with runs.where(non_finite=True).best({metric!r})."
-        )
+
+def _none_finite(metric: str, runs: list[Run]) -> str:
+    leaves = runs[0]._record.non_finite or ["a metric"]
+    return (
+        f"best: each of the {counted(len(runs), 'run')} with '{metric}' is non-finite: "
+        f"{listing(map(str, leaves))} held NaN or inf. Fix the job, "
+        f"or rank them anyway with runs.where(non_finite=True).best({metric!r})."
+    )
 
 
 def _warn(problems: list[str]) -> None:

@@ -10,7 +10,8 @@ from launcher.config.values import Text
 from launcher.errors import UsageError
 from launcher.storage.results.leaves import EXACT_IN_FLOAT64
 from launcher.study.columns import Column, Frame
-from launcher.study.ranking.order import distinct_runs
+from launcher.study.hparams.seeds import is_seed_name
+from launcher.study.ranking.pools import counted_runs
 from launcher.study.scan import Report
 from launcher.study.series import Series, collect, jobs_with, last_at_each_step, locate
 from launcher.study.values import ABSENT, counted, is_number
@@ -20,14 +21,23 @@ _MAX_PADDING = 2**28
 
 
 def labelled_array(frame: Frame, name: str, report: Report) -> xarray.DataArray:
-    frame = jobs_with(frame, [name])
-    info = locate(frame, name, "to_xarray")[0]
-    rows = [row for row in distinct_runs(frame) if not frame.qualities[row].unfinished]
-    found = collect(frame, rows, info, report)
+    if not frame.in_force.runs and frame.runs:
+        raise UsageError(
+            "to_xarray: all of these runs are superseded. Read one with run.results or run.history."
+        )
+    frame = jobs_with(frame.in_force, [name])
+    info, used = locate(frame, name, "to_xarray")[0], counted_runs(frame)
+    finished = [row for row, quality in enumerate(frame.qualities) if not quality.unfinished]
+    found = collect(frame, [row for row in finished if frame.runs[row] in used], info, report)
     if not found:
         raise UsageError(f"to_xarray: no finished run has '{name}'.")
-    if stale := sum(frame.qualities[row].stale for row in found):
-        report(f"The array includes {counted(stale, 'stale run')}. Leave them out with where(stale=False).")
+    if stale := [row for row in found if frame.qualities[row].stale]:
+        report(
+            f"The array includes {counted(len(stale), 'stale run')}, which its coordinate 'stale' marks. "
+            "Leave them out with where(stale=False)."
+        )
+    if older := sum(frame.qualities[row].stale and frame.runs[row] not in used for row in finished):
+        report(f"The array leaves out {counted(older, 'stale run')}, since newer runs have the same setting.")
     if len(ranks := {series.values.ndim for series in found.values()}) > 1:
         raise UsageError(
             f"to_xarray: '{name}' has {min(ranks)} axes in some runs and {max(ranks)} in others. "
@@ -42,6 +52,12 @@ def labelled_array(frame: Frame, name: str, report: Report) -> xarray.DataArray:
         for other in others:
             places = dict(zip(first.codes, other.codes, strict=True))
             coords[other.label] = (first.label, _labels(other)[[places[code] for code in sorted(places)]])
+
+    if stale:
+        marks = np.zeros([len(axis[0].distinct) for axis in axes], bool)
+        for row in stale:
+            marks[tuple(axis[0].codes[row] for axis in axes)] = True
+        coords["stale"] = dims, marks
 
     rank = ranks.pop()
     has_steps = info.logged or rank == 1
@@ -74,7 +90,9 @@ def _axes(varied: list[Column]) -> list[list[Column]]:
     for column in varied:
         for axis in axes:
             pairs = set(zip(axis[0].codes, column.codes, strict=True))
-            if column.key != "seed" and len(pairs) == len(column.distinct) == len(axis[0].distinct):
+            if is_seed_name(column.key) == is_seed_name(axis[0].key) and len(pairs) == len(
+                column.distinct
+            ) == len(axis[0].distinct):
                 axis.append(column)
                 break
         else:

@@ -50,7 +50,7 @@ def read_parents(
     sort: Sequence[str] = (),
     top: int | None = None,
 ) -> list[Parent]:
-    """Of several runs only the finished ones are parents. One that is named by itself may have ended in any way."""
+    """A run that is named by itself may have ended in any way. Of several, only those whose results count are taken."""
     if given is None:
         if where or sort or top:
             raise UsageError(
@@ -59,8 +59,10 @@ def read_parents(
         return []
     from launcher.job.naming import job_name_in
     from launcher.study.named_runs import choose, is_study
-    from launcher.study.ranking.order import best_first, warn_of_mixed_code
+    from launcher.study.ranking.order import Ranking, sort_keys
+    from launcher.study.ranking.pools import distinct_runs
     from launcher.study.values import counted
+    from launcher.study.where import parse_conditions
 
     if top and not sort:
         raise UsageError("--top needs an order. Add --sort METRIC, or --sort=-METRIC for the highest first.")
@@ -74,13 +76,23 @@ def read_parents(
             for row, run in enumerate(frame.runs)
             if run.status == "done" and not (is_shared and _is_beside_its_parent(run))
         )
+        names = {condition.name for text in where for condition in parse_conditions(text, "--where")}
+        if frame.runs and "superseded" not in names and not (frame := frame.in_force).runs:
+            raise UsageError(
+                "--parent: those runs are superseded. To build on them anyway, name one run's folder, "
+                "or add --where 'superseded: true'."
+            )
     if not frame.runs:
         raise UsageError(
             f"--parent: {'none of those runs has finished' if count else 'there is no such run'}."
         )
-    if sort:
-        warn_of_mixed_code(frame, warn)
-    rows = best_first(frame, sort)[:top]
+    ranking, keys = Ranking(frame), sort_keys(frame, sort)
+    rows = ranking.order(keys)
+    if top:
+        if reason := ranking.why_no_winner(keys):
+            raise UsageError(f"--top: {reason}")
+        distinct = set(distinct_runs(frame))
+        rows = [row for row in rows if row in distinct][:top]
     runs = [frame.runs[row] for row in rows]
     if inside := next((run for run in runs if absolute(output_dir).is_relative_to(run._folder)), None):
         raise UsageError(
@@ -89,7 +101,7 @@ def read_parents(
     if stale := sum(frame.qualities[row].stale for row in rows):
         warn(
             f"--parent: {counted(stale, 'stale run')}, whose model the present code may not rebuild. "
-            "Use launcher accept, or sweep the parents with --rerun stale."
+            "Their children will be stale too. Give the parents' command again first, or use launcher accept."
         )
     for study in {study_of(run.dir) for run in runs}:
         note_children(study, absolute(output_dir))

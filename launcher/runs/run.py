@@ -68,12 +68,14 @@ class Hparams(dict[str, Any]):
     """A run's bindings by their full keys. A bare key or a field's works too, wherever it is unambiguous."""
 
     _function = ""
+    _unbound: Collection[str] = ()
+    """A child's own parameters that kept their defaults. Their bare names must not give the parent's values."""
 
     def _fields(self) -> dict[str, Any]:
         return {name: value for key in self for name, value in fields_in(key, dict.__getitem__(self, key))}
 
     def _readings(self, name: object) -> list[str]:
-        if not isinstance(name, str):
+        if not isinstance(name, str) or (name in self._unbound and name not in self.keys()):
             return []
         return readings(name, self.keys(), [self._function]) or readings(name, self._fields(), [])
 
@@ -105,6 +107,8 @@ class Run:
     """How far it has got, if it is running."""
     _later: Record | None = None
     """An attempt that has begun since this result, and has not finished. `dir` is then in `previous/`."""
+    _children: tuple["Run", ...] = ()
+    """The runs whose metrics were added to this one's."""
 
     @property
     def _folder(self) -> Path:
@@ -131,7 +135,10 @@ class Run:
         """The bindings and the seed, by full or bare key, without defaults. A macro is replaced by its value."""
         bound = self._record.hparams
         hparams = Hparams({key: unmarked(_expanded(value, bound)) for key, value in bound.items()})
-        hparams._function = self._record.job.function
+        hparams._function = function = self._record.job.function
+        if self._record.parent:
+            own = (key for key in self._record.defaults or () if is_own(key, [function]) and key not in bound)
+            hparams._unbound = {key.rpartition(".")[2] for key in own}
         return hparams
 
     @cached_property

@@ -1,8 +1,7 @@
 """Presents runs as a table of hparams, metrics and facts such as status, and resolves column names."""
 
-import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -11,18 +10,20 @@ from launcher.runs.choice import GIN_FILE
 from launcher.runs.run import Run, readings
 from launcher.runs.spec import Job
 from launcher.runs.stale.staleness import Staleness
+from launcher.study.assessment import Assessment
 from launcher.study.facts import fact_values
 from launcher.study.hparams.bound import BoundValues
-from launcher.study.quality import Quality, quality_of
+from launcher.study.hparams.seeds import SEED_MACRO, is_seed_name
+from launcher.study.quality import Quality
 from launcher.study.values import ABSENT, ColumnMasks, distinct_texts, factorize, listing
 
 Kind = Literal["hparams", "metrics", "run"]
 
+MARKS = ("stale", "superseded", "non_finite")
 FACTS = (
     "id",
     "status",
-    "stale",
-    "non_finite",
+    *MARKS,
     "job",
     "seconds",
     "started",
@@ -35,7 +36,7 @@ FACTS = (
     "step",
     "last_attempt",
 )
-_RESERVED = {*FACTS[:5], "seed"}
+_RESERVED = {*FACTS[:6], "seed"}
 """These names always mean the fact or the seed. For other facts, an hparam or metric of that name wins."""
 
 
@@ -96,7 +97,8 @@ class Frame:
         self.masks: ColumnMasks = (
             parent.masks if parent else ColumnMasks([record.hparams for record in self._records])
         )
-        self.staleness: Staleness = parent.staleness if parent else Staleness(job)
+        self.assessment: Assessment = parent.assessment if parent else Assessment(runs, Staleness(job))
+        self._as_bound: dict[Column, Column] = {}
 
     def subset(self, rows: Iterable[int]) -> "Frame":
         return Frame([self.runs[row] for row in rows], self)
@@ -106,22 +108,19 @@ class Frame:
         """The original frame, before any `subset`."""
         return self._parent.whole if self._parent else self
 
+    @cached_property
+    def in_force(self) -> "Frame":
+        """The runs that are not superseded."""
+        rows = [row for row, quality in enumerate(self.qualities) if not quality.superseded]
+        return self if len(rows) == len(self.runs) else self.subset(rows)
+
     def changes(self, row: int) -> list[str]:
         """What has changed since a run."""
-        return self.staleness.changes(self.runs[row].dir, self._records[row])
+        return self.assessment.changes(self.runs[row])
 
     @cached_property
     def qualities(self) -> list[Quality]:
-        qualities = []
-        for row, run in enumerate(self.runs):
-            record, later = run._record, run._later.status if run._later else ""
-            non_finite = bool(record.non_finite)
-            for value in record.metrics.values():
-                if type(value) is float and not math.isfinite(value):
-                    non_finite = True
-            stale = record.status == "done" and bool(self.changes(row))
-            qualities.append(quality_of(record.status, non_finite, stale, later))
-        return qualities
+        return list(map(self.assessment.quality, self.runs))
 
     @cached_property
     def _functions(self) -> set[str]:
@@ -139,6 +138,16 @@ class Frame:
             bare = key.removeprefix(f"{self._bound.fields[key].rpartition('.')[0]}.")
         return bare if bare not in taken and "/" not in key and self._readings(bare, keys) == [key] else key
 
+    def _is_parents(self, key: str) -> bool | None:
+        """Whether all the runs with `key` have it only from their parents. None if no run does."""
+        keys = self.assessment.parents_keys
+        return keys.get(key, keys.get(self._bound.fields.get(key, key)))
+
+    def _label(self, key: str, keys: Sequence[str], taken: set[str]) -> str:
+        if self._is_parents(key):
+            return f"parent.{self._short(key, list(filter(self._is_parents, keys)), set(_RESERVED))}"
+        return self._short(key, keys, taken) if self._is_parents(key) is None else key
+
     @cached_property
     def _columns(self) -> dict[Kind, dict[str, Column]]:
         bound: dict[str, Any] = {}
@@ -148,10 +157,12 @@ class Frame:
             metrics.update(record.metrics)
         bound.update({name: None for name, key in self._bound.fields.items() if key in bound})
         bound.update(dict.fromkeys(self._bound.changed_defaults(bound)))
+        inherited = [key for key in bound if self._is_parents(key) is not None]
+        bound.update(dict.fromkeys(self.assessment.namesakes(inherited)))
         # The seed comes last, so that the runs of one setting stand together.
-        keys = sorted(bound, key=lambda key: (key == "seed", key.lstrip("%")))
+        keys = sorted(bound, key=lambda key: (is_seed_name(key), key == "seed", key.lstrip("%")))
         taken = {*metrics, *_RESERVED}
-        labels: dict[Kind, dict[str, str]] = {"hparams": {key: self._short(key, keys, taken) for key in keys}}
+        labels: dict[Kind, dict[str, str]] = {"hparams": {key: self._label(key, keys, taken) for key in keys}}
         shadowed = {name for name in metrics if name in _RESERVED or self._readings(name, bound)}
         labels["metrics"] = {name: f"metrics.{name}" if name in shadowed else name for name in metrics}
         given_up = {name for name in FACTS if name in metrics or self._readings(name, bound)} - _RESERVED
@@ -175,7 +186,7 @@ class Frame:
         written = {key: self._bound.written(key) for key in columns}
         macros = {key: key for key in columns if key.startswith("%")}
         if "seed" in columns:
-            macros.setdefault("%seed", "seed")
+            macros.setdefault(SEED_MACRO, "seed")
         redundant = {
             key
             for key in {*self._bound.fields.values(), *self._bound.fields}
@@ -204,12 +215,12 @@ class Frame:
 
     @cached_property
     def varied(self) -> list[Column]:
-        """The columns, among the job and the hparams, whose values differ between runs."""
+        """The columns, among the job and the hparams, whose values differ between runs as they were bound."""
         job, files = self.fact("job"), self.fact(GIN_FILE)
         if len(job.distinct) == 1:
-            columns = [column for column in self.hparams if len(column.distinct) > 1]
+            columns = [column for column in self.hparams if len(self.as_bound(column).distinct) > 1]
         else:
-            columns = [job, *(column for column in self.hparams if self._varies_among_jobs(column))]
+            columns = [job, *(each for each in self.hparams if self._varies_among_jobs(self.as_bound(each)))]
         # Two Gin files may import different things under one name.
         if GIN_FILE in self._swept and not self._decide(columns, files):
             columns = [files, *columns]
@@ -224,6 +235,7 @@ class Frame:
 
     def _decide(self, columns: Sequence[Column], other: Column) -> bool:
         """Whether runs that agree in `columns` agree in `other` too."""
+        columns, other = list(map(self.as_bound, columns)), self.as_bound(other)
         return len(set(self.settings([*columns, other]))) == len(set(self.settings(columns)))
 
     def _varies_among_jobs(self, column: Column) -> bool:
@@ -244,7 +256,7 @@ class Frame:
             column
             for column in self.varied
             if column.kind == "hparams"
-            and column.key != "seed"
+            and not is_seed_name(column.key)
             and self._bound.fields.get(column.key, column.key) not in self._swept
             and self._decide([files, *self._macros_of(column)], column)
         ]
@@ -256,6 +268,11 @@ class Frame:
         """The varied macros to which some run binds `column`."""
         written = self._bound.written(column.key)
         return [each for each in self.varied if each.key.startswith("%") and each.key in written]
+
+    def follows_seed(self, column: Column) -> list[bool]:
+        """For each run, whether `column` is the `seed` field of a config object, and bound to the run's seed."""
+        is_field = column.kind == "hparams" and column.key == f"{self._bound.fields.get(column.key)}.seed"
+        return [value == SEED_MACRO for value in self._bound.written(column.key)] if is_field else []
 
     def in_order(self) -> list[int]:
         """The rows, stably sorted by the columns that vary."""
@@ -280,10 +297,14 @@ class Frame:
         """`column`, or the macro or parameter that `hparams` lists in its place."""
         if column.kind != "hparams" or column in self.hparams:
             return column
+        written = list(zip(self._records, self._bound.written(column.key), strict=True))
         tied = (
             other
             for other in self.varied
-            if any(_is_tied(record.hparams, column.key, other.key) for record in self._records)
+            if any(
+                _is_tied({**each.hparams, column.key: value}, column.key, other.key)
+                for each, value in written
+            )
         )
         return next((other for other in tied if _covers(other, column)), column)
 
@@ -323,8 +344,15 @@ class Frame:
         """The same column as another frame's `column`, with the values of this frame's runs."""
         return Column(column.kind, column.key, column.label, self._values)
 
+    def as_bound(self, column: Column) -> Column:
+        """`column` with the values that did not apply too, to tell what was typed."""
+        if column not in self._as_bound:
+            has_gaps = column.kind == "hparams" and self._unused_rows(column.key)
+            self._as_bound[column] = replace(column, compute=self._bound_values) if has_gaps else column
+        return self._as_bound[column]
+
     def unmasked(self, column: Column) -> Column:
-        """`column` with its secrets, to compare values with and never to show."""
+        """As `as_bound`, and with the secrets, to compare values with and never to show."""
         return Column(column.kind, column.key, column.label, self._true_values)
 
     def _candidates(self, name: str) -> list[Column]:
@@ -340,10 +368,29 @@ class Frame:
         kind, _, rest = name.partition(".")
         if kind == "hparams":
             return [hparams[key] for key in self._readings(rest, hparams)]
+        if kind == "parent" and rest:
+            return [hparams[key] for key in self._readings(rest, list(filter(self._is_parents, hparams)))]
         qualified = {"metrics": metrics, "run": facts}.get(kind, {})
         return [column] if (column := facts.get(name) or qualified.get(rest)) else []
 
+    @cached_property
+    def _unused(self) -> dict[str, set[int]]:
+        rows: dict[str, set[int]] = {}
+        for row, run in enumerate(self.runs):
+            for key in self.assessment.unused(run):
+                rows.setdefault(key, set()).add(row)
+        return rows
+
+    def _unused_rows(self, key: str) -> Collection[int]:
+        return self._unused.get(self._bound.fields.get(key, key), ())
+
     def _values(self, kind: Kind, key: str) -> list[Any]:
+        values = self._bound_values(kind, key)
+        if kind == "hparams" and (unused := self._unused_rows(key)):
+            return [ABSENT if row in unused else value for row, value in enumerate(values)]
+        return values
+
+    def _bound_values(self, kind: Kind, key: str) -> list[Any]:
         values = self._true_values(kind, key)
         if kind == "run" and key not in (GIN_FILE, "error", "tags", "note"):  # The rest hold no free text.
             return values
@@ -355,7 +402,7 @@ class Frame:
             return [record.metrics.get(key, ABSENT) for record in records]
         if kind == "hparams":
             return self._bound.used(key)
-        if key in ("stale", "non_finite"):
+        if key in MARKS:
             return [getattr(quality, key) for quality in self.qualities]
         return fact_values(key, self.runs, self.whole.runs)
 

@@ -4,8 +4,8 @@ import contextlib
 import functools
 import math
 import re
-from collections.abc import Container, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Container, Mapping, Sequence
+from typing import Any, TypeVar
 
 from launcher.config.values import map_leaves, marked, without_addresses
 from launcher.runs.folder import OPERATIVE_CONFIG
@@ -13,6 +13,7 @@ from launcher.runs.record import DamagedRecord
 from launcher.runs.run import Run
 from launcher.storage.files.paths import is_remote, read_text
 
+T = TypeVar("T")
 _BINDING = re.compile(r"^([\w./]+\.\w+) = (.+)$", re.MULTILINE)
 _FIELD = re.compile(r"^# ([\w./]+\.\w+\.\w+) = (.+)$", re.MULTILINE)
 _STRING_OR_LINK = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|([@%][\w./]+(?:\(\))?)""")
@@ -45,13 +46,14 @@ def defaults_of(run: Run) -> Mapping[str, Any]:
     return defaults
 
 
-def defaults_of_each(runs: Sequence[Run]) -> list[Mapping[str, Any]]:
-    if runs and is_remote(runs[0].dir):  # Each older run costs a request.
+def read_each(read: Callable[[Run], T], runs: Sequence[Run]) -> list[T]:
+    """In parallel on an object store, where each run may cost a request."""
+    if runs and is_remote(runs[0].dir):
         from concurrent.futures import ThreadPoolExecutor
 
         with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
-            return list(pool.map(defaults_of, runs))
-    return list(map(defaults_of, runs))
+            return list(pool.map(read, runs))
+    return list(map(read, runs))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -5,37 +5,59 @@ from collections.abc import Iterable
 from functools import cache
 from typing import NamedTuple
 
+from launcher.runs.record import SETTLED
+
 
 class Quality(NamedTuple):
     """How far a run's results can be trusted. The most trustworthy sorts first."""
 
+    superseded: bool
     unfinished: bool
     non_finite: bool
-    stale: bool
+    age: int
+    """0 for a current run. The study's older versions of the sources and inputs are counted from the newest."""
     status: str
     later: str
     """The status of an attempt that has begun since the result, if there is one."""
 
     @property
-    def tier(self) -> tuple[bool, bool, str]:
-        """Runs are ranked and averaged only within a tier. Being stale changes none: the result may be as good."""
-        return self.unfinished, self.non_finite, self.status
+    def stale(self) -> bool:
+        return self.age > 0 and self.status in SETTLED
+
+    @property
+    def has_result(self) -> bool:
+        """Whether the run's final values count."""
+        return not self.unfinished and not self.superseded
+
+    @property
+    def tier(self) -> tuple[bool, bool, bool, str]:
+        """Runs are ranked by their values only within a tier."""
+        return self.superseded, self.unfinished, self.non_finite, self.status
+
+    @property
+    def pool(self) -> tuple[bool, bool, int, bool, str]:
+        """Runs are averaged only within a pool. A setting uses the first pool in which it has a run."""
+        return self.superseded, self.unfinished, self.age, self.non_finite, self.status
+
+    @property
+    def _marks(self) -> list[str]:
+        return ["non-finite"] * self.non_finite + (
+            ["superseded"] if self.superseded else ["stale"] * self.stale
+        )
 
     @property
     def flaws(self) -> list[str]:
-        if self.unfinished:
-            return [self.status]
-        return ["non-finite"] * self.non_finite + ["stale"] * self.stale
+        return [self.status] * self.unfinished + self._marks
 
     @property
     def text(self) -> str:
-        marks = [*self.flaws, *([f"last attempt {self.later}"] if self.later else [])]
-        return self.status if self.unfinished or not marks else f"done ({', '.join(marks)})"
+        marks = self._marks + ([f"last attempt {self.later}"] if self.later else [])
+        return f"{self.status} ({', '.join(marks)})" if marks else self.status
 
 
 @cache
-def quality_of(status: str, non_finite: bool, stale: bool, later: str = "") -> Quality:
-    return Quality(status != "done", non_finite and status == "done", stale, status, later)
+def quality_of(status: str, non_finite: bool, age: int, superseded: bool, later: str) -> Quality:
+    return Quality(superseded, status != "done", non_finite and status == "done", age, status, later)
 
 
 def tally(qualities: Iterable[Quality]) -> str:

@@ -36,7 +36,6 @@ _DETAILS = frozenset(
         "jax",
         "packages",
         "storage",
-        "unused",
     ]
 )
 """The bulky fields that no table or plot uses."""

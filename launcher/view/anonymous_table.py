@@ -5,11 +5,11 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from launcher.study.columns import Frame
+from launcher.study.columns import MARKS, Frame
 from launcher.study.values import ABSENT
 from launcher.view.table import describe_columns, rows_of
 
-_ROW_FIELDS = ("id", "status", "stale", "non_finite", "parent")
+_ROW_FIELDS = ("id", "status", *MARKS, "pool", "seed", "parent")
 _PLACE = re.compile(
     r"""(?<![\w.])(?:\w+://[^/\s"]*|(?:~\w*|\.\.)(?=/)|(?=/[^\s"]))((?:/[^/"]*?)*)(?=$|"| \+ )"""
 )

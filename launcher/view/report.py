@@ -8,7 +8,6 @@ from launcher.config.secrets import Secrets
 from launcher.errors import UsageError
 from launcher.runs.record import now
 from launcher.study.columns import Frame
-from launcher.study.ranking.order import warn_of_mixed_code
 from launcher.view.anonymous_table import anonymous_table
 from launcher.view.curves import BUCKETS, read_curves, thinned
 from launcher.view.details import check_run, details, source_diff
@@ -58,10 +57,6 @@ def report(frame: Frame, study: Path, problems: list[str]) -> str:
     """`problems` gets more. They name files, so the page only says that there are some."""
     curves = _curves(frame, study, problems)
     notes = ["Some runs or curves could not be read, and are left out."] if problems else []
-    mixed: list[str] = []
-    warn_of_mixed_code(frame, mixed.append)
-    problems += mixed
-    notes += ["These runs were made with different versions of the code."] if mixed else []
     return page("Study", _packed(anonymous_table(frame, study), notes, curves=curves))
 
 
@@ -73,7 +68,6 @@ def full_report(frame: Frame, study: Path, problems: list[str]) -> str:
             runs[run.id] = details(run, study, secrets)
         except OSError as error:
             problems.append(f"Run {run.id}: {error}")
-    warn_of_mixed_code(frame, problems.append)
     columns = columns_of(frame)
     table = {"columns": describe_columns(frame, columns), "rows": rows_of(frame, columns)}
     notes, diffs = list(map(secrets.mask_text, problems)), _diffs(frame, study, secrets)

@@ -11,7 +11,7 @@ from launcher.errors import UsageError
 from launcher.runs.run import Run
 from launcher.storage.files.paths import list_names
 from launcher.study.columns import Column, Frame
-from launcher.study.ranking.order import warn_of_mixed_code
+from launcher.study.ranking.pools import own_seeds, seed_columns
 from launcher.study.scan import find_run, scan, without_collections
 from launcher.study.values import ABSENT, as_text, result_digits
 from launcher.study.where import parse_conditions, select
@@ -39,7 +39,7 @@ def columns_of(frame: Frame) -> list[Column]:
 
 def describe_columns(frame: Frame, columns: Sequence[Column]) -> list[dict[str, Any]]:
     """`hidden` is for one that varies, and that `ls` leaves out all the same."""
-    shown = frame.telling_apart()
+    shown, seeds = frame.telling_apart(), seed_columns(frame) if frame.runs else []
     return [
         {
             "name": column.label,
@@ -47,18 +47,24 @@ def describe_columns(frame: Frame, columns: Sequence[Column]) -> list[dict[str, 
             "kind": "setting" if column.is_setting else "metric" if column.kind == "metrics" else "fact",
             "digits": None if column.is_setting else result_digits(column.values),
             "hidden": column.is_setting and len(column.distinct) > 1 and column not in shown,
+            "seed": column in seeds,
         }
         for column in columns
     ]
 
 
-def rows_of(frame: Frame, columns: Iterable[Column]) -> list[Row]:
+def rows_of(frame: Frame, columns: Sequence[Column]) -> list[Row]:
+    """The page averages the runs of a setting that have its least `pool`, and one run for each `seed`."""
+    seeds = own_seeds(frame, columns)
     values = {column.label: frame.counterpart(column).values for column in columns}
     return [
         {
             "id": run.id,
             "status": run.status,
             "stale": quality.stale,
+            "superseded": quality.superseded,
+            "pool": quality.pool,
+            "seed": seeds[row],
             "non_finite": quality.non_finite,
             "started": run._record.started or "",
             "code": run._record.code.fingerprint,
@@ -73,7 +79,8 @@ def _names(runs: Iterable[Run]) -> set[tuple[str, str]]:
     """What decides the columns."""
     records = [run._record for run in runs]
     return (
-        {("hparams", name) for record in records for name in record.hparams}
+        {("unused", str(entry)) for record in records for entry in record.unused}
+        | {("hparams", name) for record in records for name in record.hparams}
         | {("metrics", name) for record in records for name in record.metrics}
         | {("code", record.code.fingerprint) for record in records}
     )
@@ -108,7 +115,6 @@ class LiveTable:
         self._frame = frame = Frame(kept_inside(runs, self._directory, problems.append))
         self.runs = {run.id: run for run in frame.runs}
         self._columns, self._names = columns_of(frame), _names(frame.runs)
-        warn_of_mixed_code(frame, problems.append)
         self._about = {"columns": describe_columns(frame, self._columns), "problems": problems}
         self._take(rows_of(frame, self._columns))
         self._drop(self._rows.keys() - self.runs.keys())

@@ -6,7 +6,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from launcher.analysis.tables.digits import rounded
-from launcher.study.ranking.order import Spread
+from launcher.study.ranking.pools import Spread
 from launcher.study.values import ABSENT
 
 AWKWARD = [r"\input{x} 50% #1 & $a_b^c~", "[1] *a* _b_ <i>|`c`", '*--"é" λ Ω 中 ą 🙂', "&amp; ~~x~~ !`"]
@@ -33,9 +33,9 @@ def test_a_table_has_means_with_aligned_digits_and_the_best_in_bold(grid):
     rows, notes = markdown(grid, "--over=seed", "--where=opt: sgd", "--best=loss,-score")
     assert rows == [
         ["lr", "loss", "score"],
-        ["1", "25.050 ± 0.071", "2 ± 0"],
-        ["2", "1.050 ± 0.071", "4 ± 0"],
-        ["3", "**0.550 ± 0.071**", "**6 ± 0**"],
+        ["1", "25.050 ± 0.071", "2 (identical)"],
+        ["2", "1.050 ± 0.071", "4 (identical)"],
+        ["3", "**0.550 ± 0.071**", "**6** (identical)"],
     ]
     assert notes == "Mean ± standard deviation over seed (n = 2)."
 

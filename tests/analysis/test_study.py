@@ -46,8 +46,9 @@ def test_a_subset_still_knows_a_key_that_it_left_at_the_default(study):
 
 def test_best_passes_over_flawed_runs(flawed):
     runs = load_runs()
-    with pytest.warns(UserWarning, match="different versions of train.py"):
-        assert [runs.best("loss", mode).hparams["lr"] for mode in ("min", "max")] == [1, 5]
+    with pytest.raises(UsageError, match="a stale result beats every current one"):
+        runs.best("loss")
+    assert runs.best("loss", "max").hparams["lr"] == 5
     with pytest.warns(UserWarning, match="a run with a better 'loss' is passed over"):
         assert runs.where(stale=False).best("loss").hparams["lr"] == 6
     with pytest.warns(UserWarning, match="is stale: train.py changed since"):

@@ -128,13 +128,13 @@ def explore(page, address, ablation, study):
     failed, old, new = ablation
     page.open(address)
     assert len(page.lines()) == 7 and "7 runs: " in page.text("#summary") and MARKUP in page.column("opt")
-    assert "different versions of train.py" in page.text("#problems")
     page.press("#where", "lr < 1" + Keys.ENTER)
     assert len(page.column("lr")) == len(page.lines()) == 4 and "where=lr" in page.driver.current_url
     page.press("#group", Keys.SPACE)
     page.press('[data-key="sort score"]', Keys.ENTER)
-    assert page.column("score") == ["0.5 ± 0.35", "2.5 ± 0.71"]
-    assert page.lines()[0]["y"] == pytest.approx([1.5, 1, 0.5 + 1 / 3], rel=1e-5)
+    assert page.column("score") == ["0.75", "2.5 ± 0.71"]
+    assert page.column("status") == ["1 done; left out: 1 done (stale)", "2 done"]
+    assert [line["y"][0] for line in page.lines()] == [1.75, 3.5]
     page.press("#where", ", lrr: 1" + Keys.ENTER)
     assert "no hparam or metric 'lrr'" in page.text("#problems")
 
@@ -197,9 +197,8 @@ def test_the_default_report_filters_averages_opens_and_compares(page, ablation, 
     address = Path("study.html").absolute().as_uri()
     page.open(address)
     assert len(page.lines()) == 7 and page.text("h1") == "Study"
-    assert "different versions of the code" in page.text("#problems")
     page.open(address, where="lr < 1", group=1, sort="score")
-    assert page.column("score") == ["0.5 ± 0.35", "2.5 ± 0.71"]
+    assert page.column("score") == ["0.75", "2.5 ± 0.71"]
     for tab in ("metric", "map", "parallel"):
         page.open(address, tab=tab, x="opt", metric="score")
         assert "sgd" in page.script("return document.querySelector('#charts .plot').textContent")
@@ -207,6 +206,44 @@ def test_the_default_report_filters_averages_opens_and_compares(page, ablation, 
     assert all(part in page.text("#detail") for part in ("opt  sgd", "error  KeyError", "Curves"))
     page.open(address, compare=f"{old}.{new}")
     assert page.text("tr.differs").startswith("seed") and "Source" not in page.text("#detail")
+
+
+def test_the_page_and_the_report_average_the_runs_that_ls_does(page, study):
+    def add(opt, seed, loss, momentum=0, **fields):
+        unused = [{"key": "sgd.momentum"}] if opt == "adam" else []
+        hparams = {"opt": opt, "sgd.momentum": momentum, "args": {"seed": seed}}
+        results = {"loss": loss, "curve": [loss, loss]}
+        study.add(hparams, results, unused=unused, by_field=["train.args"], **fields)
+
+    add("sgd", 5, 100.0, started="2030-01-01")
+    add("sgd", 0, 50.0, 1, started="2030-01-01")
+    add("gone", 0, 1000.0, superseded="a newer search", started="2030-01-01")
+    study.edit_code()
+    add("sgd", 1, 20.0, 1, started="2030-01-02")
+    study.edit_code()
+    for seed in (0, 1):
+        add("sgd", seed, 10.0 + seed)
+        for momentum in (0, 1):
+            add("adam", seed, 1.0 + 2 * seed, momentum)
+    assert study.listed("loss_mean", "--over=seed", "--sort=loss") == [2, 10.5, 20]
+    study.cli("report")
+    with served() as server:
+        for address in (server, Path("study.html").absolute().as_uri()):
+            page.open(address, group=1, sort="loss")
+            assert page.column("loss") == ["2 ± 1.4", "10.5 ± 0.71", "20"]
+            assert page.column("momentum") == ["–", "0", "1"]
+            assert [(line["y"][0], line["line"]["dash"]) for line in page.lines()] == [
+                (2, "solid"),
+                (10.5, "solid"),
+                (20, "dot"),
+            ]
+            page.open(address, tab="map", x="opt", y="momentum", metric="loss", where="opt != gone")
+            cells = page.script("return document.querySelector('#charts .plot').data[0].text.flat()")
+            assert sorted(filter(None, cells)) == ["10.5", "2", "20 (stale)"]
+            page.open(address, sort="-loss")
+            assert page.column("status")[-1] == "done (superseded)"
+            page.open(address, where="superseded: true", group=1)
+            assert page.column("loss") == ["1000"]
 
 
 def test_odd_names_and_values_are_shown_sorted_and_averaged_as_by_ls(page, study):
@@ -226,7 +263,7 @@ def test_odd_names_and_values_are_shown_sorted_and_averaged_as_by_ls(page, study
             assert page.column("valueOf") == ["(8, 2)", "(16, 2)", "(128, 2)"]
             assert page.column("b2") == ["1", "0.9999999", "1"]
             assert page.column("__proto__") == ["8.5 ± 0.71", "16.5 ± 0.71", "128.5 ± 0.71"]
-            assert page.column("constructor") == ["–", "–", "1 ± 0"]
+            assert page.column("constructor") == ["–", "–", "1 (identical)"]
             assert page.column("ok") == ["0.5 ± 0.71"] * 3 and len(set(page.column("near"))) == 3
             assert [line["y"] for line in page.lines()] == [[1e6, 1e6 + 0.25]] * 3
             assert "results.h5" in page.text("#problems")

@@ -9,7 +9,7 @@ from launcher.analysis.plots.lines import Line, LineMaker
 from launcher.analysis.plots.names import Naming, name_rows
 from launcher.errors import UsageError
 from launcher.study.columns import Column, Frame, NoSuchColumn
-from launcher.study.ranking.order import distinct_runs, groups, warn_of_mixed_code
+from launcher.study.ranking.pools import distinct_runs, groups, pooled_columns
 from launcher.study.scan import Report
 from launcher.study.series import SeriesInfo, available_series, jobs_with, locate
 from launcher.study.values import ABSENT, counted, listing
@@ -43,6 +43,8 @@ class Chart:
     """The largest number of runs averaged into one point."""
     base: str
     """What the panels' titles leave out."""
+    notes: list[str]
+    """What a reader of the picture must know of its runs."""
 
 
 def chart(
@@ -53,6 +55,12 @@ def chart(
         raise UsageError("there are no runs to plot.")
     if len(x) > 2:
         raise UsageError(f"--x: a plot has room for one name, or two for a heat map, but got {len(x)}.")
+    if superseded := len(frame.runs) - len(frame.in_force.runs):
+        if frame.in_force.runs:
+            report(f"The plot leaves out {counted(superseded, 'superseded run')}.")
+            frame = frame.in_force
+        else:
+            over = ()
     y = y or [_default_y(frame, bool(_scalar_axes(frame, x)))]
     if len((given := jobs_with(frame, y)).runs) < len(frame.runs):
         report(f"The plot leaves out {counted(len(frame.runs) - len(given.runs), 'run')} of other jobs.")
@@ -60,7 +68,7 @@ def chart(
     frame = _where_applicable(frame, x, report)
     split = [frame.setting(name, "--by") for name in by]
     against = _scalar_axes(frame, x)
-    pooled = [frame.setting(name, "--over") for name in over]
+    pooled = pooled_columns(frame, over)
     varied = frame.telling_apart([*split, *against, *pooled])
     pooled = [column for column in pooled if column in varied and column not in split + against]
     free = [column for column in varied if column not in pooled + split + against]
@@ -112,8 +120,7 @@ def chart(
     if not any(np.isfinite(line.mean).any() for panel in panels for line in panel.lines):
         raise UsageError(f"no run has a finite value of {listing(panel.y for panel in panels[:1])} to plot.")
     maker.report_flaws()
-    warn_of_mixed_code(frame, report)
-    return Chart(panels, names, pooled, maker.max_pooled, titles.heading)
+    return Chart(panels, names, pooled, maker.max_pooled, titles.heading, maker.notes())
 
 
 def _where_applicable(frame: Frame, x: Sequence[str], report: Report) -> Frame:

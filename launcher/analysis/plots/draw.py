@@ -110,11 +110,13 @@ def _figure(chart: Chart, options: PlotOptions) -> Figure:
         _add_legend(page, legend, chart.names.heading)
     if any(panel.pruned is not None and len(panel.pruned) for panel in chart.panels):
         notes.append("× pruned")
+    if any(line.stale for panel in chart.panels for line in panel.lines):
+        notes.append("red ring: stale")
     if chart.runs_pooled > 1:
         what = "mean" if is_map else "mean ± standard deviation"
         over = ", ".join(column.label for column in chart.over)
         notes.append(f"{what} over {over} (up to {chart.runs_pooled} runs)")
-    if notes:
+    if notes := notes + chart.notes:
         page.supxlabel(wrapped("; ".join(notes), int(13 * size[0])), fontsize="small", color="0.4")
     if options.title:
         page.suptitle(wrapped(options.title, int(9 * size[0])))
@@ -249,6 +251,7 @@ def _draw_lines(
             style |= {"alpha": 0.4, "linewidth": 0.8} if line.is_pruned else {}
             axes.fill_between(x, low, high, color=style["color"], alpha=0.2, linewidth=0)
         (handle,) = axes.plot(x, line.mean, **style)
+        _mark_stale(axes, x, line.mean, line)
         if line.label:
             entries["pruned" if styles[index] is _UNNAMED else line.label] = handle
     if panel.pruned is not None and len(panel.pruned):
@@ -264,6 +267,11 @@ def _y_label(panel: Panel, options: PlotOptions) -> str:
 
 def _mark_pruned(axes: Axes, x: np.ndarray, y: np.ndarray, **keywords: Any) -> None:
     axes.plot(x, y, "x", color="0.5", markersize=4, **keywords)
+
+
+def _mark_stale(axes: Axes, x: np.ndarray, y: np.ndarray, line: Line) -> None:
+    if stale := list(line.stale):
+        axes.plot(x[stale], y[stale], "o", color="tab:red", fillstyle="none", markersize=10)
 
 
 def _draw_map(axes: Axes, panel: Panel, means: np.ndarray, options: PlotOptions) -> dict[str, Any]:
@@ -290,6 +298,8 @@ def _draw_map(axes: Axes, panel: Panel, means: np.ndarray, options: PlotOptions)
                 text = as_text(value, digits)
                 axes.text(x, y, text, ha="center", va="center", color=ink, fontsize="x-small")
         along_x, along_y = np.arange(len(across.distinct)), np.arange(len(up.distinct))
+        for line in panel.lines:
+            _mark_stale(axes, line.x[:, 0] + 0.35, line.x[:, 1] + 0.3, line)
     else:
         along_x, along_y = (
             set_up_axis(axes, "x", across, options.x),
@@ -306,6 +316,7 @@ def _draw_map(axes: Axes, panel: Panel, means: np.ndarray, options: PlotOptions)
             xs, ys = along_x[line.x[:, 0]], along_y[line.x[:, 1]]
             edge: dict[str, Any] = {"edgecolors": "0.3", "linewidths": 0.4, "plotnonfinite": True}
             axes.scatter(xs, ys, size, line.mean, marker=marker, norm=norm, zorder=depth, **edge)
+            _mark_stale(axes, xs, ys, line)
             if line.label:
                 entries[line.label] = Line2D(
                     [], [], color="0.3", marker=marker, linestyle="none", fillstyle="none"

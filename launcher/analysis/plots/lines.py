@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from launcher.analysis.plots.names import Naming
 from launcher.errors import UsageError
 from launcher.study.columns import Column, Frame
-from launcher.study.ranking.order import Group, groups, spread
+from launcher.study.ranking.pools import Group, groups, spread, usable_rows
 from launcher.study.scan import Report
 from launcher.study.series import Series, SeriesInfo, collect, last_at_each_step
 from launcher.study.values import ABSENT, counted
@@ -28,6 +28,8 @@ class Line:
     mean: np.ndarray
     std: np.ndarray
     is_pruned: bool = False
+    stale: Sequence[int] = ()
+    """The indices of a scalar's stale points. A curve has the word in its label."""
 
 
 class LineMaker:
@@ -37,11 +39,13 @@ class LineMaker:
         self._frame, self._names, self._setting, self._report = frame, names, setting, report
         self._offered: set[tuple[str, int]] = set()
         self._drawn: set[tuple[str, int]] = set()
+        self._usable = set(usable_rows(frame, setting))
+        self._identical = Counter[bool]()
         self.max_pooled = 0
 
     def curves(self, rows: list[int], y: SeriesInfo, x: SeriesInfo | None) -> list[Line]:
         self._offered.update((y.name, row) for row in rows)
-        ys = collect(self._frame, rows, y, self._report)
+        ys = collect(self._frame, [row for row in rows if row in self._usable], y, self._report)
         xs = collect(self._frame, ys, x, self._report) if x else {}
         curves = {}
         for row, series in ys.items():
@@ -53,9 +57,12 @@ class LineMaker:
             steps = functools.reduce(np.union1d, (curves[row][0] for row in group.pooled))
             x_mean, _ = _moments(steps, [(curves[row][0], curves[row][1]) for row in group.pooled])
             mean, std = _moments(steps, [(curves[row][0], curves[row][2]) for row in group.pooled])
+            if len(group.pooled) > 1:
+                first = curves[group.pooled[0]][2]
+                self._identical[all(np.array_equal(curves[row][2], first) for row in group.pooled)] += 1
             flaws = max(self._frame.qualities[row] for row in group.pooled).flaws
             label = self._names.texts[group.rows[0]] + (f" ({', '.join(flaws)})" if flaws else "")
-            lines.append(Line(group.rows[0], label.strip(), x_mean, mean, std, flaws == ["pruned"]))
+            lines.append(Line(group.rows[0], label.strip(), x_mean, mean, std, "pruned" in flaws))
         return sorted(lines, key=lambda line: [column.codes[line.row] for column in self._names.columns])
 
     def points(self, rows: list[int], y: Column, against: list[Column]) -> list[Line]:
@@ -65,7 +72,9 @@ class LineMaker:
         rows = [
             row
             for row in rows
-            if not qualities[row].unfinished and all(isinstance(c.values[row], int | float) for c in needed)
+            if row in self._usable
+            and not qualities[row].unfinished
+            and all(isinstance(c.values[row], int | float) for c in needed)
         ]
         place: Callable[[list[int]], list[float]] = (
             (lambda pool: [column.codes[pool[0]] for column in against])
@@ -78,18 +87,30 @@ class LineMaker:
             spreads = [spread([y.values[row] for row in pool]) for pool in pools]
             mean = np.array([each.mean for each in spreads], float)
             std = np.array([np.nan if each.std is ABSENT else each.std for each in spreads])
+            self._identical.update(each.is_identical for each in spreads if each.size > 1)
+            stale = [index for index, pool in enumerate(pools) if qualities[pool[0]].stale]
             x = np.array([place(pool) for pool in pools])
-            lines.append(Line(line.rows[0], self._names.texts[line.rows[0]], x, mean, std))
+            lines.append(Line(line.rows[0], self._names.texts[line.rows[0]], x, mean, std, stale=stale))
         return lines
 
     def pruned_places(self, rows: list[int], y: Column, against: list[Column]) -> np.ndarray:
         """As `Line.x`, for the pruned runs. They have no final value, so a plot can only mark where they are."""
         if not against[0].is_setting:
             return np.zeros((0, 1), int)
-        rows = [row for row in rows if self._frame.qualities[row].status == "pruned"]
+        rows = [row for row in rows if row in self._usable and self._frame.qualities[row].status == "pruned"]
         self._offered.difference_update((y.key, row) for row in rows)
         places = sorted({tuple(column.codes[row] for column in against) for row in rows})
         return np.array(places, int).reshape(-1, len(against))
+
+    def notes(self) -> list[str]:
+        notes = (
+            ["superseded runs"]
+            if any(self._frame.qualities[row].superseded for _, row in self._drawn)
+            else []
+        )
+        if count := self._identical[True]:
+            notes.append(f"the runs are identical in {count} of {counted(self._identical.total(), 'mean')}")
+        return notes
 
     def report_flaws(self) -> None:
         qualities = self._frame.qualities

@@ -7,7 +7,7 @@ from launcher.analysis.tables.digits import Rounded, rounded
 from launcher.analysis.tables.listing import Field, Listing
 from launcher.analysis.tables.render import field_texts
 from launcher.errors import UsageError
-from launcher.study.ranking.order import Spread
+from launcher.study.ranking.pools import Spread
 from launcher.study.values import ABSENT, as_text, factorize, is_finite, is_number, listing, printable
 
 
@@ -17,6 +17,8 @@ class Cell:
     bold: bool = False
     mark: str = ""
     """The name of a footnote."""
+    identical: bool = False
+    """Whether all of the averaged runs gave this value. It then has no deviation."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ def document_table(table: Listing, across: str | None) -> DocumentTable:
     notes = [table.caption] if table.caption else []
     if len(table.flaws) < table.total:
         notes.append(f"The first {len(table.flaws):,} of {table.total:,}.")
+    notes += [reason.splitlines()[0] for reason in table.no_winners]
     if across is None:
         across = _shorter_side(keys) if len(results) == 1 else ""
     if across:
@@ -113,10 +116,11 @@ def _result_cells(field: Field) -> list[Cell]:
     """Those that round as the best does are bold too, since a reader cannot tell them from it."""
     spreads = [value if isinstance(value, Spread) else Spread(value, ABSENT, 1) for value in field.values]
     finite = {row: each for row, each in enumerate(spreads) if is_finite(each.mean)}
-    numbers = dict(zip(finite, rounded(list(finite.values())), strict=True))
+    plain = [each._replace(std=ABSENT) if each.is_identical else each for each in finite.values()]
+    numbers = dict(zip(finite, rounded(plain), strict=True))
     shown = {row: (numbers[row].mean, numbers[row].power) for row in field.contenders}
     best = {shown[row] for row in shown if spreads[row].mean == field.best}
     return [
-        Cell(numbers.get(row) or as_text(each.mean), shown.get(row) in best)
+        Cell(numbers.get(row) or as_text(each.mean), shown.get(row) in best, identical=each.is_identical)
         for row, each in enumerate(spreads)
     ]

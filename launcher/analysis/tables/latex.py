@@ -77,7 +77,7 @@ def _parts(cell: Cell) -> tuple[str, str]:
         rest += rf"$\times$10\textsuperscript{{{str(number.power).replace('-', '$-$')}}}"
     if cell.bold:
         mean, rest = rf"\textbf{{{mean}}}", rest and rf"\textbf{{{rest}}}"
-    return mean, rest + _mark(cell.mark)
+    return mean, rest + r"\,(identical)" * cell.identical + _mark(cell.mark)
 
 
 def _mark(mark: str) -> str:

@@ -34,7 +34,8 @@ def _cell(cell: Cell) -> str:
         text = f"{number.mean} ± {number.std}" if number.std else number.mean
         if number.power:
             text = f"({text})e{number.power}" if number.std else f"{text}e{number.power}"
-    return (f"**{text}**" if cell.bold else text) + (f"<sup>{cell.mark}</sup>" if cell.mark else "")
+    text = (f"**{text}**" if cell.bold else text) + " (identical)" * cell.identical
+    return text + (f"<sup>{cell.mark}</sup>" if cell.mark else "")
 
 
 def _escaped(text: str) -> str:

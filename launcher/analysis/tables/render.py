@@ -12,7 +12,7 @@ from typing import TextIO
 from launcher.analysis.tables.listing import Field, Listing, Query, list_runs
 from launcher.runs.run import Run
 from launcher.study.columns import Frame
-from launcher.study.ranking.order import Spread
+from launcher.study.ranking.pools import Spread
 from launcher.study.values import (
     ABSENT,
     as_text,
@@ -49,15 +49,11 @@ def print_summary(runs: Sequence[Run], file: TextIO, limit: int = 40) -> None:
 
 
 def print_table(table: Listing, file: TextIO, when_cut: str = "") -> None:
-    write(table_text(table, _terminal_width(file), when_cut), file)
+    print(table_text(table, _terminal_width(file), when_cut), file=file)
 
 
 def write(text: str, file: TextIO) -> None:
-    """Prints `text`, replacing characters that the file's encoding lacks."""
-    encoding = getattr(file, "encoding", None) or "utf-8"
-    if not encoding.lower().startswith("utf"):
-        text = text.replace("±", "+-").replace("…", "~")
-    file.write(text.encode(encoding, "backslashreplace").decode(encoding) + "\n")
+    print(text, file=file)
 
 
 def table_text(table: Listing, width: int | None = None, when_cut: str = "") -> str:
@@ -89,7 +85,7 @@ def table_html(table: Listing) -> str:
     head = "".join(f"<th>{escape(text)}</th>" for text in heading)
     body = "".join(f"<tr>{''.join(f'<td>{escape(text)}</td>' for text in row)}</tr>" for row in rows)
     cut = f" Showing the first {len(rows):,}." if len(rows) < table.total else ""
-    return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table><p>{table.summary}.{cut}</p>"
+    return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table><p>{escape(table.summary)}.{cut}</p>"
 
 
 def _terminal_width(file: TextIO) -> int | None:
@@ -129,6 +125,8 @@ def field_texts(field: Field) -> list[str]:
 
 def _spread_text(spread: Spread, digits: int) -> str:
     mean = as_text(spread.mean, digits)
+    if spread.is_identical:
+        return f"{mean} (identical)"
     return mean if spread.std is ABSENT else f"{mean} ± {as_text(spread.std, 2)}"
 
 

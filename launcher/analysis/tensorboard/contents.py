@@ -36,6 +36,7 @@ def names_of(frame: Frame) -> list[str]:
 
 def hparams_of(frame: Frame) -> list[Settings]:
     columns = [*(column for column in frame.telling_apart() if column.kind == "run"), *frame.hparams]
+    columns += [each for each in map(frame.fact, ("stale", "superseded")) if True in each.values]
     typed = {printable(column.label): _of_one_type(column) for column in columns}
     return [
         {name: values[row] for name, values in typed.items() if values[row] is not ABSENT}

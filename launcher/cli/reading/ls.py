@@ -3,7 +3,7 @@
 Usage: launcher ls [DIR] [--where CONDITIONS] [--over KEYS] [--sort NAMES] [--top N] [--columns NAMES]
                    [--format table|csv|json|markdown|latex] [--best NAMES] [--across KEY]
 
-DIR is --output_dir unless given. When sorting by a result, unfinished and non-finite runs come last.
+DIR is --output_dir unless given. When sorting by a result, non-finite, unfinished and superseded runs come last.
 
     launcher ls --where 'lr < 0.01, opt: adam' --sort=-accuracy --top 5
     launcher ls --over seed --sort loss
@@ -13,23 +13,17 @@ DIR is --output_dir unless given. When sorting by a result, unfinished and non-f
 import sys
 from dataclasses import replace
 
-from absl.flags import (
-    DEFINE_enum,
-    DEFINE_integer,
-    DEFINE_list,
-    DEFINE_multi_string,
-    DEFINE_string,
-    FlagValues,
-)
+from absl.flags import DEFINE_enum, DEFINE_integer, DEFINE_multi_string, DEFINE_string, FlagValues
 
 from launcher.analysis.tables.export import csv_text, json_text
 from launcher.analysis.tables.listing import Listing, Query, list_runs, list_settings
-from launcher.analysis.tables.render import print_table, write
+from launcher.analysis.tables.render import print_table
+from launcher.cli.flags.name_lists import define_names
 from launcher.cli.flags.run_flags import define_where
 from launcher.errors import UsageError
 from launcher.study.children import with_children
 from launcher.study.columns import Frame, NoSuchColumn
-from launcher.study.ranking.order import sort_keys, warn_of_mixed_code
+from launcher.study.ranking.order import sort_keys
 from launcher.study.scan import scan, without_collections
 from launcher.study.values import counted, is_finite
 from launcher.study.where import parse_conditions, select
@@ -39,10 +33,10 @@ _DOCUMENTS = ("markdown", "latex")
 
 def define(flags: FlagValues) -> None:
     define_study(flags)
-    DEFINE_list("sort", [], "Names to sort by, lowest first; --sort=-NAME for highest.", flag_values=flags)
+    define_names("sort", [], "Names to sort by, lowest first; --sort=-NAME for highest.", flag_values=flags)
     DEFINE_integer("top", None, "Lists only the first N rows.", lower_bound=1, flag_values=flags)
-    DEFINE_list("columns", [], "The hparams and results to show, separated by commas.", flag_values=flags)
-    DEFINE_list(
+    define_names("columns", [], "The hparams and results to show, separated by commas.", flag_values=flags)
+    define_names(
         "over", [], "Hparams to take the mean and sample deviation over, such as seed.", flag_values=flags
     )
     formats = ["table", "csv", "json", *_DOCUMENTS]
@@ -50,7 +44,7 @@ def define(flags: FlagValues) -> None:
     best = (
         "For markdown and latex: metrics whose lowest value is bold; -NAME for the highest. Else as --sort."
     )
-    DEFINE_list("best", None, best, flag_values=flags)
+    define_names("best", None, best, flag_values=flags)
     across = "For markdown and latex: an hparam that gets a column for each value; '' for none."
     DEFINE_string("across", None, across, flag_values=flags)
 
@@ -67,14 +61,15 @@ def main(args: list[str], flags: FlagValues) -> int:
         raise UsageError("--best and --across shape a table for a document. Add --format markdown or latex.")
     with without_collections():
         table = _listing(frame := chosen_runs(args, flags), flags)
-        if flags.sort or flags.over or flags.best:
-            warn_of_mixed_code(frame, report)
         if flags.format == "table":
             print_table(table, sys.stdout)
         elif flags.format in _DOCUMENTS:
-            write(_document(table, frame, flags), sys.stdout)
+            print(_document(table, frame, flags))
         else:
-            write(csv_text(table) if flags.format == "csv" else json_text(table), sys.stdout)
+            print(csv_text(table) if flags.format == "csv" else json_text(table))
+    sys.stdout.flush()
+    for reason in table.no_winners:
+        report(reason)
     return 0
 
 
@@ -106,8 +101,10 @@ def _document(table: Listing, frame: Frame, flags: FlagValues) -> str:
     from launcher.analysis.tables.latex import latex_text
     from launcher.analysis.tables.markdown import markdown_text
 
-    if not frame.runs:
-        raise UsageError("there are no runs to make a table of.")
+    if not table.total:
+        raise UsageError(
+            f"there are no runs to make a table of{', except superseded ones' * bool(frame.runs)}."
+        )
     laid_out = document_table(table, flags.across and frame.setting(flags.across, "--across").label)
     if flags.best is None and not flags.sort:
         report("To make the best values bold, say which way is better, as in --best loss,-accuracy.")

@@ -15,6 +15,7 @@ from absl.flags import DEFINE_boolean, DEFINE_list, DEFINE_string, FlagValues
 
 from launcher.analysis.plots.chart import chart
 from launcher.analysis.plots.options import PlotOptions, axis_options
+from launcher.cli.flags.name_lists import define_names
 from launcher.cli.reading.ls import chosen_runs, define_study, report
 from launcher.errors import UsageError
 from launcher.extras import require
@@ -23,10 +24,10 @@ from launcher.storage.files.paths import as_path
 
 
 def define(flags: FlagValues) -> None:
-    DEFINE_list("y", [], "The results or logged metrics to draw, a panel each.", flag_values=flags)
-    DEFINE_list("x", [], "An hparam, two for a heat map, or another result.", flag_values=flags)
-    DEFINE_list("by", [], "The hparams that get a line for each value.", flag_values=flags)
-    DEFINE_list("over", ["seed"], "The hparams to average over; '' for none.", flag_values=flags)
+    define_names("y", [], "The results or logged metrics to draw, a panel each.", flag_values=flags)
+    define_names("x", [], "An hparam, two for a heat map, or another result.", flag_values=flags)
+    define_names("by", [], "The hparams that get a line for each value.", flag_values=flags)
+    define_names("over", ["seed"], "The hparams to average over; '' for none.", flag_values=flags)
     DEFINE_string("out", "plot.png", "The picture's file: .png, .svg or .pdf.", flag_values=flags)
     DEFINE_string("title", None, "The text above the plot.", flag_values=flags)
     for name, axis in (("x", "the x axis"), ("y", "the y axis, or a map's colours")):

@@ -50,6 +50,7 @@ def main(args: list[str], values: flags.FlagValues) -> int:
     # A frame of their own, so that nothing of the other runs is in the file.
     frame = Frame(runs)
     frame.masks = chosen.masks  # A sweep's command also holds the secrets of the runs that are left out.
+    frame.assessment = chosen.assessment
     text = full_report(frame, study, problems) if values.full else report(frame, study, problems)
     for problem in problems:
         say(problem)

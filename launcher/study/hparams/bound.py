@@ -1,15 +1,34 @@
 """The value that each of some runs had for an hparam: bound, through a macro, or by default."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 from launcher.config.values import DEFAULT, entries_of
 from launcher.runs.record import SETTLED, Record
 from launcher.runs.run import Run, fields_in, followed
-from launcher.study.defaults import defaults_of_each, inherited_from
+from launcher.study.defaults import defaults_of, inherited_from, read_each
 from launcher.study.values import ABSENT, identity
+
+
+def bindings_of(record: Record, without: Collection[str] = ()) -> Iterator[tuple[str, Hashable]]:
+    """The keys, field by field, and the identities of their values."""
+    for key, value in record.hparams.items():
+        if key not in without:
+            entries = entries_of(key, value) if key in record.by_field else {key: value}
+            yield from ((name, identity(entry)) for name, entry in entries.items())
+
+
+def kind_of(record: Record) -> Hashable:
+    """Equal for the runs that have one job and code, and bind the same keys and top-level fields."""
+    fields = (tuple(value) for key in record.by_field if type(value := record.hparams.get(key)) is dict)
+    return record.job.name, record.code.fingerprint, not record.parent, tuple(record.hparams), *fields
+
+
+def one_of_each_kind(runs: Sequence[Run]) -> dict[Hashable, Run]:
+    """A finished one if possible. To read a file of every run would be slow."""
+    return {kind_of(run._record): run for run in sorted(runs, key=lambda run: run.status == "done")}
 
 
 class BoundValues:
@@ -24,7 +43,7 @@ class BoundValues:
     def _defaults(self, rows: Iterable[int]) -> list[Mapping[str, Any]]:
         runs = [self._runs[row] for row in rows]
         new = [run for run in runs if run not in self._known_defaults]
-        self._known_defaults.update(zip(new, defaults_of_each(new), strict=True))
+        self._known_defaults.update(zip(new, read_each(defaults_of, new), strict=True))
         return [self._known_defaults[run] for run in runs]
 
     @cached_property

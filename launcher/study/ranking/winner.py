@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from launcher.study.values import listing
+from launcher.study.values import listing, printable
 
 
 class Contender(NamedTuple):
@@ -18,7 +18,7 @@ class Contender(NamedTuple):
 def why_no_winner(
     metric: str, runs: Sequence[Contender], settings: Sequence[Contender] = (), changes: Iterable[str] = ()
 ) -> str:
-    """The reason and the remedies, or nothing if the best may be named. `changes` is what made runs stale.
+    """The reason, and the remedies on a second line. Empty if the best may be named. `changes` made the runs stale.
 
     A stale result that leads may owe that to a bug, or may lead again when it is redone. Results that are all of one
     older version can be compared with each other.
@@ -33,7 +33,7 @@ def why_no_winner(
     )
     changed = listing(dict.fromkeys(changes), 5)
     return (
-        f"No winner by {metric}: {reason}{changed and f' ({changed} changed since)'}. "
-        "Redo the stale runs by giving their sweep's command again, or keep them with launcher accept if the change "
-        f"was harmless.{' To leave them out of a table, add --where stale:false.' * has_current}"
+        f"No winner by {printable(metric)}: {reason}.\n{changed and f'Changed since: {changed}. '}"
+        "Redo the stale runs by giving their command again, or keep them with launcher accept if the change was "
+        f"harmless.{' To leave them out, choose the runs with stale: false.' * has_current}"
     )

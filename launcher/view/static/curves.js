@@ -71,14 +71,14 @@ function traces(entry, curves, { colour, weight, names, isLog }) {
   const raw = averaged(curves);
   const { x, y, std } = weight ? averaged(curves.map((curve) => smoothed(curve, weight))) : raw;
   const [first] = entry.pooled;
-  const isFaint = !["done", "running"].includes(first.status);
+  const isFaint = first.superseded || !["done", "running"].includes(first.status);
   const title = curves.length > 1 ? `mean of ${curves.length} runs` : short(first);
   const line = {
     x,
     y,
     mode: x.length < 3 ? "lines+markers" : "lines",
     opacity: isFaint ? 0.5 : 1,
-    line: { color: colour, width: isFaint ? 1 : 1.7 },
+    line: { color: colour, width: isFaint ? 1 : 1.7, dash: first.stale || first.superseded ? "dot" : "solid" },
     meta: link({ run: first.id }),
     text: `${title}, ${statusText(first)}<br>${describe(entry, names)}`,
     hovertemplate: "<b>%{y:.5g}</b> at step %{x}<br>%{data.text}<extra></extra>",
@@ -145,6 +145,7 @@ export async function curves({ list, rows, names, state, isChosen, colours }) {
     };
     return { label: `${name} against the step`, traces: all, layout };
   });
+  const hasOld = drawn.some(({ pooled: [row] }) => row.stale || row.superseded);
   const slider = {
     type: "range",
     min: 0,
@@ -165,7 +166,7 @@ export async function curves({ list, rows, names, state, isChosen, colours }) {
   return {
     figures,
     problems,
-    legend: colour.legend,
+    legend: [...(colour.legend ?? []), ...(hasOld ? [el("span", {}, "A dotted line is stale or superseded.")] : [])],
     onZoom: (event) => onZoom(event, logx),
     nothing: "These runs have no curve yet. A job makes one with current_run().log, or by returning a vector.",
     controls: [

@@ -105,9 +105,11 @@ async function draw() {
   const state = read();
   const { rows, error } = await filtered(state.where);
   const all = varied(study.columns, rows);
-  const hasSeeds = all.includes("seed");
-  const isGrouped = hasSeeds && state.group === "1";
-  const names = all.filter((name) => !isGrouped || name !== "seed");
+  const seeds = study.columns.filter((column) => column.seed).map(({ name }) => name);
+  const hasSeeds = all.some((name) => seeds.includes(name));
+  const inForce = rows.filter((row) => !row.superseded);
+  const isGrouped = hasSeeds && inForce.length > 0 && state.group === "1";
+  const names = isGrouped ? varied(study.columns, inForce).filter((name) => !seeds.includes(name)) : all;
   const ids = selected();
   const chosen = ids.size ? rows.filter((row) => ids.has(short(row))) : [];
   const count = `${rows.length < study.rows.size ? `${rows.length.toLocaleString("en")} of ` : ""}${study.rows.size.toLocaleString("en")}`;
@@ -138,7 +140,7 @@ async function draw() {
     : list;
   showProblems([
     error,
-    ...(await showCharts({ list: drawn, rows, names, metrics, state, isChosen: chosen.length > 0 })),
+    ...(await showCharts({ list: drawn, rows, names, all, metrics, state, isChosen: chosen.length > 0 })),
   ]);
 }
 

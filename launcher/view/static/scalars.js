@@ -20,10 +20,13 @@ import {
   wantsLog,
 } from "plot";
 import { link } from "state";
-import { distinct, groupBy, isNumber, order, settingText, spread, text } from "study";
+import { distinct, firstPool, groupBy, isNumber, once, order, settingText, spread, statusText, text } from "study";
 
 const MOST_PARALLEL_LINES = 500;
 const SCALE = SHADES.map((colour, index) => [index / (SHADES.length - 1), colour]);
+
+const isStale = (entry) => entry.pooled[0].stale;
+const symbolOf = (entry) => (isStale(entry) ? "circle-open" : "circle");
 
 /** What these charts share. Only a finished run has a final value. */
 function prepare({ list, rows, names, metrics, state }) {
@@ -40,20 +43,25 @@ function prepare({ list, rows, names, metrics, state }) {
   const finished = list.filter((entry) => entry.tier < 2 && isNumber(entry.cells[metric]));
   const values = finished.map((entry) => entry.cells[metric]);
   const hover = (entry) =>
-    `<b>${literal(metric)}: ${literal(text(entry.cells[metric], 5))}</b><br>${describe(entry, names)}`;
+    `<b>${literal(metric)}: ${literal(text(entry.cells[metric], 5))}</b>, ${statusText(entry.pooled[0])}<br>${describe(entry, names)}`;
   const about = (some) => ({
     hoverinfo: "text",
     text: some.map(hover),
     customdata: some.map((entry) => link({ run: entry.pooled[0].id })),
   });
-  const pruned = list.filter((entry) => entry.pooled[0].status === "pruned");
+  const pruned = list.filter((entry) => entry.pooled[0].status === "pruned" && !entry.pooled[0].superseded);
   const crosses = {
     mode: "markers",
     marker: { symbol: "x-thin", size: 7, line: { color: GREY, width: 1.3 } },
     ...about(pruned),
     text: pruned.map((entry) => `pruned<br>${describe(entry, names)}`),
   };
-  const legend = pruned.length ? [el("span", {}, "× pruned")] : [];
+  const notes = [
+    pruned.length && "× pruned",
+    finished.some(isStale) && "Stale results are open circles, or marked (stale).",
+    rows.some((row) => row.superseded) && "Superseded runs are left out.",
+  ];
+  const legend = notes.filter(Boolean).map((note) => el("span", {}, note));
   return {
     metric,
     widest,
@@ -105,7 +113,7 @@ export function againstOne(view) {
     return {
       ...points,
       mode: x.isNumeric ? "lines+markers" : "markers",
-      marker: { size: 7, color },
+      marker: { size: 7, color, symbol: line.map(symbolOf) },
       line: { color, width: 1.5 },
     };
   });
@@ -157,12 +165,17 @@ export function againstTwo(view) {
   const cellOf = (entry) => [entry.cells[across], entry.cells[up]];
   let figure;
   if (4 * groupBy(rows, cellOf).length >= xs.length * ys.length) {
-    const soundest = (same) => (same.some(({ tier }) => !tier) ? same.filter(({ tier }) => !tier) : same);
+    const soundest = (same) => {
+      const runs = same.map((entry) => entry.pooled[0]);
+      const used = new Set(firstPool(once(runs, view.all)));
+      return same.filter((entry) => used.has(entry.pooled[0]));
+    };
     const cells = groupBy(finished, cellOf)
       .map(soundest)
       .map((same) => ({
         x: xs.indexOf(same[0].cells[across]),
         y: ys.indexOf(same[0].cells[up]),
+        mark: isStale(same[0]) ? " (stale)" : "",
         count: same.flatMap((entry) => entry.pooled).length,
         mean: spread(same.map((entry) => entry.cells[metric])).mean,
       }));
@@ -186,11 +199,11 @@ export function againstTwo(view) {
       ygap: 2,
       hoverongaps: false,
       hoverinfo: "text",
-      hovertext: grid(({ mean, count }) => `${text(mean, 5)}, from ${count} run${count > 1 ? "s" : ""}`),
+      hovertext: grid(({ mean, count, mark }) => `${text(mean, 5)}${mark}, from ${count} run${count > 1 ? "s" : ""}`),
     };
     if (xs.length * ys.length <= 120)
       Object.assign(map, {
-        text: grid(({ mean }) => text(mean, 3)).map((line) => line.map((cell) => cell ?? "")),
+        text: grid(({ mean, mark }) => text(mean, 3) + mark).map((line) => line.map((cell) => cell ?? "")),
         texttemplate: "%{text}",
       });
     const marked = {
@@ -203,7 +216,8 @@ export function againstTwo(view) {
       legend.push(el("span", {}, "A cell is the mean over the other hparams. Filter to fix them."));
   } else {
     const [x, y] = [along(rows, across), along(rows, up)];
-    const marker = { size: 12, color: values.map(place), colorscale: SCALE, colorbar, showscale: true };
+    const symbol = finished.map(symbolOf);
+    const marker = { size: 12, symbol, color: values.map(place), colorscale: SCALE, colorbar, showscale: true };
     const traces = [
       { ...crosses, x: pruned.map(x.at), y: pruned.map(y.at) },
       { mode: "markers", x: finished.map(x.at), y: finished.map(y.at), marker, ...about(finished) },
@@ -258,7 +272,7 @@ export function parallel(view) {
     return {
       y,
       mode: "lines+markers",
-      marker: { size: 4 },
+      marker: { size: isStale(entry) ? 8 : 4, symbol: symbolOf(entry) },
       connectgaps: true,
       line: { color, width: isFinished ? 1.8 : 1 },
       opacity: isFinished ? 0.85 : 0.25,
@@ -290,6 +304,7 @@ export function parallel(view) {
   });
   const notes = [
     pruned.length && "Grey lines were pruned.",
+    finished.some(isStale) && "Lines with open circles are stale.",
     drawn.length < finished.length + pruned.length && `The first ${MOST_PARALLEL_LINES} rows are drawn.`,
   ];
   return {

@@ -42,14 +42,30 @@ export function order(a, b) {
 }
 
 export const distinct = (rows, name) => [...new Set(rows.map((row) => row.cells[name]))].sort(order);
-export const marks = (row) => [row.non_finite && "non-finite", row.stale && "stale"].filter(Boolean);
+export const marks = (row) =>
+  [row.non_finite && "non-finite", row.superseded ? "superseded" : row.stale && "stale"].filter(Boolean);
 export const statusText = (row) => (marks(row).length ? `${row.status} (${marks(row).join(", ")})` : row.status);
 
-/** Runs are ranked and averaged only within a tier. The first two have finished. */
+const UNFINISHED = ["failed", "interrupted", "killed", "pruned", "running"];
+
+/** Runs are ranked only within a tier. The first two have a result that counts. */
 const tier = (row) =>
-  row.status === "done"
-    ? Number(row.non_finite)
-    : 2 + ["failed", "interrupted", "killed", "pruned", "running"].indexOf(row.status);
+  (row.status === "done" ? Number(row.non_finite) : 2 + UNFINISHED.indexOf(row.status)) + 7 * row.superseded;
+
+const byPool = (a, b) => a.pool.map((part, at) => compare(part, b.pool[at])).find(Boolean) ?? 0;
+const ageOf = (row) => row.pool[2];
+
+/** One run for each setting and seed. */
+export function once(rows, names) {
+  const key = (row) => [row.seed, ...names.map((name) => name !== "seed" && row.cells[name])];
+  return groupBy(rows, key).map((same) => same.sort((a, b) => byPool(a, b) || order(b.started, a.started))[0]);
+}
+
+/** Those of a setting's runs that may be averaged. */
+export function firstPool(rows) {
+  const first = rows.reduce((a, b) => (byPool(a, b) <= 0 ? a : b));
+  return rows.filter((row) => !byPool(row, first));
+}
 
 export function varied(columns, rows) {
   const differs = ({ name }) => rows.some((row) => row.cells[name] !== rows[0].cells[name]);
@@ -82,13 +98,13 @@ export function spread(values) {
 export function entries(rows, columns, names, overSeeds) {
   if (!overSeeds)
     return rows.map((row) => ({ runs: [row], pooled: [row], cells: row.cells, tier: tier(row), lost: 0 }));
-  const preferred = (a, b) => tier(a) - tier(b) || a.stale - b.stale || order(b.started, a.started);
-  const once = groupBy(rows, (row) => names.map((name) => row.cells[name])).map((same) => same.sort(preferred)[0]);
-  const by = names.filter((name) => name !== "seed");
-  return groupBy(once, (row) => by.map((name) => row.cells[name])).map((runs) => {
-    const best = Math.min(...runs.map(tier));
-    const pooled = runs.filter((row) => tier(row) === best);
-    const lost = Number(runs.some((row) => row.non_finite || !["done", "running"].includes(row.status)));
+  const by = names.filter((name) => !columns.some((column) => column.name === name && column.seed));
+  const inForce = rows.filter((row) => !row.superseded);
+  return groupBy(once(inForce, names), (row) => by.map((name) => row.cells[name])).map((runs) => {
+    const pooled = firstPool(runs);
+    const best = tier(pooled[0]);
+    const own = runs.filter((row) => !row.stale || ageOf(row) <= ageOf(pooled[0]));
+    const lost = Number(own.some((row) => row.non_finite || !["done", "running"].includes(row.status)));
     const entry = { runs, pooled, cells: byName(pooled[0].cells), stds: byName(), tier: best, lost };
     for (const { name } of columns.filter((column) => column.kind !== "setting")) {
       const { mean, std } = spread(best < 2 ? pooled.map((row) => row.cells[name]) : []);
@@ -108,6 +124,7 @@ export function sorted(list, columns, names, sort = "") {
     const [x, y] = [value(a), value(b)];
     let result = isResult ? a.tier - b.tier || (a.stds ? lacks(a) - lacks(b) : 0) : 0;
     result ||= x === undefined || y === undefined ? order(x, y) : sign * order(x, y);
+    if (isResult) result ||= ageOf(a.pooled[0]) - ageOf(b.pooled[0]);
     for (const other of names) result ||= order(a.cells[other], b.cells[other]);
     return result;
   });

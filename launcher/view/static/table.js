@@ -29,8 +29,13 @@ function heading(name, className = "") {
 function cell(entry, { name, kind, numeric, digits }) {
   const std = entry.stds?.[name];
   const shown = kind === "setting" ? settingText(entry.cells[name]) : text(entry.cells[name], digits);
-  const spread = std !== undefined && el("span", { className: "faint" }, ` ± ${text(std, 2)}`);
+  const spread = std !== undefined && el("span", { className: "faint" }, std ? ` ± ${text(std, 2)}` : " (identical)");
   return el("td", { className: numeric ? "number" : "", title: String(entry.cells[name] ?? "") }, shown, spread);
+}
+
+function settingStatus({ runs, pooled, tier }) {
+  const others = runs.filter((row) => !pooled.includes(row));
+  return tier < 2 && others.length ? `${tally(pooled)}; left out: ${tally(others)}` : tally(runs);
 }
 
 function line(entry, index, ids) {
@@ -57,7 +62,7 @@ function line(entry, index, ids) {
     },
     el("td", {}, el("input", choice)),
     el("td", {}, runs, entry.runs.length > 3 && "…"),
-    el("td", { className: isMixed ? "marked" : first.status }, entry.stds ? tally(entry.runs) : statusText(first)),
+    el("td", { className: isMixed ? "marked" : first.status }, entry.stds ? settingStatus(entry) : statusText(first)),
     view.columns.map((column) => cell(entry, column)),
   );
 }

@@ -2,7 +2,9 @@
 
 import { byName, numberOf } from "study";
 
-const CONDITION = /^\s*([^<>=!:]+?)\s*(<=|>=|==|!=|<|>|=|:)\s*(.+?)\s*$/s;
+// A name may hold operators inside quotes or brackets, and a colon as in `mAP@0.5:0.95 > 0.3`.
+const NAME = /"[^"]+"|'[^']+'|(?:[([{][^)\]}]*[)\]}]|:(?=[\d.]+\s*[<>])|[^<>=!:])+/;
+const CONDITION = new RegExp(`^(${NAME.source})\\s*(<=|>=|==|!=|<|>|=|:)\\s*(.+)$`, "s");
 const ORDERINGS = { "<": (a, b) => a < b, "<=": (a, b) => a <= b, ">": (a, b) => a > b, ">=": (a, b) => a >= b };
 const WORDS = byName({ true: "True", yes: "True", false: "False", no: "False", none: "None", null: "None" });
 
@@ -20,7 +22,7 @@ function split(text) {
 
 function reader(name, { columns, rows }) {
   if (["id", "status"].includes(name)) return (row) => row[name];
-  if (["stale", "non_finite"].includes(name)) return (row) => WORDS[row[name]];
+  if (["stale", "superseded", "non_finite"].includes(name)) return (row) => WORDS[row[name]];
   const exact = columns.filter((each) => [each.name, each.key].includes(name));
   const found = exact.length
     ? exact
@@ -65,7 +67,7 @@ function test(part, table) {
   const [, written, sign, text] = CONDITION.exec(part) ?? [];
   if (!text || (!/^["'[({]/.test(text) && /[<>=]|\s(and|or)\s/.test(text)))
     throw new Error(`Filter: '${part}' is not a condition. Write conditions like 'lr < 0.01, opt: adam'.`);
-  const name = unquoted(written);
+  const name = unquoted(written.trim());
   const read = reader(name, table);
   const values = [...new Set(table.rows.map(read))].filter((value) => value !== undefined);
   if (sign in ORDERINGS) {
