@@ -7,9 +7,10 @@ from functools import cached_property
 
 from launcher.runs.record import DamagedRecord
 from launcher.runs.run import Run
+from launcher.runs.spec import Job
 from launcher.runs.stale.staleness import Staleness
 from launcher.study.defaults import defaults_of, read_each
-from launcher.study.hparams.bound import one_of_each_kind
+from launcher.study.hparams.bound import is_part_of, one_of_each_kind
 from launcher.study.hparams.seeds import MissedSeeds
 from launcher.study.hparams.unused import Keys, UnusedBindings, only_the_parents
 from launcher.study.quality import Quality, quality_of
@@ -24,8 +25,10 @@ def _read_parent(child: Run) -> Run | None:
 class Assessment:
     """Every subset of `runs` shares it, so that a filter changes no answer. It also judges runs that come later."""
 
-    def __init__(self, runs: Sequence[Run], staleness: Staleness) -> None:
-        self._runs, self.staleness = runs, staleness
+    def __init__(self, runs: Sequence[Run], job: Job | None = None) -> None:
+        """`job` is the present one, if it is at hand."""
+        peers = ((each.dir, each._record) for run in runs for each in (run, *run._children))
+        self._runs, self.staleness = runs, Staleness(job, peers=peers)
         self._seeds, self._unused = MissedSeeds(runs), UnusedBindings(runs)
         self._versions: dict[Run, frozenset[str]] = {}
 
@@ -40,7 +43,7 @@ class Assessment:
 
     @cached_property
     def _of_parents(self) -> "Assessment":
-        return Assessment(list(self._parents.values()), self.staleness)
+        return Assessment(list(self._parents.values()))
 
     def changes(self, run: Run) -> list[str]:
         """What has changed since the run, or since a child whose metrics it was given."""
@@ -83,8 +86,10 @@ class Assessment:
     def unused(self, run: Run) -> Keys:
         """The keys of the bindings that did not apply to the run, nor to the parent that it has them from."""
         own, parent = self._unused.of(run), self._parent(run)
-        inherited = self._of_parents.unused(parent) if parent else None
-        return own | (inherited & only_the_parents(run, parent)) if inherited else own
+        if not parent or not (unused := self._of_parents.unused(parent)):
+            return own
+        inherited = only_the_parents(run, parent)
+        return own | {key for key in unused if is_part_of(key, inherited)}
 
     @cached_property
     def parents_keys(self) -> dict[str, bool]:

@@ -9,10 +9,9 @@ from launcher.errors import UsageError, did_you_mean
 from launcher.runs.choice import GIN_FILE
 from launcher.runs.run import Run, readings
 from launcher.runs.spec import Job
-from launcher.runs.stale.staleness import Staleness
 from launcher.study.assessment import Assessment
 from launcher.study.facts import fact_values
-from launcher.study.hparams.bound import BoundValues
+from launcher.study.hparams.bound import BoundValues, is_part_of
 from launcher.study.hparams.seeds import SEED_MACRO, is_seed_name
 from launcher.study.quality import Quality
 from launcher.study.values import ABSENT, ColumnMasks, distinct_texts, factorize, listing
@@ -97,7 +96,7 @@ class Frame:
         self.masks: ColumnMasks = (
             parent.masks if parent else ColumnMasks([record.hparams for record in self._records])
         )
-        self.assessment: Assessment = parent.assessment if parent else Assessment(runs, Staleness(job))
+        self.assessment: Assessment = parent.assessment if parent else Assessment(runs, job)
         self._as_bound: dict[Column, Column] = {}
 
     def subset(self, rows: Iterable[int]) -> "Frame":
@@ -382,7 +381,7 @@ class Frame:
         return rows
 
     def _unused_rows(self, key: str) -> Collection[int]:
-        return self._unused.get(self._bound.fields.get(key, key), ())
+        return set[int]().union(*(rows for unused, rows in self._unused.items() if is_part_of(key, [unused])))
 
     def _values(self, kind: Kind, key: str) -> list[Any]:
         values = self._bound_values(kind, key)

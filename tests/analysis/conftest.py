@@ -69,6 +69,7 @@ class Study:
         if used:
             write_bytes(folder / "operative_config.gin", used.encode())
         record = {"format": FORMAT, "id": identifier, "status": status, "job": {"name": job}, "defaults": {}}
+        record["seed"] = hparams["seed"]
         record |= {"metrics": metrics, "non_finite": non_finite, "code": code.summary, **fields}
         record["code"] = vars(record["code"])
         record = to_json(record, tuples=False) | {"hparams": to_json(hparams)}

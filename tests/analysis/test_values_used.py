@@ -84,6 +84,13 @@ def test_a_seed_that_was_not_typed_supersedes_nothing(study):
     assert study.listed("superseded") == [False, False]
 
 
+def test_an_older_single_run_missed_its_seed_unless_that_may_be_a_gin_files(study):
+    older = {"defaults": None, "used": "# train.args.seed = 1\n"}
+    for lr, seed, files in [(1, 3, []), (2, 3, ["a.gin"]), (3, 3, ["a.gin"]), (3, 4, ["a.gin"])]:
+        study.add({"lr": lr, "seed": seed}, {"loss": 1.0}, gin_files=files, **older)
+    assert study.listed("superseded") == [True, False, True, True]
+
+
 def test_every_format_says_that_seeds_gave_identical_results(study):
     for seed in range(3):
         study.add({"lr": 1, "seed": seed}, {"loss": 0.1, "curve": [1.0, 0.1]})
@@ -124,6 +131,14 @@ def test_a_swept_key_that_never_applied_is_still_shown_and_a_constant_one_is_not
     assert study.listed("momentum", "--over=opt") == [1]
     add_optimiser(study, "adam", 2, 0)
     assert [row[2] for row in study.cli("ls", "--where=opt: adam").rows] == ["momentum", "-", "-"]
+
+
+def test_one_field_of_an_object_may_not_have_applied(study):
+    for warmup in (1, 2):
+        unused = [{"key": "train.args.warmup"}]
+        study.add({"args": {"lr": 5, "warmup": warmup}}, {"loss": 1.0}, unused=unused, **FIELDS)
+    [row] = study.cli("ls", "--over=seed", "--format=json").json
+    assert (row["args.lr"], row["args.warmup"], row["count"]) == (5, None, 1)
 
 
 def test_a_seed_that_did_not_finish_stays_with_its_setting(study):

@@ -136,6 +136,14 @@ def test_older_versions_are_not_averaged_or_ranked_together(study):
         load_runs().best("acc")
 
 
+def test_a_copy_without_the_code_does_not_average_across_a_fix(study):
+    add(study, "adam", [0, 1], 0.9, started="2030-01-01")
+    study.edit_code()
+    add(study, "adam", [2, 3], 0.5, started="2030-01-02")
+    study.source.unlink()
+    assert means(study) == [("adam", 0.525, "2 stale left out")]
+
+
 def test_the_curves_of_pruned_runs_are_of_one_version_too(study):
     verdict = dict.fromkeys(["rule", "step", "metric", "value", "reason"])
     for seed in range(2):

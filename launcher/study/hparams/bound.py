@@ -15,9 +15,14 @@ from launcher.study.values import ABSENT, identity
 def bindings_of(record: Record, without: Collection[str] = ()) -> Iterator[tuple[str, Hashable]]:
     """The keys, field by field, and the identities of their values."""
     for key, value in record.hparams.items():
-        if key not in without:
-            entries = entries_of(key, value) if key in record.by_field else {key: value}
-            yield from ((name, identity(entry)) for name, entry in entries.items())
+        for name, entry in entries_of(key, value).items() if key in record.by_field else [(key, value)]:
+            if not (without and is_part_of(name, without)):
+                yield name, identity(entry)
+
+
+def is_part_of(key: str, keys: Iterable[str]) -> bool:
+    """Whether `key` is one of `keys`, or a field of one."""
+    return any(key == each or key.startswith(f"{each}.") for each in keys)
 
 
 def kind_of(record: Record) -> Hashable:

@@ -28,9 +28,19 @@ def _setting(record: Record) -> Hashable:
     return record.job.name, record.parent and record.parent.id, frozenset(bound)
 
 
-def _was_given_a_seed(record: Record) -> bool:
-    """Only older records do not tell a seed that was typed for a single run: newer ones have bound the field."""
-    return "seed" in record.point or bool(record.seed and record.defaults is None and not record.parent)
+def _was_given_a_seed(record: Record, others: Sequence[Record]) -> bool:
+    """Whether it was swept or typed. `others` are the runs of its setting.
+
+    A single run's record does not say, but since format 3 a typed seed has bound the field. An older run may also
+    have its seed from a parent, or from Gin files, which give the same seed to every run.
+    """
+    if "seed" in record.point:
+        return True
+    if not record.seed or record.defaults is not None or record.parent:
+        return False
+    return not record.gin_files or any(
+        each.gin_files == record.gin_files for each in others if each.id != record.id
+    )
 
 
 class MissedSeeds:
@@ -64,9 +74,11 @@ class MissedSeeds:
         """
         if not self._fields or not (key := self._fields.get(kind_of(record), "")):
             return ""
-        if record.seed:
-            return key if _was_given_a_seed(record) else ""
         others = self._by_setting.get(_setting(record), [])
+        if record.seed:
+            return key if _was_given_a_seed(record, others) else ""
         is_redone = any(each.status == "done" and (key, SEED_MACRO) in bindings_of(each) for each in others)
-        missed = (each for each in others if each is record or (each.seed and self.field(each)))
-        return key if is_redone and any(map(_was_given_a_seed, missed)) else ""
+        was_one_of_several = _was_given_a_seed(record, others) or any(
+            each.seed and self.field(each) for each in others
+        )
+        return key if is_redone and was_one_of_several else ""
