@@ -74,6 +74,8 @@ class MissedSeeds:
         """
         if not self._fields or not (key := self._fields.get(kind_of(record), "")):
             return ""
+        if record.defaults is not None and key not in record.defaults:
+            return ""
         others = self._by_setting.get(_setting(record), [])
         if record.seed:
             return key if _was_given_a_seed(record, others) else ""
