@@ -52,10 +52,6 @@ def print_table(table: Listing, file: TextIO, when_cut: str = "") -> None:
     print(table_text(table, _terminal_width(file), when_cut), file=file)
 
 
-def write(text: str, file: TextIO) -> None:
-    print(text, file=file)
-
-
 def table_text(table: Listing, width: int | None = None, when_cut: str = "") -> str:
     """Without a `width` nothing is shortened or left out."""
     shown = len(table.fields[0].values)
