@@ -76,8 +76,8 @@ def read_parents(
             for row, run in enumerate(frame.runs)
             if run.status == "done" and not (is_shared and _is_beside_its_parent(run))
         )
-        names = {condition.name for text in where for condition in parse_conditions(text, "--where")}
-        if frame.runs and "superseded" not in names and not (frame := frame.in_force).runs:
+        tested = {condition.name for text in where for condition in parse_conditions(text, "--where")}
+        if frame.runs and "superseded" not in tested and not (frame := frame.in_force).runs:
             raise UsageError(
                 "--parent: those runs are superseded. To build on them anyway, name one run's folder, "
                 "or add --where 'superseded: true'."
