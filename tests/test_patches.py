@@ -58,6 +58,14 @@ PATCHES = {
         "gin.config._SINGLETONS": "Each run has its own singletons.",
         "gin.config._IMPORTS": "gin.config_str needs the run's imports under dynamic registration.",
     },
+    "config/registry.py": {
+        "gin.config._CONFIG": "A constructor that is tried before the run must not use Gin."
+    },
+    "config/children/early_pools.py": {
+        "ProcessPoolExecutor.submit": "Workers from before the run would silently use Gin's defaults.",
+        "Pool.apply_async": "The same.",
+        "Pool._guarded_task_generation": "The same, for every kind of map.",
+    },
     "config/children/reporting.py": {"gin.config._OPERATIVE_CONFIG": "A child process reports its calls."},
     "config/children/handover.py": {
         "current_process()._config": "It carries the bindings to spawned processes."

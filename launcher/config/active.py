@@ -157,6 +157,12 @@ class Usage:
     calls: dict[Call, dict[str, Any]] = field(default_factory=dict)
     """The arguments that Gin or a default supplied: the `Key` of a binding, or else the value."""
     queried: set[Key] = field(default_factory=set)
+    received: set[Key] = field(default_factory=set)
+    """The bindings that a call has received, even if the job has bound other values since."""
+    called_before: frozenset[str] = frozenset()
+    """The configurables that were called before the run had bindings, as at import."""
+    took_key: bool = False
+    """Whether the job has asked for `current_run().key`."""
     defaults: dict[str, dict[str, Any]] = field(default_factory=dict)
     """By selector: the defaults before its first call, since a function can change them in place."""
     catch_up: Callable[[], None] = field(default=lambda: None, compare=False, repr=False)
@@ -164,7 +170,7 @@ class Usage:
 
     def used(self) -> set[Key]:
         supplied = (value for arguments in self.calls.values() for value in arguments.values())
-        return self.queried | {value for value in supplied if isinstance(value, Key)}
+        return self.queried | self.received | {value for value in supplied if isinstance(value, Key)}
 
 
 class WatchedArguments(dict[str, Any]):
@@ -214,9 +220,22 @@ class WatchedTable(dict[Call, Any]):
             self.usage.defaults[call[1]] = _defaults(call[1])
         return arguments
 
+    def setdefault(self, call: Call, default: Any = None) -> Any:
+        self.usage.catch_up()  # `gin.bind_parameter` comes here, and Gin remembers only a parameter's last value.
+        return super().setdefault(call, default)
+
+    def clear(self) -> None:
+        self.usage.catch_up()
+        super().clear()
+
     def __contains__(self, call: Any) -> bool:
         _tell(call)
         return super().__contains__(call)
+
+
+def note_key_taken() -> None:
+    if isinstance(internals._CONFIG, WatchedTable):
+        internals._CONFIG.usage.took_key = True
 
 
 def _tell(call: Call) -> None:
@@ -278,6 +297,7 @@ def activated(configuration: Configuration) -> Iterator[Usage]:
     """
     table = WatchedTable()
     usage = table.usage
+    usage.called_before = frozenset(selector for _, selector in internals._OPERATIVE_CONFIG)
     usage.defaults[configuration.job] = {
         name: as_it_is_now(parameter.default)
         for name, parameter in registry.parameters(configuration.job).items()
@@ -298,6 +318,7 @@ def activated(configuration: Configuration) -> Iterator[Usage]:
                 source = configuration.applying(scope, selector, name)
                 if source and table.is_installed(source, value):
                     noted[name] = source
+                    usage.received.add(source)
                 elif name in usage.defaults.get(selector, ()) and _is_default(selector, name, value):
                     noted[name] = usage.defaults[selector][name]
                 else:

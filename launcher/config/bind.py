@@ -23,10 +23,9 @@ def bind_hparams(hparams: Mapping[str, Any] | str) -> None:
     seeds the global generators. It works after `gin.finalize()` too, and leaves the configuration locked.
     """
     forget_parameter_types()
-    messages: list[str] = []
     names = Names()
     names.dynamic = ambient_contexts()
-    resolver = Resolver(names, messages.append, recorded=False)
+    resolver = Resolver(names, warnings.warn, recorded=False)
     present = {each.key: Binding(each.value, each.origin) for each in ambient_statements()}
     typed = as_typed(hparams)
     bindings = resolver.resolve(typed, Configuration(resolver, present).macros, "--hparams", present)
@@ -35,11 +34,7 @@ def bind_hparams(hparams: Mapping[str, Any] | str) -> None:
     values = {key: merged[key].value for key in bindings}
     for key, binding in bindings.items():
         if binding.given is not None and key in uses:
-            values[key] = map_leaves(
-                names.link, convert_macro(binding.given, uses[key], names, resolver.warn)
-            )
-    for message in dict.fromkeys(messages):
-        warnings.warn(message, stacklevel=2)
+            values[key] = map_leaves(names.link, convert_macro(binding.given, uses[key], names))
     bind_all(values)
     if isinstance(seed := untyped(typed.get("seed")), int | float) or hasattr(seed, "dtype"):
         seed_generators(int(seed))

@@ -1,5 +1,6 @@
 """A job's merged bindings, as a value that does not touch Gin's global state."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -19,12 +20,35 @@ from launcher.config.hparams import (
 )
 from launcher.config.macros import convert_macro, uses_of_macros
 from launcher.config.names import Names, links
-from launcher.config.objects.parameter_types import parameter_type
+from launcher.config.objects.constructed import Constructed, with_given_fields
+from launcher.config.objects.parameter_types import Path, parameter_type
 from launcher.config.registry import Key
+from launcher.config.secrets import Secrets
 from launcher.config.text.gin_syntax import MAX_NESTING
-from launcher.config.values import Macro, Reference, is_plain, map_leaves
+from launcher.config.values import DEFAULT, Macro, Reference, is_plain, map_leaves
 from launcher.errors import UsageError, did_you_mean
 from launcher.seeds import check_seed
+
+
+def _leaves_out_seed(binding: Binding) -> bool:
+    """Whether it sets entries of a dict one by one, and `seed` is none of them."""
+    return bool(binding.fields) and all(path[:1] not in ((), ("seed",)) for path, _ in binding.fields)
+
+
+def _converted(binding: Binding, convert: Callable[[Any], Any]) -> Any:
+    """The binding's value, converted. Gin files give None to parameters of any type, to switch something off."""
+    if binding.given is not None:
+        return convert(binding.given)
+    if binding.value is None or not is_plain(
+        binding.value
+    ):  # An object is one that the program bound itself.
+        return binding.value
+    try:
+        return convert(binding.value)
+    except UsageError:
+        if binding.is_recorded:
+            return binding.value
+        raise
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +59,9 @@ class Configuration:
     seed: int = 0
     """Set by `settled()`."""
     displaced: frozenset[str] = frozenset()
-    """The macros of bindings that were overridden or skipped, unless an hparam has set them since."""
+    """The macros of bindings that were overridden or skipped."""
+    cut_off: frozenset[str] = frozenset()
+    """Those of them that an hparam has set all the same, at the time or later."""
 
     @property
     def names(self) -> Names:
@@ -55,14 +81,16 @@ class Configuration:
 
     def _overridden(self, later: Iterable[tuple[Key, Binding]]) -> "Configuration":
         """Adds the `later` bindings. One that is set again moves to the end, so the order shows which is newest."""
-        bindings, displaced = dict(self.bindings), self.displaced
+        bindings, displaced, typed = dict(self.bindings), self.displaced, set()
         for key, binding in later:
             if old := bindings.pop(key, None):
-                displaced |= macros_in(old.value)
-            if binding.given is not None:
-                displaced -= {key.scope}
+                displaced |= macros_in(old.value) - macros_in(binding.value)
+            if key.is_macro and binding.typed:
+                typed.add(key.scope)
             bindings[key] = binding
-        return replace(self, bindings=bindings, displaced=displaced)
+        return replace(
+            self, bindings=bindings, displaced=displaced, cut_off=self.cut_off | (typed & displaced)
+        )
 
     def with_statements(self, statements: Iterable[Statement]) -> "Configuration":
         latest, later = dict(self.bindings), []
@@ -73,29 +101,17 @@ class Configuration:
 
     def _binding(self, statement: Statement, before: Binding | None) -> Binding:
         key, path, value, origin = statement.key, statement.path, statement.value, statement.origin
-        if not sets_fields(key, path, value) or not is_plain(value):
-            convert = partial(converted, key=key, names=self.names, warn=self.resolver.warn)
-            return Binding(self._convert_or_warn(convert, value, origin), origin)
         try:
-            return self.resolver.with_fields(key, path, value, origin, before)
+            if sets_fields(key, path, value) and is_plain(value):
+                binding = self.resolver.with_fields(key, path, value, origin, before)
+                return replace(binding, is_recorded=statement.is_recorded)
+            binding = Binding(value, origin, is_recorded=statement.is_recorded)
+            return replace(binding, value=_converted(binding, partial(converted, key=key, names=self.names)))
         except UsageError as error:
             raise UsageError(f"{origin}: {error}") from None
 
     def with_hparams(self, hparams: Mapping[str, Any], origin: str) -> "Configuration":
         return self._overridden(self.resolver.resolve(hparams, self.macros, origin, self.bindings).items())
-
-    def _convert_or_warn(self, convert: Callable[[Any], Any], value: Any, origin: str) -> Any:
-        """Converts a value from a Gin file with `convert`, and only warns if it has the wrong type.
-
-        Gin's syntax already says which type is meant, and existing Gin files must keep working.
-        """
-        if not is_plain(value):  # An object that the program bound itself.
-            return value
-        try:
-            return convert(value)
-        except UsageError as error:
-            self.resolver.warn(f"{origin}: {str(error).splitlines()[0]} It is bound as written.")
-            return value
 
     def _macro_value(self, value: Any) -> Any:
         """`value`, or if it is a macro its value, through any chain of macros."""
@@ -105,21 +121,71 @@ class Configuration:
             value = binding.value
         return value
 
+    def _followed(self, value: Any) -> Any:
+        """`value` with what its macros and references stand for. None if that takes a call, or a macro has no value."""
+
+        def follow(leaf: Any) -> Any:
+            if not isinstance(leaf, Reference | Macro) or leaf is DEFAULT:
+                return leaf
+            if isinstance(leaf, Reference) and not leaf.evaluate:
+                return registry.configurable(leaf.name.rpartition("/")[2]).wrapper
+            if isinstance(leaf, Macro) and leaf != REQUIRED and registry.matching_constants(leaf.name):
+                return registry.constant_value(leaf.name)
+            if isinstance(leaf, Macro):
+                return map_leaves(follow, self.bindings[Key.macro(leaf.name)].value)
+            raise LookupError
+
+        with contextlib.suppress(LookupError, RecursionError):
+            return map_leaves(follow, value)
+        return None
+
     def settled(self) -> "Configuration":
-        """The final configuration: macros are converted to their parameters' types, and the seed is normalised."""
-        bindings = self.resolver.with_outer_fields(self.bindings)
+        """The final configuration, with converted macros, one seed, and the fields that default objects were given."""
+        bindings = self.resolver.with_outer_fields({**self.bindings, **self._seed_fields()})
         for macro, uses in uses_of_macros(bindings).items():
             binding = bindings[macro]
-            convert = partial(convert_macro, uses=uses, names=self.names, warn=self.resolver.warn)
-            if binding.given is None:
-                value = self._convert_or_warn(convert, binding.value, binding.origin)
-            else:
-                try:
-                    value = convert(binding.given)
-                except UsageError as error:
-                    raise UsageError(f"{binding.origin}: through %{macro.scope}, {error}") from None
+            try:
+                value = _converted(binding, partial(convert_macro, uses=uses, names=self.names))
+            except UsageError as error:
+                raise UsageError(f"{binding.origin}: through %{macro.scope}, {error}") from None
             bindings[macro] = replace(binding, value=map_leaves(self.names.link, value))
-        return replace(self, bindings=bindings)._with_normal_seed()
+        return replace(self, bindings=bindings)._with_normal_seed()._with_given_fields()
+
+    def _with_given_fields(self) -> "Configuration":
+        values = {
+            key: with_given_fields(
+                parameter_type(key), each.value, self._followed(each.value), self.names.spell(key)
+            )
+            for key, each in self.bindings.items()
+            if not each.is_recorded and parameter_type(key).holds_objects
+        }
+        return self.with_values(values) if values else self
+
+    def _seed_fields(self) -> dict[Key, Binding]:
+        """A typed seed also binds the `seed` field of each of the job's parameters, unless that field is bound.
+
+        A Gin file's seed does not: the `config.gin` of every run has one, typed or not.
+        """
+        seeds = [each for key, each in self.bindings.items() if key in (SEED, Key("", self.job, "seed"))]
+        if not any(each.typed or each.origin.startswith("--gin_param") for each in seeds):
+            return {}
+        bindings = {}
+        for key in (Key("", self.job, name) for name in registry.parameters(self.job)):
+            shape, before = parameter_type(key), self.bindings.get(key)
+            field, value = shape.fields.get("seed"), before.value if before else DEFAULT
+            if type(value) is dict:  # A dict that was bound whole has only the entries that it was given.
+                is_unbound = shape.kind and "seed" not in value
+                is_unbound = is_unbound or (before and before.whole is DEFAULT and _leaves_out_seed(before))
+            else:
+                is_unbound = value is DEFAULT and shape.default is not None
+            if field and not field.fields and is_unbound:
+                origin = before.origin if before and not before.is_inherited else "the seed"
+                try:
+                    binding = self.resolver.with_fields(key, ("seed",), Macro("seed"), origin, before)
+                except UsageError as error:
+                    raise UsageError(f"the seed cannot be passed on: {error}") from None
+                bindings[key] = replace(binding, typed=binding.typed | {("seed",)})
+        return bindings
 
     def _seed_in(self, key: Key) -> int | None:
         """The seed that `key` is bound to, if any. The job's `seed` parameter may hold a non-seed, such as None."""
@@ -149,8 +215,9 @@ class Configuration:
         if len(set(given.values())) > 1 and any("seed" in macros_in(value) for value in others):
             return replace(self, seed=given[own])  # The two differ and both are used, so keep both.
         *_, seed = default if default_fits and default else 0, *given.values()  # The later binding wins.
-        origin = bindings[[*given][-1]].origin if given else "the default"
-        bindings[SEED] = Binding(seed, origin)
+        source = bindings[[*given][-1]] if given else Binding(seed, "the default")
+        origin = source.origin
+        bindings[SEED] = Binding(seed, origin, typed=source.typed, is_recorded=source.is_recorded)
         if own not in bindings:
             takes_seed = parameter is not None and (default_fits or bool(given))
         elif isinstance(bindings[own].value, Macro) and given.get(own) == seed:
@@ -172,7 +239,47 @@ class Configuration:
         return applying(self.bindings, Key(scope, selector, parameter))
 
     def check_complete(self) -> None:
-        """Raises one error that lists all missing required values, before the job can fail on the first."""
+        """Raises if the job would lack a required value, or a field that was typed."""
+        self._check_required()
+        for key, binding in self.bindings.items():
+            for place, read in parameter_type(key).global_reads if binding.typed else ():
+                if any(path[: len(read)] == read[: len(path)] for path in binding.typed):
+                    raise UsageError(
+                        f"{place} reads {'.'.join(map(str, read))} from the default of {self.names.spell(key)}, "
+                        "which is a global and never gets the bound value. Pass the parameter on to that code. If it "
+                        "is meant to read the default, give the parameter an object of its own."
+                    )
+        for key, path, is_lost in self.changed_fields:
+            name = self.spell_field(key, path)
+            if not is_lost:
+                self.resolver.warn(
+                    f"The constructor changes the number in {name}. Tables show it as it was given."
+                )
+            elif self.bindings[key].is_typed(path):
+                held = Secrets().mask(name, self.objects[key].held(path))
+                raise UsageError(
+                    f"{name} would be {held!r:.60}, and not the value that is given: the constructor overwrites it. "
+                    "Leave it out, or have __post_init__ compute it only if it is None."
+                )
+
+    def spell_field(self, key: Key, path: Path) -> str:
+        return ".".join([self.names.spell(key), *map(str, path)])
+
+    @cached_property
+    def objects(self) -> dict[Key, Constructed]:
+        """The config objects that are bound, as far as they can be made before the run."""
+        shapes = {key: shape for key in self.bindings if (shape := parameter_type(key)).holds_objects}
+        values = {key: self._followed(self.bindings[key].value) for key in shapes}
+        made = {key: Constructed.of(shapes[key], value) for key, value in values.items() if value is not None}
+        return {key: each for key, each in made.items() if each}
+
+    @cached_property
+    def changed_fields(self) -> list[tuple[Key, Path, bool]]:
+        """The bound fields that a constructor changes, and for each whether its value is lost."""
+        return [(key, *change) for key, each in self.objects.items() for change in each.changed()]
+
+    def _check_required(self) -> None:
+        """One error lists all missing values, before the job can fail on the first."""
         missing = list(self._missing("", self.job, ()))
         for key, binding in self.bindings.items():
             missing += (

@@ -9,7 +9,7 @@ import os
 import sys
 import tokenize
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -39,6 +39,8 @@ class Statement:
     origin: str
     path: tuple[str, ...] = ()
     """The field of the parameter that it sets, if it does not set all of it."""
+    is_recorded: bool = False
+    """Whether it is from the `config.gin` of a run, which must go on meaning what it meant for that run."""
 
 
 class _Delegate(config_parser.ParserDelegate):
@@ -134,7 +136,10 @@ class GinReader:
         if len(self._include_stack) > MAX_NESTING:
             raise UsageError(f"{origin}: the includes are nested more than {MAX_NESTING} levels deep.")
         self._include_stack.append(path)
-        yield from self.text(text, path)
+        is_recorded = os.path.basename(path) == "config.gin" and (as_path(path).parent / "run.json").exists()
+        yield from (
+            replace(each, is_recorded=True) if is_recorded else each for each in self.text(text, path)
+        )
         self._include_stack.pop()
 
     def inherited(self, text: str) -> list[Statement]:
@@ -143,7 +148,7 @@ class GinReader:
         lenient._is_inherited = True
         statements = [each for each in lenient.text(text, INHERITED) if each.value != Macro("gin.REQUIRED")]
         self.imports += lenient.imports
-        return statements
+        return [replace(each, is_recorded=True) for each in statements]
 
     def shipped(self, name: str) -> Iterator[Statement]:
         """Reads a built-in job's Gin file, which a user's file of the same name must not shadow."""

@@ -2,28 +2,31 @@
 
 import contextlib
 import enum
-import os
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from launcher.config import registry
+from launcher.config.convert.annotations import describe
 from launcher.config.convert.converters import raw_value
-from launcher.config.convert.to_parameter import Warn as Warn
 from launcher.config.convert.to_parameter import convert
 from launcher.config.gin_files import INHERITED
 from launcher.config.literals import stored
 from launcher.config.names import Names, links
 from launcher.config.objects.fields import assignments, converted_to, with_field
+from launcher.config.objects.from_python import check_types_kept
 from launcher.config.objects.parameter_types import ParameterType, Path, parameter_type
 from launcher.config.registry import Key
-from launcher.config.values import DEFAULT, Macro, Reference, Typed, is_plain, map_leaves, untyped
+from launcher.config.values import DEFAULT, Macro, Reference, Typed, is_plain, leaves, map_leaves, untyped
 from launcher.errors import UsageError
 from launcher.seeds import check_seed
 
 SEED = Key.macro("seed")
 REQUIRED = Macro("gin.REQUIRED")
+SWEEP = "the sweep"
+"""The origin of the bindings of a trial's point."""
+Warn = Callable[[str], None]
 _LINK = re.compile(r"@(?P<reference>[A-Za-z_][\w./]*)(?P<call>\(\))?|%(?P<macro>[A-Za-z_][\w./]*)")
 
 
@@ -40,10 +43,24 @@ class Binding:
     """What was given for those fields, in order."""
     outer: Key | None = None
     """The binding in an outer scope from which it has its other fields."""
+    typed: frozenset[Path] = frozenset()
+    """The parts that hparams have set, and not Gin's syntax. `()` is the whole value."""
+    is_recorded: bool = False
+    """As for a `Statement`."""
 
     @property
     def is_inherited(self) -> bool:
         return self.origin.startswith(INHERITED)
+
+    def part(self, path: Path) -> Any:
+        """What it has at `path`, or None. A macro's value is not converted yet."""
+        value = self.value if self.given is None else self.given
+        for name in path:
+            value = value.get(name) if type(value) is dict else None
+        return value
+
+    def is_typed(self, path: Path) -> bool:
+        return any(path[: len(each)] == each for each in self.typed)
 
 
 def applying(bindings: Collection[Key], key: Key) -> Key | None:
@@ -65,22 +82,34 @@ def as_constant(member: enum.Enum) -> Any:
     return next((Macro(registry.constant_name(name)) for name in names), member)
 
 
-def converted(value: Any, key: Key, names: Names, warn: Warn) -> Any:
+def converted(value: Any, key: Key, names: Names) -> Any:
     """`value` converted to the type of the parameter that `key` names."""
     parameter = registry.parameters(key.selector).get(key.parameter)
     if parameter is None or key.is_macro:
-        return convert(value, key=names.spell(key), warn=warn)
+        return convert(value, key=names.spell(key))
     if isinstance(value.value if isinstance(value, Typed) else value, Macro):
         # For a parameter of that enum type, `%Mode.FAST` and `FAST` are equal, so they must give the same id.
         member = registry.constant_value(untyped(value).name)
         if isinstance(member, enum.Enum) and type(member) in (parameter.annotation, type(parameter.default)):
             return member
-    return converted_to(parameter_type(key), value, names.spell(key), warn)
+    return converted_to(parameter_type(key), value, names.spell(key))
 
 
 def sets_fields(key: Key, path: Path, value: Any) -> bool:
     """Whether `value` changes a part of the parameter, and leaves the rest as it is."""
     return bool(path) or (parameter_type(key).kind is not None and type(raw_value(value)) is dict)
+
+
+def _over_section(earlier: Any, value: Any) -> Any:
+    """`value` with the other entries of `earlier`, at any depth, where both are mappings of names."""
+    old, new = raw_value(earlier), raw_value(value)
+    if not (type(old) is dict and type(new) is dict and new):
+        return value
+    old = {name.name if isinstance(name, enum.Enum) else name: item for name, item in old.items()}
+    if not all(isinstance(name, str) for name in (*old, *new)):  # Such as a schedule, by step.
+        return value
+    entries = {**stored(old), **{name: _over_section(old.get(name), item) for name, item in new.items()}}
+    return replace(value, value=entries) if isinstance(value, Typed) else entries
 
 
 @contextlib.contextmanager
@@ -126,12 +155,15 @@ class Resolver:
         # A whole dict goes before its entries.
         for (key, path), (text, value) in sorted(given.items(), key=lambda pair: len(pair[0][1])):
             with _locating(value, origin):
+                before = bindings.get(key) or earlier.get(key)
                 if text == "seed":
-                    seed = convert(value, key="seed", annotation=int, warn=self.warn)
-                    bindings[key] = Binding(seed if isinstance(seed, Macro) else check_seed(seed), origin)
+                    seed = convert(value, key="seed", annotation=int)
+                    binding = Binding(seed if isinstance(seed, Macro) else check_seed(seed), origin)
                 else:
-                    before = bindings.get(key) or earlier.get(key)
-                    bindings[key] = self._binding(key, path, value, origin, macros, before)
+                    is_file = origin not in ("--hparams", SWEEP)
+                    value = _over_section(before and before.part(path), value) if is_file else value
+                    binding = self._binding(key, path, value, origin, macros, before)
+                bindings[key] = replace(binding, typed=binding.typed | {path})
         return bindings
 
     def with_fields(self, key: Key, path: Path, value: Any, origin: str, before: Binding | None) -> Binding:
@@ -142,9 +174,10 @@ class Resolver:
         current = DEFAULT if isinstance(current, Macro) and current == REQUIRED else current
         whole = before.whole if before and before.fields else current
         for inner, item in assignments(shape, value, path):
-            current = with_field(shape, current, whole, inner, item, self.names.spell(key), self.warn)
+            current = with_field(shape, current, whole, inner, item, self.names.spell(key))
         fields = (*(before.fields if before else ()), (path, value))
-        return Binding(map_leaves(self.names.link, current), origin, None, whole, fields)
+        typed = before.typed if before else frozenset()
+        return Binding(map_leaves(self.names.link, current), origin, None, whole, fields, typed=typed)
 
     def with_outer_fields(self, bindings: Mapping[Key, Binding]) -> dict[Key, Binding]:
         """Puts the fields that are set in a scope on top of the outer scope's, as Gin does with parameters."""
@@ -157,7 +190,7 @@ class Resolver:
                 for path, value in own.fields:
                     with _locating(value, own.origin):
                         merged = self.with_fields(key, path, value, own.origin, merged)
-                result[key] = replace(merged, outer=outer)
+                result[key] = replace(merged, outer=outer, typed=own.typed, is_recorded=own.is_recorded)
         return result
 
     def _flattened(
@@ -207,21 +240,19 @@ class Resolver:
             elif not path:
                 return Binding(map_leaves(self.names.link, untyped(given)), origin)
         if sets_fields(key, path, given):
-            return self.with_fields(key, path, given, origin, before)
-        result = map_leaves(self.names.link, converted(given, key, self.names, self.warn))
-        is_object = isinstance(value, enum.Enum | os.PathLike | set | complex) or hasattr(value, "shape")
-        if is_object and not key.is_macro and type(result) in (str, list):
-            kind = "Path" if isinstance(value, os.PathLike) else type(value).__name__
-            self.warn(
-                f"{self.names.spell(key)} is given a {kind} and will receive a {type(result).__name__}. "
-                f"Annotate the parameter with {kind} to receive one."
-            )
-        return Binding(result, origin, given if key.is_macro else None)
+            binding = self.with_fields(key, path, given, origin, before)
+        else:
+            result = map_leaves(self.names.link, converted(given, key, self.names))
+            binding = Binding(result, origin, given if key.is_macro else None)
+        if not key.is_macro:
+            name = ".".join([self.names.spell(key), *map(str, path)])
+            check_types_kept(parameter_type(key).at(path), value, binding.part(path), name)
+        return binding
 
     def _from_python(self, leaf: Any, key: Key, shape: ParameterType, macros: Collection[str]) -> Any:
         """Interprets a value given from Python, where `@relu` and `%LR` can only be written as strings.
 
-        Such a string is a reference or a macro if one of that name exists and the parameter is not a `str`.
+        Such a string is text only if the parameter asks for text.
         """
         if hasattr(leaf, "dtype") and getattr(leaf, "shape", None) == () and type(leaf).__module__ == "numpy":
             return leaf.item()
@@ -236,5 +267,9 @@ class Resolver:
                 return Macro(name)
         elif self.names.find(match["reference"].rpartition("/")[2]):
             return Reference(match["reference"], bool(match["call"]))
-        self.warn(f"{self.names.spell(key)}: {leaf!r} names no configurable or macro, so it stays text.")
-        return leaf
+        if "str" in re.findall(r"\w+", describe(shape.annotation)) or str in map(type, leaves(shape.default)):
+            return leaf
+        raise UsageError(
+            f"{self.names.spell(key)}: {leaf!r} names no configurable or macro. If it is text, annotate the "
+            "parameter with str, or give the hparams as text with the value in quotes."
+        )

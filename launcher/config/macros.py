@@ -4,10 +4,11 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from launcher.config import registry
-from launcher.config.hparams import Binding, Warn, converted
+from launcher.config.hparams import Binding, converted
 from launcher.config.names import Names
 from launcher.config.registry import Key
 from launcher.config.values import Macro, map_leaves, untyped
+from launcher.errors import UsageError
 
 
 class MacroUse(NamedTuple):
@@ -53,26 +54,35 @@ def uses_of_macros(bindings: Mapping[Key, Binding]) -> dict[Key, list[MacroUse]]
     return uses
 
 
-def _convert_for_use(value: Any, use: MacroUse, names: Names, warn: Warn) -> Any:
+def _convert_for_use(value: Any, use: MacroUse, names: Names) -> Any:
     whole = map_leaves(
         lambda leaf: value if isinstance(leaf, Macro) and leaf == use.macro else leaf, use.value
     )
-    result = converted(whole, use.key, names, warn)
+    result = converted(whole, use.key, names)
     for index in use.path:
         result = result[index]
     return result
 
 
-def convert_macro(value: Any, uses: Collection[MacroUse], names: Names, warn: Warn) -> Any:
-    """`value` converted to suit all `uses`. If they need different values, warns and leaves it unconverted."""
-    results = [_convert_for_use(value, use, names, warn) for use in uses]
+def _suits(value: Any, converted: Any) -> bool:
+    """Whether `value` does as well as `converted`: an int for a float, or a list for a tuple and the reverse."""
+    if type(value) in (list, tuple) and type(converted) in (list, tuple):
+        return all(map(_suits, value, converted))
+    if type(value) is dict and type(converted) is dict:
+        return _suits(list(value.items()), list(converted.items()))
+    return repr(value) == repr(converted) or (type(value), type(converted)) == (int, float)
+
+
+def convert_macro(value: Any, uses: Collection[MacroUse], names: Names) -> Any:
+    """`value` converted to suit all `uses`."""
+    results = [_convert_for_use(value, use, names) for use in uses]
     if all(type(result) in (int, float) and result == results[0] for result in results):
         return next((result for result in results if type(result) is int), results[0])
     if len({repr(result) for result in results}) == 1:
         return results[0]
-    wants = (f"{names.spell(use.key)} as {result!r}" for use, result in zip(uses, results, strict=True))
-    warn(
-        f"one macro is used by {' and by '.join(wants)}, so all of them get {untyped(value)!r} unconverted. "
-        "Bind them separately."
+    if all(_suits(untyped(value), result) for result in results):
+        return untyped(value)
+    wants = (f"{names.spell(use.key)} needs {result!r}" for use, result in zip(uses, results, strict=True))
+    raise UsageError(
+        f"{' and '.join(dict.fromkeys(wants))}, and a macro has one value. Bind them separately."
     )
-    return untyped(value)

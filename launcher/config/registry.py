@@ -125,6 +125,11 @@ def signature(selector: str) -> dict[str, inspect.Parameter]:
     return signature_of(configurable(selector).wrapped)
 
 
+def declaration(selector: str) -> Any:
+    """The function whose signature the configurable has."""
+    return inspect.unwrap(_declaration(configurable(selector).wrapped))
+
+
 def is_allowed(selector: str, name: str) -> bool:
     entry = configurable(selector)
     return name in entry.allowlist if entry.allowlist else name not in (entry.denylist or ())
@@ -211,6 +216,23 @@ def redefinable() -> Iterator[None]:
         (unlocked := gin.unlock_config()).__enter__()
         stack.callback(unlocked.__exit__, None, None, None)
         yield
+
+
+class _Closed(dict[Any, Any]):
+    def get(self, *arguments: Any) -> Any:
+        raise LookupError("The run has no bindings yet.")
+
+    __contains__ = setdefault = get
+
+
+@contextlib.contextmanager
+def closed() -> Iterator[None]:
+    """A configurable raises in the block, so that nothing caches what it gives without its bindings."""
+    before, internals._CONFIG = internals._CONFIG, _Closed()
+    try:
+        yield
+    finally:
+        internals._CONFIG = before
 
 
 def register(function: Callable[..., Any], name: str, module: str) -> tuple[str, Callable[..., Any]]:

@@ -1,24 +1,21 @@
-"""Reports what a job used: its operative configuration, its defaults, and the bindings and seed that never arrived."""
+"""Reports what a job used: its operative configuration and its defaults."""
 
 import contextlib
 import math
-from collections.abc import Iterable
 from typing import Any
 
 from launcher.config import registry
 from launcher.config.active import Usage, as_it_is_now, outline
 from launcher.config.configuration import Configuration
-from launcher.config.hparams import SEED, macros_in
 from launcher.config.literals import Unstorable, gin_text, recorded_value, stored
 from launcher.config.objects.parameter_types import EMPTY, parameter_type
 from launcher.config.registry import Key
 from launcher.config.render import gin_file
 from launcher.config.secrets import Secrets
 from launcher.config.values import DEFAULT, is_plain, marked, without_addresses
-from launcher.errors import did_you_mean
 
 
-def _unbound_fields(configuration: Configuration, usage: Usage) -> dict[str, Any]:
+def unbound_fields(configuration: Configuration, usage: Usage) -> dict[str, Any]:
     """The fields that kept their defaults, in the job's parameters and in other bound ones."""
     values: dict[Key, Any] = {
         Key("", configuration.job, name): DEFAULT for name in usage.defaults[configuration.job]
@@ -45,83 +42,6 @@ def _note(name: str, default: Any, configuration: Configuration) -> str:
         return f"{name} = {gin_text(outline(default), configuration.names.short)}"
     except Unstorable:
         return f"{name} = {_description(default)}"
-
-
-def _displaced_macros(configuration: Configuration) -> set[Key]:
-    """The macros whose use was overridden or skipped, and those that Gin files define them by."""
-    bindings = configuration.bindings
-    found = [key for key in map(Key.macro, configuration.displaced) if key in bindings]
-    for key in found:
-        inner = map(Key.macro, macros_in(bindings[key].value))
-        found += [
-            each for each in inner if each in bindings and bindings[each].given is None and each not in found
-        ]
-    return set(found)
-
-
-def _with_outer(configuration: Configuration, used: set[Key]) -> set[Key]:
-    """Adds the bindings in outer scopes that gave their fields to those in `used`."""
-    found = set(used)
-    for key in sorted(configuration.bindings, key=lambda key: -len(key.scope)):
-        if key in found and (outer := configuration.bindings[key].outer):
-            found.add(outer)
-    return found
-
-
-def unused_bindings(configuration: Configuration, usage: Usage) -> list[dict[str, str]]:
-    """The bindings that never reached their function, each with the reason."""
-    names, used = (
-        configuration.names,
-        _with_outer(configuration, usage.used()) | _displaced_macros(configuration),
-    )
-    unused = []
-    for key, binding in configuration.bindings.items():
-        if key in used or configuration.is_seed(key) or binding.is_inherited:
-            continue
-        scopes = [scope for scope, selector in usage.calls if selector == key.selector]
-        within = [scope for scope in scopes if not key.scope or f"{scope}/".startswith(f"{key.scope}/")]
-        if key.is_macro:
-            reason = "nothing used this macro"
-        elif not scopes:
-            reason = f"{names.short(key.selector)} was never called through Gin"
-        elif not within:
-            hint = did_you_mean(key.scope, filter(None, scopes)).removesuffix("?").replace("Did", "did")
-            reason = f"{names.short(key.selector)} was never called in the scope '{key.scope}'"
-            reason += f";{hint}?" if hint else ""
-        elif any(key.parameter in usage.calls[scope, key.selector] for scope in within):
-            reason = "another binding took its place in every call"
-        else:
-            reason = f"the caller passed {key.parameter} itself"
-        unused.append({"key": names.spell(key), "reason": reason, "origin": binding.origin})
-    return unused
-
-
-def lost_bindings(configuration: Configuration, usage: Usage, inherited: Iterable[str]) -> list[str]:
-    """Those of a parent's keys that could not be bound, although the job went on to call their function."""
-    lost = []
-    for key in inherited:
-        outer, _, unscoped = key.rpartition("/")
-        name, _, parameter = unscoped.rpartition(".")
-        selectors = registry.matching(name) if name and not key.startswith("%") else []
-        for (scope, selector), arguments in usage.calls.items():
-            applies = selector in selectors and (not outer or f"{scope}/".startswith(f"{outer}/"))
-            if not applies or configuration.applying(scope, selector, parameter):
-                continue
-            declared = registry.parameters(selector).get(parameter)
-            # Gin keeps no note of a default that it cannot write.
-            is_unnoted = declared and not registry.is_required(declared) and not is_plain(declared.default)
-            if parameter in arguments or is_unnoted:
-                lost.append(key)
-    return list(dict.fromkeys(lost))
-
-
-def unseeded(configuration: Configuration, usage: Usage) -> list[str]:
-    """The `seed` parameters of called configurables that the run's seed did not reach, if nothing else took it."""
-    if not configuration.seed or SEED in usage.used():
-        return []
-    calls = (call for call, arguments in usage.calls.items() if "seed" in arguments)
-    keys = [configuration.names.spell(Key(*call, "seed")) for call in calls if call[1] != configuration.job]
-    return keys + [name for name in _unbound_fields(configuration, usage) if name.endswith(".seed")]
 
 
 def _used_values(configuration: Configuration, usage: Usage) -> tuple[dict[Key, Any], dict[Key, float]]:
@@ -152,7 +72,7 @@ def _used_values(configuration: Configuration, usage: Usage) -> tuple[dict[Key, 
 def operative_text(configuration: Configuration, usage: Usage) -> str:
     """What the job really used, defaults included, as a Gin file."""
     values, uncertain = _used_values(configuration, usage)
-    secrets, noted = Secrets(), _unbound_fields(configuration, usage)
+    secrets, noted = Secrets(), unbound_fields(configuration, usage)
     for key in [key for key in values if not key.is_macro and not configuration.applying(*key)]:
         name, default = configuration.names.spell(key), outline(values[key])
         if secrets.mask(name, default) is not default:  # As a binding, the mask would reach the job.
@@ -175,7 +95,7 @@ def used_defaults(configuration: Configuration, usage: Usage) -> dict[str, Any]:
             with contextlib.suppress(Unstorable):
                 name = names.spell(key)
                 defaults[name] = recorded_value(secrets.mask(name, stored(value)), names.short)
-    for name, default in _unbound_fields(configuration, usage).items():
+    for name, default in unbound_fields(configuration, usage).items():
         default = secrets.mask(name, outline(default))
         try:
             defaults[name] = recorded_value(default, names.short)

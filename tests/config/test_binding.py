@@ -131,24 +131,6 @@ def test_later_sources_win(run, project):
     assert [done.metrics[name] for name in ("lr", "steps", "plain", "opt")] == [0.7, 3, 0.3, "4"]
 
 
-def test_bindings_that_never_arrive_are_recorded_with_the_reason(run, capsys, unused):
-    done = run("evl/optimizer.beta: 0.1, %SPARE: 1, never.size: 1, warmup: 3, lr: 0.1")
-    assert unused(done) == {
-        "evl/optimizer.beta": "optimizer was never called in the scope 'evl'; did you mean 'eval'?",
-        "%SPARE": "nothing used this macro",
-        "never.size": "never was never called through Gin",
-        "schedule.warmup": "the caller passed warmup itself",
-    }
-    assert "Unused binding schedule.warmup" in capsys.readouterr().err
-
-
-def test_strict_fails_the_run_and_keeps_its_results(run):
-    with pytest.raises(UsageError, match="schedule.warmup"):
-        run("warmup: 3", strict=True)
-    [failed] = launcher.load_runs("runs")
-    assert (failed.status, failed.results["passed"]) == ("failed", 7)
-
-
 def test_a_queried_binding_counts_as_used(project):
     job = """
         import gin
@@ -220,9 +202,62 @@ def test_an_error_in_a_gin_file_gives_file_and_line(run, project, text, message)
         run(gin_files=["bad.gin"])
 
 
-def test_a_gin_value_that_misfits_its_annotation_is_bound_with_a_warning(run):
-    with pytest.warns(UserWarning, match="bound as written"):
-        assert run(gin_bindings="train.steps = 1.5").metrics["steps"] == 1.5
+def test_a_gin_value_that_misfits_is_refused_unless_it_is_none_or_a_run_recorded_it(run, project):
+    for lines in ["train.steps = 1.5"], ["N = 1.5", "train.steps = %N"]:
+        with pytest.raises(UsageError, match="--gin_param: .*expected int, but got 1.5"):
+            run(gin_bindings=lines)
+    done = run(gin_bindings="train.steps = None")
+    assert done.hparams["steps"] is None
+    (done.dir / "config.gin").write_text("train.steps = 1.5")  # As an earlier release allowed.
+    assert run(gin_files=done.dir / "config.gin").metrics["steps"] == 1.5
+    assert run(parent=done, output_dir="children").metrics["steps"] == 1.5
+
+
+def test_an_object_from_python_that_would_arrive_as_text_or_a_list_is_refused(project):
+    job = """
+        import dataclasses, pathlib, numpy as np
+        @dataclasses.dataclass
+        class Config:
+            weights: object = None
+        def f(free=None, cfg=Config(), name="", sizes=(1,), names: list[str] = (), data: pathlib.Path = None,
+              w: np.ndarray = None):
+            return {"got": repr((name, sizes, names, data, w))}
+    """
+    project.write("job.py", job)
+    path, array = Path("a"), np.arange(2)
+    for hparams in {"free": path}, {"free": [array]}, {"free": {"a": {1}}}, {"cfg": {"weights": array}}:
+        with pytest.raises(UsageError, match="would receive .* Annotate it with"):
+            launcher.run("job.py:f", hparams)
+    with pytest.raises(UsageError, match="'@rleu' names no configurable"):
+        launcher.run("job.py:f", {"free": "@rleu"})
+    done = launcher.run(
+        "job.py:f", {"name": path, "sizes": array, "names": [path, "@me"], "data": path, "w": array}
+    )
+    assert done.metrics["got"] == repr(("a", (0, 1), ["a", "@me"], path, array))
+
+
+def test_a_later_file_keeps_the_other_entries_of_a_section(project):
+    job = """
+        import dataclasses
+        @dataclasses.dataclass
+        class Config:
+            extra: dict = None
+        def f(opt: dict | None = None, cfg=Config(), steps=None, shared=None):
+            return {"got": repr((opt, cfg.extra, steps, shared))}
+    """
+    project.write("job.py", job)
+    sections = "opt: {0}\ncfg:\n  extra: {0}\n'%ALL': {0}\nshared: %ALL\nsteps: {1}"
+    project.write("a.yaml", sections.format("{lr: 1, decay: {rate: 2, end: 3}}", "{100: 1}"))
+    project.write("b.yaml", sections.format("{decay: {end: 4}, clip: 5}", "{50: 2}"))
+    merged = {"lr": 1, "decay": {"rate": 2, "end": 4}, "clip": 5}
+    done = launcher.run("job.py:f", hparams_files=["a.yaml", "b.yaml"])
+    assert done.metrics["got"] == repr((merged, merged, {50: 2}, merged))
+    project.write("c.yaml", sections.format(merged, "{50: 2}"))
+    assert launcher.run("job.py:f", hparams_files=["c.yaml"]).id == done.id
+    over_gin = launcher.run("job.py:f", hparams_files=["b.yaml"], gin_bindings="f.opt = {'lr': 7}")
+    assert over_gin.metrics["got"].startswith("({'lr': 7, 'decay'")
+    replaced = launcher.run("job.py:f", "opt: {lr: 9}", hparams_files=["a.yaml"])
+    assert replaced.metrics["got"].startswith("({'lr': 9},")
 
 
 def generated(rng, depth=0):
@@ -344,14 +379,6 @@ def test_the_seed_that_was_bound_last_is_the_seed(run, bindings, hparams, seed):
     assert run(gin_files=[done.dir / "config.gin"]).id == done.id
 
 
-def test_a_seed_that_reaches_no_parameter_is_pointed_out(project, capsys):
-    project.write("job.py", "import gin\n@gin.configurable\ndef config(seed=7): ...\ndef f(): config()")
-    launcher.run("job.py:f", "seed: 3, config.seed: %seed")
-    assert "did not reach" not in capsys.readouterr().err
-    launcher.run("job.py:f", "seed: 3")
-    assert "did not reach config.seed" in capsys.readouterr().err
-
-
 def test_a_macro_is_converted_wherever_it_stands(project):
     project.write(
         "job.py", "def f(sizes: list[int] = (), name: str = '', free=None): return {'x': repr((sizes, name))}"
@@ -360,8 +387,13 @@ def test_a_macro_is_converted_wherever_it_stands(project):
     assert launcher.run("job.py:f", text).metrics["x"] == "([1000, 2], '1.10')"
     with pytest.raises(UsageError, match="through %W"):
         launcher.run("job.py:f", "sizes: [%W], W: abc")
-    with pytest.warns(UserWarning, match="Bind them separately"):
+    with pytest.raises(UsageError, match="Bind them separately"):
         launcher.run("job.py:f", "sizes: [%W], name: %W, W: 1e3")
+
+
+def test_a_macro_serves_a_list_of_floats_and_a_tuple_of_ints(project):
+    project.write("job.py", "def f(a: list[float], b: tuple[int, ...]): return {'x': repr((a, b))}")
+    assert launcher.run("job.py:f", "a: %N, b: %N, N: (1, 2)").metrics["x"] == "((1, 2), (1, 2))"
 
 
 def test_an_enum_has_one_id_by_name_and_as_a_constant(run, project):

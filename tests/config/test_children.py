@@ -328,6 +328,42 @@ def test_the_workers_of_joblib_get_the_bindings_of_a_script_without_a_main_guard
     assert "area 8" in project.python("script.py").stdout
 
 
+def test_a_pool_from_before_the_run_refuses_what_the_run_binds_and_does_all_else(project):
+    project.write(
+        "job.py",
+        """
+        import concurrent.futures, multiprocessing, gin
+
+        @gin.configurable
+        def augment(x, scale=1): return x * scale
+
+        @gin.configurable
+        def shift(x, by=1): return x + by
+
+        POOL, EXECUTOR = multiprocessing.Pool(1), concurrent.futures.ProcessPoolExecutor(1)
+        EXECUTOR.submit(abs, 0).result()
+
+        def train():
+            with multiprocessing.Pool(1) as own:
+                ways = [
+                    lambda f: POOL.apply(f, (2,)),
+                    lambda f: POOL.starmap(f, [(2,)])[0],
+                    lambda f: next(POOL.imap(f, [2])),
+                    lambda f: next(EXECUTOR.map(f, [2])),
+                    lambda f: own.map(f, [2])[0],
+                ]
+                for way in ways:
+                    try:
+                        print(way(shift), way(augment))
+                    except ValueError as error:
+                        print(way(shift), error)
+        """,
+    )
+    lines = project.launcher("run", "job.py:train", "--hparams", "scale: 5").stdout.splitlines()
+    assert all(line.startswith("3 augment is used by a pool that was started before") for line in lines[:4])
+    assert lines[4] == "3 10"
+
+
 def test_a_job_that_calls_argparse_gets_its_defaults_under_every_command(project):
     parse = "parser = argparse.ArgumentParser(); parser.add_argument('--depth', default=3)"
     project.write("options.py", f"import argparse\n{parse}\nparser.parse_args()")

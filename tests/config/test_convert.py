@@ -45,7 +45,7 @@ def typed(text):
 
 
 def received(value, **parameter):
-    return convert(value, key="x", warn=pytest.fail, **parameter)
+    return convert(value, key="x", **parameter)
 
 
 def stored(value):
@@ -80,7 +80,6 @@ def test_the_parameter_decides_what_the_job_receives(case):
         "key": key,
         "annotation": parameter.annotation,
         "default": parameter.default,
-        "warn": pytest.fail,
     }
     if "job_receives" in case:
         assert repr(convert(value, **options)) == case["job_receives"]
@@ -218,12 +217,21 @@ def test_a_default_guides_only_what_loses_nothing(text, default, expected):
     assert_received(typed(text), expected, default=default)
 
 
-@pytest.mark.parametrize(("text", "default"), [("1/3", 0.5), ("flase", True), ("slower", Mode.OFF)])
-def test_text_for_another_kind_of_default_is_passed_with_a_warning(text, default):
-    warnings = []
-    assert convert(typed(text), key="x", default=default, warn=warnings.append) == text
-    (warning,) = warnings
-    assert warning.startswith("x: ") and f"receives {text!r}, as text" in warning
+@pytest.mark.parametrize(
+    ("text", "default", "advice"),
+    [
+        ("1/3", 0.5, "Arithmetic"),
+        ("flase", True, "Write true or false"),
+        ("'false'", True, "Leave out the quotes"),
+        ("auto", 8, r"annotate it as int \| str"),
+        ("slower", Mode.OFF, "Choose from FAST"),
+        ("[1, x]", (2, 3), "but got x"),
+        ("{on: flase}", {"on": True}, "Write true or false"),
+    ],
+)
+def test_text_for_another_kind_of_default_is_refused(text, default, advice):
+    with pytest.raises(UsageError, match=f"^x: expected .*{advice}"):
+        received(typed(text), default=default)
 
 
 def test_a_default_of_none_makes_the_annotation_optional():
@@ -241,10 +249,7 @@ def test_numpy_values_become_python_values():
     assert_received(np.arange(2), (0.0, 1.0), annotation=tuple[float, ...])
 
 
-def test_an_array_that_becomes_a_list_against_its_annotation_is_pointed_out():
-    warnings = []
-    assert convert(np.arange(2), key="x", annotation=Array, warn=warnings.append) == [0, 1]
-    assert "np.ndarray" in warnings[0]
+def test_an_array_takes_the_dtype_of_its_annotation():
     assert received(np.arange(2), annotation=npt.NDArray[np.int8]).dtype == np.int8
 
 

@@ -329,11 +329,12 @@ def test_fields_in_a_scope_go_on_top_of_those_outside_it(project):
     assert (again.id, again.metrics) == (run.id, run.metrics)
 
 
-def test_a_seed_that_does_not_reach_the_field_is_reported(project, capfd):
-    assert received(Derived(), "seed: 3").seed == 0
-    assert "bind 'job.cfg.seed: %seed'" in capfd.readouterr().err
-    assert received(Derived(), "seed: 3, cfg.seed: %seed").seed == 3
-    assert "seed" not in capfd.readouterr().err
+@pytest.mark.parametrize("other", ["", "steps: int = 5"])
+def test_an_attribute_without_an_annotation_is_told_why_it_is_no_field(project, other):
+    job = f"import dataclasses\n@dataclasses.dataclass\nclass C:\n lr = 0.1\n {other}\ndef f(cfg=C()): ..."
+    project.write("job.py", job)
+    with pytest.raises(UsageError, match="annotation .* write 'lr: float = ...'"):
+        launcher.run("job.py:f", "cfg.lr: 1")
 
 
 def test_bind_hparams_sets_a_field():

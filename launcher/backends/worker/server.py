@@ -19,6 +19,7 @@ from absl import logging
 from launcher.backends.worker import template
 from launcher.backends.worker.exiting import exit_process
 from launcher.backends.worker.messages import Check, Checked, Idle, Preload, Refused, Work
+from launcher.config.objects.constructed import DistinctObjects
 from launcher.config.values import untyped
 from launcher.errors import UsageError
 from launcher.fuse.shared_process import SharedProcess
@@ -68,9 +69,11 @@ def _connect(descriptor: int, lifeline: int) -> tuple[Connection, int]:
 
 def _check(runner: TrialRunner, resolved: ResolvedJob, request: Check) -> Checked:
     loaded, points = runner.load(resolved, request.points[0]), []
+    distinct = DistinctObjects()
     for point in request.points:
         try:
             plan = loaded.plan(point)
+            distinct.add(plan.configuration.objects, plan.configuration.spell_field)
         except UsageError as error:
             where = f"\nIn the trial {untyped(dict(point))}." if point else ""
             raise UsageError(f"{error}{where}") from None

@@ -13,6 +13,7 @@ from gin import config as internals
 from launcher.config import registry
 from launcher.config.active import Listener, WatchedTable
 from launcher.config.children import handover
+from launcher.config.children.early_pools import early_pools_checked
 from launcher.config.children.inheritance import SCRIPT, Imports, pack
 from launcher.config.children.loky_workers import own_loky_workers
 from launcher.config.children.report_file import ReportFile
@@ -118,7 +119,7 @@ def configuring_children(
     _runs.append(children)
     handover.sources.append(children.spawn)
     try:
-        with own_loky_workers():
+        with own_loky_workers(), early_pools_checked(configuration.bindings):
             yield children.collect
     finally:
         handover.sources.remove(children.spawn)

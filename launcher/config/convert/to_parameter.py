@@ -1,13 +1,11 @@
 """Converts a value to the type of its parameter.
 
 With an annotation, a value that does not fit is an error. Without one, the value takes the type of the default
-if that loses nothing, and is never refused.
+if that loses nothing. Text is refused for a number or a bool, and so is what names no member of an enum.
 """
 
 import inspect
-import re
 import reprlib
-from collections import abc
 from contextlib import suppress
 from enum import Enum
 from pathlib import PurePath
@@ -29,11 +27,9 @@ from launcher.errors import UsageError
 
 _EMPTY: Any = inspect.Parameter.empty
 
-Warn = abc.Callable[[str], None]
-
 
 def convert(
-    value: Any, *, key: str, annotation: Any = _EMPTY, default: Any = _EMPTY, warn: abc.Callable[[str], None]
+    value: Any, *, key: str, annotation: Any = _EMPTY, default: Any = _EMPTY, warn: object = None
 ) -> Any:
     """What the job receives for `value`, with no `Typed` left. References and macros pass through."""
     raw = value.value if type(value) is Typed else value
@@ -41,13 +37,11 @@ def convert(
     if annotation is _EMPTY:
         if kind in SCALARS and (kind is type(default) or default is _EMPTY or default is None):
             return raw
-        return _like_default(value, default, key, warn)
+        return _like_default(value, default, key)
     if kind in SCALARS and (kind is annotation or alternatives(annotation) in ((kind,), (kind, NoneType))):
         return raw
     if raw is None and default is None:
         return None
-    if is_array(kind) and "Array" in repr(annotation) and not re.search("ndarray|NDArray", repr(annotation)):
-        warn(f"{key}: the job receives this array as a list. Annotate it as np.ndarray to receive an array.")
     if kind is list and type(default) is tuple and any(map(is_sequence, alternatives(annotation))):
         value = Typed(tuple(raw), value.text, value.where) if type(value) is Typed else tuple(raw)
     try:
@@ -70,7 +64,7 @@ def _show(value: Any) -> str:
     return value.text if is_spelled else reprlib.repr(plain_data(value))
 
 
-def _like_default(value: Any, default: Any, key: str, warn: abc.Callable[[str], None]) -> Any:
+def _like_default(value: Any, default: Any, key: str) -> Any:
     raw, default = raw_value(value), raw_value(default) if getattr(default, "shape", None) == () else default
     kind = type(default)
     if raw is None or type(raw) in (Reference, Macro):
@@ -79,19 +73,27 @@ def _like_default(value: Any, default: Any, key: str, warn: abc.Callable[[str], 
         if len(set(map(type, default))) == 1:
             default = [default[0]] * len(raw)
         guides = default if len(default) == len(raw) else [_EMPTY] * len(raw)
-        return kind(_like_default(item, guide, key, warn) for item, guide in zip(raw, guides, strict=True))
+        return kind(_like_default(item, guide, key) for item, guide in zip(raw, guides, strict=True))
     if kind is dict and type(raw) is dict:
-        return {raw_value(k): _like_default(v, default.get(k, _EMPTY), key, warn) for k, v in raw.items()}
+        return {raw_value(k): _like_default(v, default.get(k, _EMPTY), key) for k, v in raw.items()}
     with suppress(WrongType):
         if _is_lossless(value, raw, default):
             return to_type(value, kind)
     if isinstance(raw, str) and kind in (int, float, complex, bool) or isinstance(default, Enum):
-        received = reprlib.repr(plain_data(value)) + (", as text" if isinstance(raw, str) else "")
-        warn(
-            f"{key}: the default is {default!r}, but {_show(value)} is not {describe(kind)}. "
-            f"The job receives {received}.{_where(value)}"
+        raise UsageError(
+            f"{key}: expected {describe(kind)}, like the default {default!r}, but got {_show(value)}."
+            f"{_advice(value, kind)} If it takes both, annotate it as {describe(kind)} | {describe(type(raw))}."
+            f"{_where(value)}"
         )
     return plain_data(value)
+
+
+def _advice(value: Any, kind: type) -> str:
+    try:
+        to_type(value, kind)
+    except WrongType as error:
+        return error.args[2]
+    return " Leave out the quotes."
 
 
 def _is_lossless(value: Any, raw: Any, default: Any) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 from launcher.config.convert.annotations import alternatives, describe
 from launcher.config.convert.converters import raw_value
-from launcher.config.convert.to_parameter import Warn, convert
+from launcher.config.convert.to_parameter import convert
 from launcher.config.objects.parameter_types import EMPTY, ParameterType, Path
 from launcher.config.values import DEFAULT, Macro, Reference, untyped
 from launcher.errors import UsageError
@@ -23,7 +23,7 @@ def assignments(shape: ParameterType, value: Any, path: Path = ()) -> Iterator[t
         yield from assignments(shape, item, (*path, *parts))
 
 
-def converted_to(shape: ParameterType, value: Any, name: str, warn: Warn) -> Any:
+def converted_to(shape: ParameterType, value: Any, name: str) -> Any:
     """`value` as a binding holds it: converted, but with dicts for its config objects."""
     raw = raw_value(value)
     if type(raw) is Macro and raw == DEFAULT:
@@ -31,17 +31,17 @@ def converted_to(shape: ParameterType, value: Any, name: str, warn: Warn) -> Any
     if shape.kind is not None and type(raw) is dict:
         result: Any = {}
         for path, item in assignments(shape, value) if raw else ():
-            result = with_field(shape, result, DEFAULT, path, item, name, warn)
+            result = with_field(shape, result, DEFAULT, path, item, name)
         return result
     if shape.holds_objects and type(raw) is dict:
         return {
-            untyped(key): converted_to(shape.field(untyped(key)), item, f"{name}.{untyped(key)}", warn)
+            untyped(key): converted_to(shape.field(untyped(key)), item, f"{name}.{untyped(key)}")
             for key, item in raw.items()
         }
-    result = convert(value, key=name, annotation=shape.annotation, default=shape.default, warn=warn)
+    result = convert(value, key=name, annotation=shape.annotation, default=shape.default)
     if shape.holds_objects and shape.kind is None and type(result) in (list, tuple):
         return type(result)(
-            converted_to(shape.item(index), item, f"{name}[{index}]", warn) for index, item in enumerate(raw)
+            converted_to(shape.item(index), item, f"{name}[{index}]") for index, item in enumerate(raw)
         )
     return result
 
@@ -53,6 +53,13 @@ def _unknown_field(shape: ParameterType, known: list[str], path: Path, name: str
     hint = f"Did you mean {offers}?" if offers else f"It has: {', '.join(known[:30])}."
     if shape.kind is None:
         return UsageError(f"{name} has no entry '{path[0]}'. {hint} To add one, bind the whole dict.")
+    declared = getattr(shape.kind, "__dataclass_fields__", None)
+    if declared is not None and isinstance(field := path[0], str):
+        if field in declared:
+            hint = "The constructor does not take it, since it has init=False or is a ClassVar."
+        elif not known or hasattr(shape.kind, field):
+            kind = type(getattr(shape.kind, field, 0.0)).__name__
+            hint = f"Only what has an annotation is a field of a dataclass: write '{field}: {kind} = ...' in the class."
     return UsageError(f"{name}, a {shape.kind.__name__}, has no field '{path[0]}'. {hint}")
 
 
@@ -66,9 +73,7 @@ def _check_scalar(shape: ParameterType, value: Any, name: str) -> None:
         )
 
 
-def with_field(
-    shape: ParameterType, current: Any, whole: Any, path: Path, value: Any, name: str, warn: Warn
-) -> Any:
+def with_field(shape: ParameterType, current: Any, whole: Any, path: Path, value: Any, name: str) -> Any:
     """The bound value `current` with `value` at `path`. `DEFAULT` stands for what is not bound.
 
     `whole` is what `current` was when it was last bound as a whole. It says which entries a dict may have.
@@ -76,7 +81,7 @@ def with_field(
     if not path:
         if shape.kind and raw_value(value) == {} and type(current) is dict:
             return current
-        return converted_to(shape, value, name, warn)
+        return converted_to(shape, value, name)
     if isinstance(current, Reference | Macro) and current != DEFAULT:
         raise UsageError(
             f"{name} is bound to {current}, so '{path[0]}' cannot be set in it. Bind what that is made from."
@@ -97,7 +102,7 @@ def with_field(
     inner, spelled = shape.field(field), f"{name}.{field}"
     if not path[1:]:
         _check_scalar(inner, value, spelled)
-    item = with_field(inner, current.get(field, DEFAULT), whole.get(field), path[1:], value, spelled, warn)
+    item = with_field(inner, current.get(field, DEFAULT), whole.get(field), path[1:], value, spelled)
     if shape.kind is None:
         return {**current, field: item}
     try:

@@ -79,13 +79,16 @@ def _parts(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") and not isinstance(value, type) else value
 
 
-def _is_same(one: Any, other: Any) -> bool:
+def is_same(one: Any, other: Any) -> bool:
     if one is other or type(one) is not type(other):
         return one is other
     one, other = _parts(one), _parts(other)
     if isinstance(one, list | tuple):
-        return len(one) == len(other) and all(map(_is_same, one, other))
-    return bool(one == other)
+        return len(one) == len(other) and all(map(is_same, one, other))
+    try:
+        return bool(one == other) or bool(one != one and other != other)
+    except (TypeError, ValueError):  # Such as a table, which compares cell by cell.
+        return False
 
 
 def _keeps_arguments(kind: type, parameters: Mapping[str, inspect.Parameter]) -> bool:
@@ -103,15 +106,26 @@ def _only_stores(kind: type) -> bool:
     return is_generated and not hasattr(kind, "__post_init__")
 
 
-def _attributes(instance: Any) -> dict[str, Any]:
-    """The instance's own public ones, without those that a `cached_property` has stored."""
+def attributes_of(instance: Any) -> dict[str, Any]:
+    """The instance's own, without those that a `cached_property` has stored."""
     kind = type(instance)
     names = getattr(instance, "__dict__", None) or getattr(kind, "__slots__", ())
     return {
         name: getattr(instance, name, None)
         for name in names
-        if not name.startswith("_") and not isinstance(getattr(kind, name, None), functools.cached_property)
+        if not isinstance(getattr(kind, name, None), functools.cached_property)
     }
+
+
+def _attributes(instance: Any) -> dict[str, Any]:
+    return {name: item for name, item in attributes_of(instance).items() if not name.startswith("_")}
+
+
+def is_made_with(instance: Any, arguments: dict[str, Any]) -> bool:
+    try:
+        return is_same(type(instance)(**copied(arguments)), instance)
+    except Exception:
+        return False
 
 
 def arguments_of(instance: Any, parameters: Mapping[str, inspect.Parameter]) -> dict[str, Any] | None:
@@ -131,7 +145,7 @@ def arguments_of(instance: Any, parameters: Mapping[str, inspect.Parameter]) -> 
     # They may have been assigned later. And they are all that shows of an argument that is not kept.
     try:
         made = _attributes(kind(**copied(arguments)))
-        is_made = all(name in made and (is_kept or _is_same(made[name], attributes[name])) for name in others)
+        is_made = all(name in made and (is_kept or is_same(made[name], attributes[name])) for name in others)
     except Exception:
         return None
     return arguments if is_made else None
@@ -141,28 +155,23 @@ def _fewest_arguments(
     instance: Any, arguments: dict[str, Any], parameters: Mapping[str, inspect.Parameter]
 ) -> dict[str, Any] | None:
     kind = type(instance)
-
-    def gives_instance(candidate: dict[str, Any]) -> bool:
-        try:
-            return _is_same(kind(**copied(candidate)), instance)
-        except Exception:
-            return False
-
     required = {
         name: arguments[name] for name in arguments if parameters[name].default is inspect.Parameter.empty
     }
     try:
         plain = kind(**copied(required))
         differing = {
-            name: item for name, item in arguments.items() if not _is_same(item, getattr(plain, name))
+            name: item for name, item in arguments.items() if not is_same(item, getattr(plain, name))
         }
     except Exception:
         differing = arguments
     if not differing:
         return required
     arguments = required | differing
-    is_found = gives_instance(arguments)
+    is_found = is_made_with(instance, arguments)
     for name in [name for name in differing if name not in required]:
-        if gives_instance(fewer := {other: item for other, item in arguments.items() if other != name}):
+        if is_made_with(
+            instance, fewer := {other: item for other, item in arguments.items() if other != name}
+        ):
             arguments, is_found = fewer, True
     return arguments if is_found else None

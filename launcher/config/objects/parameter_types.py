@@ -9,14 +9,24 @@ from typing import Any, get_args, get_origin
 
 from launcher.config import registry
 from launcher.config.convert.annotations import alternatives
-from launcher.config.objects.instances import arguments_of, copied, is_config_class, is_config_dict
+from launcher.config.objects.default_source import DefaultSource
+from launcher.config.objects.global_reads import global_reads
+from launcher.config.objects.instances import (
+    arguments_of,
+    copied,
+    is_config_class,
+    is_config_dict,
+    is_made_with,
+    is_same,
+)
 from launcher.config.registry import Key
 from launcher.config.secrets import Secrets
 from launcher.config.values import DEFAULT, is_plain
 from launcher.errors import UsageError
 
 EMPTY: Any = inspect.Parameter.empty
-Path = tuple[str, ...]
+Path = tuple[Any, ...]
+"""Names of fields, keys of dicts and indices of lists."""
 
 
 def _origin(annotation: Any) -> Any:
@@ -47,9 +57,15 @@ class ParameterType:
     """A parameter, or a part of one. `kind` is its class, if it takes a config object."""
 
     def __init__(
-        self, annotation: Any = EMPTY, default: Any = EMPTY, outer: tuple["ParameterType", ...] = ()
+        self,
+        annotation: Any = EMPTY,
+        default: Any = EMPTY,
+        outer: tuple["ParameterType", ...] = (),
+        source: DefaultSource | None = None,
     ) -> None:
         self.annotation, self.default, self._outer = annotation, default, outer
+        self._source = source
+        self.spells = functools.cache(self._spells)
         self._members = () if annotation is EMPTY else alternatives(annotation)
         self.kind: Any = None
         classes = [kind for kind in map(_origin, self._members) if is_config_class(kind)]
@@ -60,8 +76,10 @@ class ParameterType:
         elif len(classes) == 1 and (default is None or default is EMPTY):
             self.kind = classes[0]
 
-    def _part(self, annotation: Any, default: Any = EMPTY) -> "ParameterType":
-        return ParameterType(annotation, default, (*self._outer, self))
+    def _part(self, name: Any, annotation: Any, default: Any) -> "ParameterType":
+        return ParameterType(
+            annotation, default, (*self._outer, self), self._source and self._source.inner(name)
+        )
 
     @property
     def _is_inside_itself(self) -> bool:
@@ -86,7 +104,7 @@ class ParameterType:
     def _parameters(self) -> dict[str, inspect.Parameter]:
         return registry.named(registry.signature_of(self.kind))
 
-    def _declared_default(self, name: str) -> Any:
+    def declared_default(self, name: str) -> Any:
         for each in dataclasses.fields(self.kind) if dataclasses.is_dataclass(self.kind) else ():
             if each.name == name and each.default_factory is not dataclasses.MISSING:
                 with contextlib.suppress(Exception):  # It may need the run, or the field may be bound.
@@ -99,16 +117,17 @@ class ParameterType:
         """The fields of the object, or the entries of the default dict."""
         if is_config_dict(self.kind):
             items = self.default.items() if self.has_object else ()
-            return {name: self._part(_checked_type(self.default, name), item) for name, item in items}
+            return {name: self._part(name, _checked_type(self.default, name), item) for name, item in items}
         if self.kind is None:
             items = self.default.items() if isinstance(self.default, Mapping) else ()
-            return {name: self._part(self._item_type(), item) for name, item in items}
+            return {name: self._part(name, self._item_type(), item) for name, item in items}
         return {
             name: self._part(
+                name,
                 hint.type if isinstance(hint := parameter.annotation, dataclasses.InitVar) else hint,
                 getattr(self.default, name)
                 if self.has_object and hasattr(self.default, name)
-                else self._declared_default(name),
+                else self.declared_default(name),
             )
             for name, parameter in self._parameters.items()
         }
@@ -186,13 +205,35 @@ class ParameterType:
             return
         for name in dict.fromkeys(names):
             shape = self.field(name)
-            if value is given and self.has_object and name in self._computed() and name not in given:
-                shape = self._part(shape.annotation, self._declared_default(name))
+            if value is given and name not in given and name in self.derived and not self.spells(name):
+                shape = self._part(name, shape.annotation, self.declared_default(name))
             yield from shape.leaves(given.get(name, DEFAULT), (*path, name))
 
-    def _computed(self) -> set[str]:
-        """The fields that are left to the constructor."""
-        return set() if is_config_dict(self.kind) else self._parameters.keys() - self.arguments.keys()
+    @functools.cached_property
+    def global_reads(self) -> list[tuple[str, Path]]:
+        """The place and the field wherever a function reads the default object through a global."""
+        function = self._source.function if self._source and self.fields else None
+        is_shared = (
+            self.default is not None and self.default is not EMPTY and hasattr(function, "__globals__")
+        )
+        return list(global_reads(self.default, function.__globals__)) if function and is_shared else []
+
+    @functools.cached_property
+    def derived(self) -> list[str]:
+        """The fields of the default object that its constructor fills in or changes, if they are left out."""
+        if not self.has_object or is_config_dict(self.kind):
+            return []
+        return [
+            name
+            for name, field in self.fields.items()
+            if name not in self.arguments and not is_same(field.default, self.declared_default(name))
+        ]
+
+    def _spells(self, name: str) -> bool | None:
+        """Whether the default object was given this derived field. None if that is not known."""
+        if not is_made_with(self.default, {**self.arguments, name: self.fields[name].default}):
+            return False
+        return self._source.spells(self.default, name, list(self._parameters)) if self._source else None
 
     def missing(self, value: Any, path: Path = ()) -> Iterator[Path]:
         """The required fields that `value` does not give."""
@@ -259,5 +300,6 @@ def parameter_type(key: Key) -> ParameterType:
         if len(_shapes) > 4096:
             _shapes.clear()
         default = EMPTY if registry.is_required(parameter) else parameter.default
-        _shapes[id(parameter)] = parameter, ParameterType(parameter.annotation, default)
+        source = DefaultSource(registry.declaration(key.selector), key.parameter)
+        _shapes[id(parameter)] = parameter, ParameterType(parameter.annotation, default, source=source)
     return _shapes[id(parameter)][1]
