@@ -19,7 +19,7 @@ from gin import config_parser
 from launcher.config import registry
 from launcher.config.names import Names, links
 from launcher.config.registry import Key
-from launcher.config.text.files import decode
+from launcher.config.text.files import decode, read_file
 from launcher.config.text.gin_syntax import MAX_NESTING, first_mistake
 from launcher.config.values import Macro, Reference, map_leaves
 from launcher.errors import UsageError, did_you_mean
@@ -166,7 +166,7 @@ class GinReader:
                 continue
             try:
                 if path.exists() and not path.is_dir():
-                    return str(path), decode(path.read_bytes(), str(path))
+                    return str(path), read_file(path, origin)
             except OSError as error:
                 raise UsageError(f"{origin}: cannot read {path} ({error.strerror or error}).") from None
         for reader, exists in internals._FILE_READERS[2:]:  # The user's, after Gin's own two.

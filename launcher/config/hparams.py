@@ -135,6 +135,7 @@ class Resolver:
         self.warn = warn
         self._recorded = recorded
         self._keys: dict[tuple[str, bool], list[tuple[Key, Path]]] = {}
+        self._headings: dict[tuple[str, frozenset[str]], str] = {}
 
     def resolve(
         self, hparams: Mapping[str, Any], macros: Collection[str], origin: str, earlier: Mapping[Key, Binding]
@@ -143,7 +144,7 @@ class Resolver:
         macros = {*macros, *(name for value in hparams.values() for name in macros_in(value))}
         macros.update(text[1:] for text in hparams if isinstance(text, str) and text.startswith("%"))
         given: dict[tuple[Key, Path], tuple[str, Any]] = {}
-        for text, value in self._flattened(hparams, macros, origin):
+        for text, value in self._flattened(self._in_own_case(hparams, macros, origin), macros, origin):
             with _locating(value, origin):
                 for key, start in self._places(text, macros):
                     for path, item in assignments(parameter_type(key), value, start):
@@ -156,7 +157,7 @@ class Resolver:
         for (key, path), (text, value) in sorted(given.items(), key=lambda pair: len(pair[0][1])):
             with _locating(value, origin):
                 before = bindings.get(key) or earlier.get(key)
-                if text == "seed":
+                if text == "seed" and untyped(value) is not None:
                     seed = convert(value, key="seed", annotation=int)
                     binding = Binding(seed if isinstance(seed, Macro) else check_seed(seed), origin)
                 else:
@@ -192,6 +193,23 @@ class Resolver:
                         merged = self.with_fields(key, path, value, own.origin, merged)
                 result[key] = replace(merged, outer=outer, typed=own.typed, is_recorded=own.is_recorded)
         return result
+
+    def _in_own_case(
+        self, hparams: Mapping[str, Any], macros: Collection[str], origin: str
+    ) -> dict[str, Any]:
+        """`hparams` with the headings of a CSV file spelled as their parameters are."""
+        typed: dict[str, str] = {}
+        for text, value in hparams.items():
+            with _locating(value, origin):
+                own = text
+                is_cell = isinstance(value, Typed) and value.in_table
+                if is_cell and not (type(value.value) is dict and self.names.find(text.rpartition("/")[2])):
+                    if (asked := (text, frozenset(macros))) not in self._headings:
+                        self._headings[asked] = self.names.in_own_case(text, macros)
+                    own = self._headings[asked]
+                if typed.setdefault(own, text) != text:
+                    raise UsageError(f"'{typed[own]}' and '{text}' are the same binding. Keep one.")
+        return {own: hparams[text] for own, text in typed.items()}
 
     def _flattened(
         self, hparams: Mapping[str, Any], macros: Collection[str], origin: str

@@ -27,6 +27,14 @@ def _either(options: Iterable[str]) -> str:
     return " or ".join(f"'{option}'" for option in options)
 
 
+def _in_any_case(name: str, known: Collection[str]) -> str | None:
+    """`name` if it is known, or else the known name that differs from it only in letter case."""
+    alike = [name] if name in known else [each for each in known if str(each).casefold() == name.casefold()]
+    if len(alike) > 1:
+        raise UsageError(f"'{name}' is ambiguous. Write {_either(sorted(alike))}.")
+    return alike[0] if alike else None
+
+
 class Names:
     """Resolves names for one job. `job` is None in a program that only uses `bind_hparams`."""
 
@@ -170,6 +178,28 @@ class Names:
             elif self._fields_named(first, self._all_keys(scope)) or self._is_near_object(first):
                 self.key(bare, macros)  # Its error has the better suggestion.
             raise
+
+    def in_own_case(self, text: str, macros: Collection[str]) -> str:
+        """The key `text`, with each name that exists only in another letter case spelled in that case."""
+        macros = {"seed", *macros}
+        try:
+            self.place(text, macros)
+        except UsageError:
+            scope, slash, name = text.rpartition("/")
+            keys, parts = self._all_keys(""), name.split(".")
+            known = {*macros, *(key.parameter for key in keys), *map(self.spell, keys)}
+            for count in reversed(range(1, len(parts) + 1)):
+                if start := _in_any_case(".".join(parts[:count]), known):
+                    text = scope + slash + ".".join([start, *parts[count:]])
+                    break
+            else:
+                return text
+        key, path = self.place(text, macros)
+        shape, parts = parameter_type(key), text.split(".")
+        for index in range(len(parts) - len(path), len(parts)):
+            parts[index] = _in_any_case(parts[index], shape.fields) or parts[index]
+            shape = shape.field(parts[index])
+        return ".".join(parts)
 
     def _is_near_object(self, name: str) -> bool:
         objects = [key.parameter for key in self._all_keys("") if parameter_type(key).fields]

@@ -49,6 +49,8 @@ class Typed:
     text: str
     where: str = ""
     """Lines to append to an error, showing the place in the text."""
+    in_table: bool = False
+    """Whether it is a cell of a CSV file, whose column's heading may be in another letter case."""
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from launcher.config.values import untyped
 from launcher.errors import UsageError
 from launcher.storage.files.atomic import write_bytes
 from launcher.storage.files.paths import as_path
+from launcher.sweeps.spaces.space import collect_points
 
 JOB = """
     from collections.abc import Mapping
@@ -123,7 +124,12 @@ def test_a_tag_or_an_anchor_is_no_part_of_a_value_or_of_the_id(run, before):
 
 @pytest.mark.parametrize(
     ("args", "megabytes"),
-    [(["run", "--hparams_file"], 1), (["run", "--flagfile"], 10), (["sweep", "--points"], 500)],
+    [
+        (["run", "--hparams_file"], 1),
+        (["run", "--flagfile"], 10),
+        (["run", "--gin_file"], 10),
+        (["sweep", "--points"], 500),
+    ],
 )
 def test_a_huge_file_is_refused_unread(project, capsys, args, megabytes):
     project.write("job.py", JOB)
@@ -152,6 +158,52 @@ def test_an_endless_stream_is_refused(monkeypatch):
         for location in ("/dev/zero", "-"):
             with pytest.raises(UsageError, match="is over 1 MB"):
                 read_hparams(location)
+
+
+def test_a_null_seed_is_no_seed(run, project):
+    project.write("c.yaml", "seed: null")
+    assert run(hparams_files="c.yaml").id == run().id
+    assert run("seed: 3", hparams_files="c.yaml").id == run("seed: 3").id
+    project.write("seeded.py", "def train(seed: int | None = 7): return {'got': repr(seed)}")
+    done = launcher.run("seeded.py:train", hparams_files="c.yaml")
+    assert done.metrics["got"] == "None" and done.id == launcher.run("seeded.py:train", "train.seed: None").id
+    assert launcher.run("seeded.py:train", "seed: 3", hparams_files="c.yaml").metrics["got"] == "3"
+
+
+CASED_JOB = """
+    import dataclasses
+
+    @dataclasses.dataclass
+    class Plan:
+        warmUp: int = 0
+
+    def train(lr=0.5, nx=1, NX=2, plan: Plan = None, rate=0.0):
+        return {"got": repr((lr, nx, NX, plan and plan.warmUp, rate))}
+"""
+
+
+def test_a_tables_keys_may_be_in_another_letter_case(project):
+    project.write("job.py", CASED_JOB)
+    project.write("m.gin", "BASE = 1.0\ntrain.rate = %BASE")
+    project.write("p.csv", "LR,Seed,NX,Train.Plan.WARMUP,Base,GIN_FILE\n0.1,3,5,7,0.2,m.gin\n")
+    [done] = launcher.sweep("job.py:train", points="p.csv", workers=1)
+    assert done.metrics["got"] == "(0.1, 1, 5, 7, 0.2)"
+    typed = "lr: 0.1, seed: 3, NX: 5, plan.warmUp: 7, BASE: 0.2"
+    assert done.id == launcher.run("job.py:train", typed, gin_files="m.gin").id
+
+    def run_first(text):
+        project.write("p.csv", text)
+        return launcher.run("job.py:train", collect_points(None, points="p.csv")[0])
+
+    assert run_first("plan.warmup,seed,train\n4,1,{lr: 1}").metrics["got"] == "(1.0, 1, 2, 4, 0.0)"
+    for text, message in [
+        ("Nx\n1", "'Nx' is ambiguous. Write 'NX' or 'nx'.\n  in p.csv, line 2"),
+        ("lr,LR\n1,2", "'lr' and 'LR' are the same binding"),
+        ("LRR\n1", "no parameter 'LRR'"),
+        ("- LR: 1", "no parameter 'LR'"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            run_first(text)
 
 
 def test_what_the_advice_on_hydras_syntax_offers_works(run, project):

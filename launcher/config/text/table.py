@@ -150,20 +150,20 @@ class Table:
                     f"Write {cell.replace(decimal[1], '')} or {cell.replace(',', '.')}0.",
                 )
             if decimal[1] == mark and (number := read_number(cell.replace(",", "."))) is not None:
-                return Typed(number, cell, where)
+                return Typed(number, cell, where, in_table=True)
         if form := _SPREADSHEET_FORM.fullmatch(cell):
             problem = list(_SPREADSHEET_FORMS.values())[(form.lastindex or 1) - 1]
             self._fail(line, f"{key}: {cell:.80} {problem}. {_OR_QUOTE}")
         if mark == "," and cell[0] in "[(" and _BARE_COMMA.search(cell):
             self._fail(line, f"{key}: a comma in {cell:.80} may mark decimals. Write a list like [0.5, 1].")
-        if cell[0] == "(" and isinstance(read_scalar(cell), int | float):
-            return Typed(cell, cell, where)  # In a spreadsheet, (0.5) need not mean 0.5.
+        if cell[0] == "(" and isinstance(read_scalar(cell), int | float):  # (0.5) need not mean 0.5 here.
+            return Typed(cell, cell, where, in_table=True)
         if cell[0] in "[({'\"":
             source = TextSource(self._name, is_file=True, first_line=line)
             value, *others = parse_entries(f"{key}: {cell}", source).values()
             if others:
                 self._fail(line, f"{key}: {cell!r:.80} holds several values. {_OR_QUOTE}")
-            return replace(value, where=where)
+            return replace(value, where=where, in_table=True)
         if (scalar := read_scalar(cell)) is cell and (mistake := mistake_in(cell)):
             self._fail(line, f"{key}: {mistake}")
-        return Typed(scalar, cell, where)
+        return Typed(scalar, cell, where, in_table=True)
