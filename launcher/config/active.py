@@ -234,8 +234,8 @@ class WatchedTable(dict[Call, Any]):
 
 
 def note_key_taken() -> None:
-    if isinstance(internals._CONFIG, WatchedTable):
-        internals._CONFIG.usage.took_key = True
+    if isinstance(table := internals._CONFIG, WatchedTable):
+        table.usage.took_key = True
 
 
 def _tell(call: Call) -> None:

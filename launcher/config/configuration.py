@@ -169,7 +169,7 @@ class Configuration:
         seeds = [each for key, each in self.bindings.items() if key in (SEED, Key("", self.job, "seed"))]
         if not any(each.typed or each.origin.startswith("--gin_param") for each in seeds):
             return {}
-        bindings = {}
+        bindings, seed = {}, None if seeds[-1].value is None else Macro("seed")
         for key in (Key("", self.job, name) for name in registry.parameters(self.job)):
             shape, before = parameter_type(key), self.bindings.get(key)
             field, value = shape.fields.get("seed"), before.value if before else DEFAULT
@@ -181,7 +181,7 @@ class Configuration:
             if field and not field.fields and is_unbound:
                 origin = before.origin if before and not before.is_inherited else "the seed"
                 try:
-                    binding = self.resolver.with_fields(key, ("seed",), Macro("seed"), origin, before)
+                    binding = self.resolver.with_fields(key, ("seed",), seed, origin, before)
                 except UsageError as error:
                     raise UsageError(f"the seed cannot be passed on: {error}") from None
                 bindings[key] = replace(binding, typed=binding.typed | {("seed",)})

@@ -219,6 +219,11 @@ class Resolver:
             if not isinstance(text, str):
                 raise UsageError(f"{origin}: the key {text!r} is not text. Write a parameter's name.")
             inner = value.value if isinstance(value, Typed) else value
+            # A file's section is None if all its entries are commented out.
+            is_empty = (
+                inner is None and "." not in text and not self.names.candidates(text, {*macros, "seed"})
+            )
+            inner = {} if is_empty else inner
             is_block = isinstance(inner, Mapping) and not text.startswith("%")
             selector = self.names.find(text.rpartition("/")[2]) if is_block else None
             if selector is None:

@@ -234,6 +234,12 @@ def test_text_for_another_kind_of_default_is_refused(text, default, advice):
         received(typed(text), default=default)
 
 
+def test_a_bool_is_not_made_text_unless_the_default_spells_one():
+    with pytest.raises(UsageError, match="any text is true"):
+        received(typed("false"), default="ram")
+    assert received(typed("'false'"), default="ram") == received(typed("false"), default="true") == "false"
+
+
 def test_a_default_of_none_makes_the_annotation_optional():
     assert received(typed("None"), annotation=int, default=None) is None
 

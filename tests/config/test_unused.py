@@ -163,6 +163,12 @@ def test_the_field_keeps_its_value_if_it_is_bound_or_no_seed_is_typed(seeded):
     )
 
 
+def test_a_null_seed_is_none_for_the_field_and_an_empty_section_binds_nothing(seeded, project):
+    file = project.write("a.yaml", "seed: null\nconfig:\n  # seed: 3\n")
+    assert seeded("with_dict", hparams_files=file).id == seeded("with_dict", "args.seed: None").id
+    assert seeded("with_dict", "seed: 3", hparams_files=file).metrics["seed"] == 3
+
+
 def test_a_stored_run_whose_seed_missed_the_field_is_repeated_as_it_was(seeded, project):
     stored = seeded("train").dir / "config.gin"
     stored.write_text("seed = 3")

@@ -1,7 +1,7 @@
 """Converts a value to the type of its parameter.
 
 With an annotation, a value that does not fit is an error. Without one, the value takes the type of the default
-if that loses nothing. Text is refused for a number or a bool, and so is what names no member of an enum.
+if that loses nothing. Text is refused for a number or a bool, a bool for text, and what names no member of an enum.
 """
 
 import inspect
@@ -26,6 +26,7 @@ from launcher.config.values import Macro, Reference, Typed
 from launcher.errors import UsageError
 
 _EMPTY: Any = inspect.Parameter.empty
+_BOOLS = ("true", "false")
 
 
 def convert(
@@ -76,6 +77,16 @@ def _like_default(value: Any, default: Any, key: str) -> Any:
         return kind(_like_default(item, guide, key) for item, guide in zip(raw, guides, strict=True))
     if kind is dict and type(raw) is dict:
         return {raw_value(k): _like_default(v, default.get(k, _EMPTY), key) for k, v in raw.items()}
+    if (
+        kind is str
+        and type(value) is Typed
+        and value.text.lower() in _BOOLS
+        and default.lower() not in _BOOLS
+    ):
+        raise UsageError(
+            f"{key}: {value.text} would become text, like the default {default!r}, and any text is true. Quote it if "
+            f"it is text, or annotate the parameter as bool | str.{value.where}"
+        )
     with suppress(WrongType):
         if _is_lossless(value, raw, default):
             return to_type(value, kind)
