@@ -337,5 +337,9 @@ def test_a_macro_whose_use_was_overridden_is_unused_only_if_an_hparam_sets_it_af
     base = "BASE = 0.1\nLR = %BASE\ntrain.lr = %LR"
     assert run("lr: 0.2", gin_bindings=base, strict=True).metrics["lr"] == 0.2
     assert run(gin_bindings=[base, "train.lr = 0.3", "BASE = 1"], strict=True).metrics["lr"] == 0.3
-    done = run("LR: 0.4", gin_bindings=["LR = 0.1\nIDLE = 1\ntrain.lr = %LR", "train.lr = 0.3"])
-    assert {item["key"] for item in record(done)["unused"]} == {"%LR", "%IDLE"}
+    with pytest.raises(UsageError, match="ran without %LR"):
+        run(
+            "LR: 0.4", gin_bindings=["LR = 0.1\nIDLE = 1\ntrain.lr = %LR", "train.lr = 0.3"], output_dir="cut"
+        )
+    [failed] = launcher.load_runs("cut")
+    assert {item["key"] for item in record(failed)["unused"]} == {"%LR", "%IDLE"}

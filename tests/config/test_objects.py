@@ -318,6 +318,7 @@ def test_fields_in_a_scope_go_on_top_of_those_outside_it(project):
             return repr((box, extra))
 
         def f():
+            crop()
             with gin.config_scope("eval/last"):
                 return {"got": crop()}
     """
