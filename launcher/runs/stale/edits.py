@@ -1,7 +1,9 @@
 """Whether an edit of a Python file can change a run, given the lines that the run executed.
 
 The old and the new file are compared statement by statement, as far as the run got in each block. If they agree, a
-rerun takes the same path. Whatever cannot be shown to be harmless counts as a change.
+rerun takes the same path. Whatever cannot be shown to be harmless counts as a change. We take three things on trust: a
+program does not read its own source, a type annotation such as `jax.Array` can be evaluated, and comparing a field
+with a string has no side effect.
 """
 
 import ast
@@ -11,7 +13,7 @@ from itertools import chain, dropwhile
 from pathlib import PurePath
 
 from launcher.runs.code import meaning
-from launcher.runs.stale.mentions import Mentions, mentions, plain_definitions, scope_of
+from launcher.runs.stale.mentions import GENERATOR, Mentions, mentions, plain_definitions, scope_of
 from launcher.runs.stale.statements import (
     FUNCTIONS,
     SCOPES,
@@ -135,9 +137,14 @@ def _file_mentions(source: bytes, executed: frozenset[int] | None) -> Mentions |
         return None
     live, plain = reached(module, executed), plain_definitions(module)
     found = mentions(live)
-    found.named |= {
-        each.node.name for each in walk(live) if isinstance(each.node, SCOPES) and not _is_spare(each, plain)
-    }
+    for each in walk(live):
+        if isinstance(each.node, SCOPES) and not _is_spare(each, plain):
+            found.named.add(each.node.name)
+    for each in module:  # A call of a generator or a coroutine need not run a line of it.
+        if isinstance(each.node, FUNCTIONS) and (
+            isinstance(each.node, ast.AsyncFunctionDef) or GENERATOR in scope_of(each)
+        ):
+            found.used.add(each.node.name)
     return found
 
 
@@ -152,9 +159,8 @@ def _without_idle(block: Block) -> Block:
 
 
 def _outline(statement: PythonStatement) -> tuple:
-    return statement.text, [
-        [_outline(each) for each in block if not is_idle(each)] for block in statement.blocks
-    ]
+    blocks = [[_outline(each) for each in block if not is_idle(each)] for block in statement.blocks]
+    return statement.text, blocks
 
 
 def _choice(old: Block) -> tuple[str, set[str]] | None:

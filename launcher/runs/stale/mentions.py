@@ -9,6 +9,7 @@ from functools import lru_cache
 
 from launcher.runs.stale.statements import FUNCTIONS, SCOPES, Block, PythonStatement, is_idle, walk
 
+GENERATOR = ("", "generator")
 _FINDS_MODULES = {
     "globals",
     "modules",
@@ -74,6 +75,8 @@ def _mentions(statement: ast.AST) -> Mentions:
             case ast.Call(function, arguments):
                 not_values.add(function)
                 found.reads_locals |= not arguments and _dotted(function) in (["vars"], ["dir"])
+            case ast.ImportFrom(module, [ast.alias("*")]):  # The importer hands on all that the module has.
+                found.values.add(("*", (module or "__init__").rpartition(".")[2]))
             case ast.alias(name, alias):
                 parts = name.split(".")
                 (found.used if alias else found.named).update(parts)
@@ -126,13 +129,18 @@ def scope_of(definition: PythonStatement) -> frozenset[tuple[str, str]]:
     """
     body = definition.blocks[0]
     facts = {(each.arg, "local") for each in _parameters(definition.node)}
+    looped: set[str] = set()
     for statement in walk(body, into_scopes=False):
         for node in _in_same_scope(statement.node):
             facts.update((name, "local") for name in _bound_by(node))
             if isinstance(node, ast.Global | ast.Nonlocal):
                 facts.update((name, type(node).__name__) for name in node.names)
             elif isinstance(node, ast.Yield | ast.YieldFrom):
-                facts.add(("", "generator"))
+                facts.add(GENERATOR)
+            elif isinstance(node, ast.comprehension):
+                looped |= _binds(node.target)
+    # In Python 3.12 and 3.13, a comprehension's variable can hide an outer one from the scopes beside it.
+    facts |= {(name, "comprehension") for name in looped if (name, "local") not in facts}
     if isinstance(definition.node, ast.ClassDef) and mentions(body).used & {"super", "__class__"}:
         facts.add(("", "class cell"))
     return frozenset(facts)
@@ -177,9 +185,8 @@ def plain_definitions(module: Block) -> dict[ast.AST, str]:
             case ast.FunctionDef(decorator_list=[]) | ast.AsyncFunctionDef(decorator_list=[]):
                 values = [*node.args.defaults, *node.args.kw_defaults]
                 types = [node.returns, *(each.annotation for each in _parameters(node))]
-            case ast.ClassDef(
-                decorator_list=[], bases=[], keywords=[]
-            ):  # A base may register its subclasses.
+            # A base may register its subclasses.
+            case ast.ClassDef(decorator_list=[], bases=[], keywords=[]):
                 inside = known - {name for name, _ in scope_of(statement)}
                 return all(is_idle(each) or is_member(each, inside) for each in statement.blocks[0])
             case _:
