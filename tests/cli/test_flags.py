@@ -1,5 +1,6 @@
 """Flagfiles, absl's own flags, and words that are no command."""
 
+import json
 import pstats
 import re
 import shlex
@@ -10,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import launcher
+from launcher.cli.app import _exit_status
 from launcher.cli.flags.flagfiles import expand_flagfiles
 from launcher.errors import UsageError
 
@@ -146,3 +148,41 @@ def test_a_run_takes_files_from_a_flagfile_and_absls_profiler(project):
 )
 def test_a_mistake_in_the_command_is_named(project, args, message):
     assert message in project.launcher(*args.split(), status=2).stderr
+
+
+def test_a_metric_with_a_comma_can_be_named_in_every_flag(project, capsys):
+    name = "mAP@[.5,.95]"
+    project.write(
+        "job.py",
+        f"""
+        def train(lr=0.1): return {{"{name}": lr, "loss": 1 - lr}}
+        def probe(): return {{"acc": 1}}
+        """,
+    )
+    ids = [launcher.run("job.py:train", {"lr": lr}).id for lr in (0.25, 0.5)]
+
+    def output(*args):
+        capsys.readouterr()
+        assert _exit_status(list(args), None) == 0, capsys.readouterr().err
+        return capsys.readouterr().out
+
+    listed = json.loads(output("ls", f"--sort=-{name},loss", f"--columns=loss,{name}", "--format=json"))
+    assert [row["id"] for row in listed] == ids[::-1]
+    assert [row["id"] for row in json.loads(output("ls", f"--where={name} < 0.3", "--format=json"))] == ids[
+        :1
+    ]
+    assert "**0.5" in output("ls", f"--best=-{name}", "--format=markdown")
+    output("plot", f"--y={name},loss", "--x=lr", "--out=plot.svg")
+    assert name in Path("plot.svg").read_text()
+    runs = launcher.load_runs()
+    assert runs.best(name, "max").id == ids[1] and len(runs.where(f"{name} > 0.3")) == 1
+    output("run", "job.py:probe", "--parent=runs", f"--sort=-{name}", "--top=1", "--output_dir=probes")
+    assert launcher.load_runs("probes")[0].parent.id == ids[1]
+
+
+def test_a_table_is_printed_whatever_the_terminals_encoding(project):
+    project.write("job.py", "def train(seed): return {'loss': seed}")
+    for seed in range(2):
+        launcher.run("job.py:train", {"seed": seed})
+    printed = project.launcher("ls", "--over=seed", env={"PYTHONIOENCODING": "ascii"}).stdout
+    assert re.search(r"0\.5\S* \S+ 0\.71", printed)
