@@ -65,6 +65,7 @@ def select(frame: Frame, conditions: Iterable[Condition], flag: str) -> Frame:
         column = frame.column(condition.name, flag)
         if column.key != condition.name:
             column = frame.listed_column(column)
+        column = frame.as_bound(column)
         _check_kind(frame.whole, column, condition, flag)
         if MASK_START in repr(condition.wanted):  # Its number depends on which runs were listed.
             raise UsageError(

@@ -121,6 +121,11 @@ def test_adam_under_three_momenta_is_one_setting(study):
     assert "Not counted: 4 runs" in study.cli("ls", "--over=seed").out
     assert load_runs().to_dataframe().groupby("opt")["loss"].count().tolist() == [2, 6]
     assert [each.hparams["seed"] for each in read_parents("runs", "out", sort=["loss"], top=2)] == [0, 1]
+    assert [len(load_runs().where(each)) for each in ("momentum: 0", "momentum != 0", "momentum > 0")] == [
+        4,
+        8,
+        8,
+    ]
 
 
 def test_a_swept_key_that_never_applied_is_still_shown_and_a_constant_one_is_not(study):

@@ -63,9 +63,9 @@ def test_a_dash_reads_standard_input(monkeypatch):
 @pytest.mark.parametrize("text", ["- v: 1\n- v: 1.10", '{"v": 1}\n{"v": 1.10}', "{v: 1}\n{v: 1.10}"])
 def test_values_keep_their_spelling_and_line(read, text):
     value = read(text)[1]["v"]
-    assert convert(value, key="v", annotation=str, warn=pytest.fail) == "1.10"
+    assert convert(value, key="v", annotation=str) == "1.10"
     with pytest.raises(UsageError, match=r"in .*points.txt, line 2$"):
-        convert(value, key="v", annotation=int, warn=pytest.fail)
+        convert(value, key="v", annotation=int)
 
 
 def test_yaml_anchors_and_merges_work_in_files(read):

@@ -121,7 +121,7 @@ def test_a_generator_may_reuse_its_dict():
 )
 def test_a_spelling_reaches_the_parameter_even_in_a_worker(source):
     (point,) = pickle.loads(pickle.dumps(collect_points(**source)))
-    assert convert(point["v"], key="v", annotation=str, warn=pytest.fail) == "1.10"
+    assert convert(point["v"], key="v", annotation=str) == "1.10"
 
 
 @pytest.mark.parametrize(

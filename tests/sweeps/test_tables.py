@@ -71,16 +71,16 @@ def test_a_spreadsheets_display_of_a_value_is_text_and_fits_no_other_type(read, 
     [point] = read(f"x\n{cell}\n")
     assert untyped(point) == {"x": cell}
     with pytest.raises(UsageError, match=r"p.csv, line 2$"):
-        convert(point["x"], key="x", annotation=kind, warn=pytest.fail)
+        convert(point["x"], key="x", annotation=kind)
 
 
 def test_a_cell_keeps_its_spelling_and_its_line(read):
     [_, point] = read('v;gpus;steps;note\n;;;"a\nb"\n007;0,1;1,00E+05;\n')
     kinds = {"v": str, "gpus": str, "steps": int}
-    converted = [convert(point[key], key=key, annotation=kinds[key], warn=pytest.fail) for key in kinds]
+    converted = [convert(point[key], key=key, annotation=kinds[key]) for key in kinds]
     assert repr(converted) == "['007', '0,1', 100000]"
     with pytest.raises(UsageError, match=r"p.csv, line 4$"):
-        convert(point["gpus"], key="gpus", annotation=int, warn=pytest.fail)
+        convert(point["gpus"], key="gpus", annotation=int)
 
 
 @pytest.mark.parametrize(

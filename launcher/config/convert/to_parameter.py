@@ -29,9 +29,7 @@ _EMPTY: Any = inspect.Parameter.empty
 _BOOLS = ("true", "false")
 
 
-def convert(
-    value: Any, *, key: str, annotation: Any = _EMPTY, default: Any = _EMPTY, warn: object = None
-) -> Any:
+def convert(value: Any, *, key: str, annotation: Any = _EMPTY, default: Any = _EMPTY) -> Any:
     """What the job receives for `value`, with no `Typed` left. References and macros pass through."""
     raw = value.value if type(value) is Typed else value
     kind = type(raw)
