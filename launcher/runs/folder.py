@@ -6,6 +6,7 @@ import re
 import uuid
 from collections.abc import Iterator
 from dataclasses import replace
+from datetime import UTC, datetime
 from pathlib import Path
 
 from launcher.errors import UsageError
@@ -23,7 +24,7 @@ from launcher.storage.files.atomic import move, remove, sync_directory, write_by
 from launcher.storage.files.locks import is_locked, try_lock
 from launcher.storage.files.paths import Location, absolute, as_path, is_remote, list_names
 from launcher.storage.files.stale_handles import retrying_stale
-from launcher.storage.files.trees import copy_tree, link_within
+from launcher.storage.files.trees import copy_tree, last_write, link_within
 from launcher.storage.metrics.run_log import METRICS as METRICS
 from launcher.storage.run_outputs import CHECKPOINTS as CHECKPOINTS
 
@@ -230,7 +231,9 @@ def _move_attempt(folder: Path, names: list[str], target: Path, resume: bool) ->
         move(folder / RECORD, target / RECORD)
     record = earlier_record(target)
     if record and record.status == "running":
-        write_record(target, replace(record, status="killed"))
+        # Its progress may stay behind, and then nothing else would tell how long it ran.
+        last = datetime.fromtimestamp(last_write(folder, without=(RECORD, PREVIOUS)), UTC)
+        write_record(target, replace(record, status="killed", ended=last.isoformat(timespec="milliseconds")))
     # If a killed move has taken part of the progress, the job must not resume from the rest.
     stay = resume and is_resumable(record) and not has_progress(target)
     for name in names:

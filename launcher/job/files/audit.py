@@ -45,15 +45,13 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def _opened(path: Any, mode: str | None, flags: int) -> Iterator[tuple[Access, Any, Any]]:
+def _opened(path: Any, mode: str | None, flags: int) -> list[tuple[Access, Any, Any]]:
     if flags & (os.O_TRUNC | os.O_EXCL):
-        if isinstance(path, int) or not (flags & os.O_EXCL and os.path.lexists(path)):
-            yield Access.WRITE, path, ""
-        return
-    if not flags & (os.O_WRONLY | os.O_CREAT):  # With O_CREAT it is a log or a lock.
-        yield Access.READ, path, ""
-    if flags & (os.O_WRONLY | os.O_RDWR):
-        yield Access.UPDATE, path, ""
+        is_refused = not isinstance(path, int) and flags & os.O_EXCL and os.path.lexists(path)
+        return [] if is_refused else [(Access.WRITE, path, "")]
+    # With O_CREAT it is a log or a lock.
+    read = [] if flags & (os.O_WRONLY | os.O_CREAT) else [(Access.READ, path, "")]
+    return [*read, (Access.UPDATE, path, "")] if flags & (os.O_WRONLY | os.O_RDWR) else read
 
 
 def _unless_relative(access: Access, path: Any, target: Any, *folders: int | None) -> Any:
@@ -89,16 +87,19 @@ def _hook(event: str, arguments: tuple[Any, ...]) -> None:
         return
     try:
         accesses = [
-            (access, _absolute(path), _absolute(target))
+            (access, _absolute(path), target and _absolute(target))
             for access, path, target in _EVENTS[event](*arguments)
             if path and not isinstance(path, int)
         ]
     except (OSError, TypeError, ValueError):  # It is no path, and the call itself will say so.
         return
-    with unheard():
-        for access in accesses:
+    _thread.is_telling = True  # As `unheard` does, which costs as much as opening a file.
+    try:
+        for access, path, target in accesses:
             for listener in tuple(_listeners):
-                listener(*access)
+                listener(access, path, target)
+    finally:
+        _thread.is_telling = False
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from launcher.runs.code import OLDER_CODE, SENT, SESSION, digest, stored_source
-from launcher.runs.folder import result_of, study_of
+from launcher.runs.folder import earlier_record, result_of, run_folder, study_of
 from launcher.runs.parent_links import parent_folder
 from launcher.runs.project import Project, project_at, project_of
 from launcher.runs.record import Basis, CodeSummary, DamagedRecord, Record
@@ -76,7 +76,13 @@ class Staleness:
 
     def is_superseded(self, folder: Path, record: Record) -> bool:
         """A run that is current again, because the edit was accepted or taken back, counts again."""
-        return bool(record.superseded and self.changes(folder, record))
+        if not self.changes(folder, record):
+            return False
+        if record.superseded or (place := run_folder(folder)) == folder:
+            return bool(record.superseded)
+        # A result that was redone, and pruned this time, stays in `previous/` as the run's last finished attempt.
+        latest = earlier_record(place)
+        return latest is not None and latest.status == "pruned" and not self.reasons_to_redo(place, latest)
 
     def own_changes(self, folder: Path, record: Record) -> list[str]:
         """The sources and inputs that have changed."""
