@@ -139,6 +139,11 @@ def test_a_file_that_an_hparam_or_a_default_names_is_an_input_unless_the_run_wri
     assert changes(run) == ["a.h5"]
 
 
+def test_a_file_that_the_launchers_own_reader_opens_is_an_input(project, job):
+    launcher.save_h5py("data.h5", {"x": 1})
+    assert inputs(launcher.run(job("return launcher.h5_to_dict('data.h5')"))) == ["data.h5"]
+
+
 def test_a_map_that_could_be_written_is_an_input_if_it_is_only_read(project, job):
     for name in ("read", "written"):
         np.zeros(4, np.uint8).tofile(name)

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -59,6 +60,9 @@ def open_h5(path: Location) -> h5py.File:
 
 
 def _open(path: Path) -> h5py.File:
+    sys.audit(
+        "open", os.fspath(path), "r", os.O_RDONLY
+    )  # h5py does not tell, and the file may be a run's input.
     # Try HDF5's default locking first: it refuses to open one file twice with different locking settings.
     try:
         return h5py.File(path, "r")
