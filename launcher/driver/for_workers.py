@@ -13,7 +13,7 @@ from launcher.config.literals import stored
 from launcher.config.names import Names
 from launcher.config.render import gin_file
 from launcher.config.values import map_leaves
-from launcher.job.code.caller_settings import with_settings
+from launcher.job.caller.caller_settings import with_settings
 from launcher.job.code.pickling import portable
 from launcher.job.naming import in_study
 from launcher.runs.spec import Parent, Request

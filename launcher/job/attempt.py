@@ -247,6 +247,10 @@ class Attempt:
             for name in abandoned
         ]
 
+    def note_loss(self, message: str) -> None:
+        """The run will fail, with its result kept."""
+        self._losses.append(message)
+
     def note_usage(self, usage: Usage, *, returned: bool) -> None:
         self.usage = usage
         self._operative = operative_text(self.plan.configuration, usage)

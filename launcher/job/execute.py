@@ -18,7 +18,7 @@ from launcher.job.current import RunContext, running
 from launcher.job.files.read_back import own_files_checked
 from launcher.job.group.shared_attempt import SharedAttempt
 from launcher.job.process import compile_clock, cpu_fallback, signals
-from launcher.job.process.buffers import job_buffers
+from launcher.job.process.buffers import failed_effects, job_buffers
 from launcher.job.process.output import captured
 from launcher.job.process.pending_work import BackgroundWork
 from launcher.job.pruning.pruner import Pruned, Pruner, asks_to_prune
@@ -105,6 +105,7 @@ def _call(
     context = RunContext(
         attempt.folder, configuration.seed, outputs, terminal, on_use, stopping, pruner, parent
     )
+    failed_effects()  # Those of whatever ran before.
     usage, returned, clock = Usage(), False, compile_clock.read()
     try:
         with (
@@ -136,6 +137,8 @@ def _call(
                 raise
             _finish_background(attempt, background, tell)
         returned = True
+        for failure in () if signals.received() else failed_effects():
+            attempt.note_loss(f"A JAX computation with a callback failed with {failure}")
     finally:
         attempt.update(compiled=compile_clock.read().since(clock))
         if sharing.is_on():

@@ -22,7 +22,8 @@ from launcher.config.render import canonical_lines
 from launcher.errors import UsageError
 from launcher.jax_compat.internals import is_tracing
 from launcher.job.basis import BasisKeeper
-from launcher.job.code import caller_settings, importing
+from launcher.job.caller import caller_settings
+from launcher.job.code import importing
 from launcher.job.code.locate import BUILT_IN, locate, portable_place
 from launcher.job.code.provenance import git_state
 from launcher.job.code.user_code import UserCode

@@ -74,8 +74,8 @@ class Caller:
     """What the program has bound in Gin itself."""
     jax: Mapping[str, Any] = field(default_factory=dict)
     flags: Mapping[str, str] = field(default_factory=dict)
-    numbers: Mapping[str, str] = field(default_factory=dict)
-    """The numeric globals that the job names."""
+    globals: Mapping[str, str] = field(default_factory=dict)
+    """Digests of the plain globals that the job names."""
     mesh: bytes | None = field(default=None, repr=False)
     """What `jax.set_mesh` has set, pickled."""
 

@@ -138,8 +138,9 @@ def test_a_process_that_waits_in_a_collective_for_one_that_has_stopped_ends_too(
     assert sharded.run.status == "interrupted"
 
 
-def test_processes_that_differ_are_refused(sharded):
-    statuses, outputs = start_both("--distributed", own_flags=([], ["--hparams=lr: 0.2"]))
+@pytest.mark.parametrize(("flags", "joins"), [(["--distributed"], None), ([], "at import")])
+def test_processes_that_differ_are_refused(sharded, flags, joins):
+    statuses, outputs = start_both(*flags, joins=joins, own_flags=([], ["--hparams=lr: 0.2"]))
     assert statuses == [2, 2] and all("different configurations" in output for output in outputs)
     assert not launcher.load_runs("runs")
 

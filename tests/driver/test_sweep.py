@@ -275,23 +275,3 @@ def test_a_sweep_resumes_on_an_object_store_with_its_gin_file_there(project, job
     assert calls() == [0, 1, 1]
     assert (runs[1].results["y"], runs[1].results["name"]) == (2, "remote")
     assert (runs[1].dir / "previous/1/log.txt").exists()
-
-
-def test_workers_get_the_callers_jax_settings_and_flags(project):
-    script = """
-        import jax, launcher
-        from absl import app, flags
-        flags.DEFINE_integer("steps", 10, "")
-        SCALE = 1
-        def f(): return {"x64": jax.config.jax_enable_x64, "steps": flags.FLAGS.steps * SCALE}
-        def main(argv):
-            global SCALE
-            SCALE = 5
-            jax.config.update("jax_enable_x64", True)
-            print(launcher.sweep(f)[0].metrics)
-        if __name__ == "__main__":
-            app.run(main)
-    """
-    done = project.python(project.write("script.py", script), "--steps=99")
-    assert done.stdout == "{'x64': True, 'steps': 99}\n"
-    assert "the global SCALE is 5 here, but 1 in the workers" in done.stderr

@@ -162,3 +162,11 @@ def test_rerun_repeats_a_whole_job_run_of_an_earlier_release(project):
     shutil.copytree(Path(__file__).parents[1] / "golden/release_2", project.path, dirs_exist_ok=True)
     whole = [run for run in launcher.load_runs("fused") if run._record.fusion["way"] == "whole job"]
     assert project.launcher("rerun", whole[0].dir).stdout.startswith("Identical")
+
+
+def test_a_row_without_a_finite_step_fails_its_own_trial(project):
+    project.write(
+        "job.py", "import launcher\ndef f(x: float):\n    launcher.current_run().log(step=1 / x, y=x)"
+    )
+    runs = launcher.sweep("job.py:f", grid={"x": [0.0, 1.0]}, vmap=True, workers=1)
+    assert [run.status for run in runs] == ["failed", "done"] and "finite" in runs[0]._record.error.message

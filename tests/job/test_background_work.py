@@ -285,3 +285,23 @@ def test_a_late_failure_in_any_process_of_a_group_fails_the_run(project):
     assert "ended with status 1" in project.launcher("job.py:f", "--processes=2", status=1).stderr
     [run] = launcher.load_runs("runs")
     assert (run.status, run.results["value"]) == ("failed", 1)
+
+
+def test_a_callback_that_fails_after_the_job_has_returned_fails_the_run(project):
+    job = """
+        import jax, jax.numpy as jnp
+
+        def save(total):
+            raise OSError("no room")
+
+        def f():
+            mesh = jax.make_mesh((2,), ("rows",), axis_types=(jax.sharding.AxisType.Auto,))
+            rows = jax.device_put(jnp.ones(4), jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("rows")))
+            jax.jit(lambda x: jax.debug.callback(save, x.sum()))(rows)
+            return 1
+    """
+    project.write("job.py", job)
+    project.launcher("run", "job.py:f", env={"JAX_NUM_CPU_DEVICES": "2"}, status=1)
+    [run] = launcher.load_runs("runs")
+    assert run.results["value"] == 1 and run._record.error.type == "LostWork"
+    assert "no room" in run._record.error.message

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import itertools
-import logging
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -86,7 +85,6 @@ class BatchLog:
         self._waiting, self._logs = waiting, logs
         self._ended = threading.Event()
         self._failure: Exception | None = None
-        self._has_warned = False
 
     @contextlib.contextmanager
     def receiving(self) -> Iterator[None]:
@@ -134,17 +132,13 @@ class BatchLog:
         rows = np.flatnonzero(trials != NO_TRIAL)
         if steps is not None:
             steps = to_host("step", steps)
-            if not (is_finite := np.isfinite(steps[rows])).all():
-                rows = rows[is_finite]
-                self._warn_once(f"A logged {name!r} was dropped, because its step is not one finite number.")
+            is_finite = np.isfinite(steps[rows])
+            for log in filter(None, (self._logs[trial] for trial in np.unique(trials[rows[~is_finite]]))):
+                log.drop(f"A logged {name!r} was dropped, because its step is not one finite number.")
+            rows = rows[is_finite]
         rows = rows[np.argsort(trials[rows], kind="stable")]
         values = to_host(name, values)
         for own in np.split(rows, np.flatnonzero(np.diff(trials[rows])) + 1) if len(rows) else ():
             log = self._logs[trials[own[0]]]
             assert log is not None
             log.extend(name, None if steps is None else steps[own], values[own])
-
-    def _warn_once(self, message: str) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            logging.getLogger("launcher").warning("%s", message)

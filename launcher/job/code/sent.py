@@ -1,21 +1,20 @@
 """Describes what a job without a file takes along to the workers: its code, and all that it reaches."""
 
 import contextlib
-import dis
 import inspect
 import json
 import sys
 import textwrap
 import tokenize
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from launcher.config import registry
 from launcher.job.code.fingerprint import ATOMS, ObjectHasher, array_parts, cell_values
-from launcher.job.code.user_files import describe_code, is_importable, is_user_file, module_file
+from launcher.job.code.user_files import describe_code, global_names, is_importable, is_user_file, module_file
 from launcher.runs.code import meaning
 
 
@@ -31,16 +30,6 @@ def _source(code: CodeType) -> str | None:
     with contextlib.suppress(OSError, TypeError, SyntaxError, tokenize.TokenError):
         return textwrap.dedent(inspect.getsource(code))
     return None
-
-
-def _global_names(code: CodeType) -> Iterator[str]:
-    """Not all of `co_names`: `state.step` has nothing to do with a global called `step`."""
-    yield from (
-        each.argval for each in dis.get_instructions(code) if each.opname.endswith(("_GLOBAL", "_NAME"))
-    )
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _global_names(constant)
 
 
 def _name_in_library(value: Any) -> str | None:
@@ -81,7 +70,7 @@ class _JobHasher(ObjectHasher):
             # Optax's cosine schedule turns its number of steps into a float when it is first called.
             cells = [int(each) if type(each) is float and each.is_integer() else each for each in cells]
             return [module, code.co_qualname, *defaults, cells]
-        for name in _global_names(code):
+        for name in global_names(code):
             if name in function.__globals__ and name != "__file__":
                 self.globals.setdefault(
                     name if module == "__main__" else f"{module}.{name}", function.__globals__[name]

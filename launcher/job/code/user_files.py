@@ -1,9 +1,11 @@
 """Tells the user's files from libraries', and looks into modules and code objects."""
 
+import dis
 import functools
 import os
 import sys
 import sysconfig
+from collections.abc import Iterator
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
@@ -61,6 +63,14 @@ def is_importable(value: Any) -> bool:
 def code_names(code: CodeType) -> list[str]:
     nested = (constant for constant in code.co_consts if isinstance(constant, CodeType))
     return [*code.co_names, *(name for inner in nested for name in code_names(inner))]
+
+
+def global_names(code: CodeType, operations: tuple[str, ...] = ("_GLOBAL", "_NAME")) -> Iterator[str]:
+    """Not all of `co_names`: `state.step` has nothing to do with a global called `step`."""
+    yield from (each.argval for each in dis.get_instructions(code) if each.opname.endswith(operations))
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from global_names(constant, operations)
 
 
 def _describe_constant(item: Any) -> Any:

@@ -40,7 +40,7 @@ def _after(seconds: float) -> Any:
 
 
 def _disagreement(channel: GroupChannel, loaded: LoadedJob, plan: Plan) -> str | None:
-    """Why the processes cannot share one folder, if they cannot."""
+    """Why the processes cannot share one folder, if they cannot. Raises if they are not one run at all."""
     hidden, token = loaded.output_dir / folder.HIDDEN, f"group-{uuid.uuid4().hex}"
     if channel.index == 0:
         write_bytes(hidden / token, b"")
@@ -52,7 +52,8 @@ def _disagreement(channel: GroupChannel, loaded: LoadedJob, plan: Plan) -> str |
     if channel.index == 0:
         remove(hidden / token)
     if len(set(ids)) > 1:
-        return "The processes have different configurations. Give all of them the same flags."
+        # Each one's result would depend on the others' bindings, which its id and its record lack.
+        raise UsageError("The processes have different configurations. Give all of them the same flags.")
     if not all(visible):
         return (
             f"Process {visible.index(False)} does not see the --output_dir of process 0. "

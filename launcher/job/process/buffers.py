@@ -16,6 +16,8 @@ from launcher.jax_compat import internals
 from launcher.job.process import reachability
 from launcher.storage.metrics.run_log import fetch_logged_arrays
 
+_failed_effects: list[str] = []
+
 
 class BufferIdSet:
     """A set of JAX arrays, compared by identity. Being in it does not keep an array alive."""
@@ -154,6 +156,13 @@ def _finish_effects() -> None:
     except Exception as error:
         internals.forget_failed_effects()
         logging.getLogger("launcher").warning("A JAX computation with side effects failed: %s", error)
+        _failed_effects.append(f"{type(error).__name__}: {str(error).strip().rpartition(chr(10))[2]}")
+
+
+def failed_effects() -> list[str]:
+    """Waits for callbacks, and gives the errors of those that have failed since the last call."""
+    _finish_effects()
+    return [_failed_effects.pop(0) for _ in range(len(_failed_effects))]
 
 
 def _is_ready(array: Any) -> bool:

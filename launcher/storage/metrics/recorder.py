@@ -159,16 +159,16 @@ class Recorder:
         try:
             update(*args)
         except UsageError as error:
-            self._drop(f"A logged value was dropped. {error}")
+            self.drop(f"A logged value was dropped. {error}")
 
     def _to_host_or_drop(self, name: str, value: Any) -> np.ndarray | None:
         try:
             return value if isinstance(value, np.ndarray) else to_host(name, value)
         except (RuntimeError, ValueError) as error:
-            self._drop(f"A logged {name!r} was dropped: it failed or was deleted on the device. {error}")
+            self.drop(f"A logged {name!r} was dropped: it failed or was deleted on the device. {error}")
             return None
 
-    def _drop(self, message: str) -> None:
+    def drop(self, message: str) -> None:
         self.dropped = self.dropped or UsageError(message)
         self._warn_once(message)
 

@@ -56,6 +56,10 @@ class RunLog:
         """
         (self._recorder or self._start()).extend(name, steps, values)
 
+    def drop(self, message: str) -> None:
+        """Says that a row could not be kept, which fails the run."""
+        (self._recorder or self._start()).drop(message)
+
     def flush(self) -> None:
         if self._recorder is not None:
             self._recorder.flush()

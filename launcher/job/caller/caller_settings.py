@@ -1,6 +1,6 @@
 """Gives a worker what the program that called `launcher.sweep` had set up, as `launcher.run` would find it."""
 
-import inspect
+import os
 import pickle
 import sys
 from collections.abc import Callable
@@ -10,9 +10,10 @@ from typing import Any
 from absl import flags
 
 from launcher.config.hparams import Warn
+from launcher.errors import UsageError
 from launcher.jax_compat import internals
+from launcher.job.caller.named_globals import named_by
 from launcher.job.code.pickling import dumps
-from launcher.job.code.user_files import code_names
 from launcher.runs.spec import Caller
 
 _JAX_DEFAULTS = {
@@ -28,14 +29,6 @@ _JAX_DEFAULTS = {
     "jax_random_seed_offset": 0,
     "jax_threefry_partitionable": True,
 }
-
-
-def _numbers(function: Any) -> dict[str, Any]:
-    inner = inspect.unwrap(function)
-    if not inspect.isfunction(inner):
-        return {}
-    named = {name: inner.__globals__.get(name) for name in code_names(inner.__code__)}
-    return {name: repr(value) for name, value in named.items() if type(value) in (bool, int, float)}
 
 
 def with_settings(caller: Caller, job: Callable[..., Any] | str) -> Caller:
@@ -58,7 +51,7 @@ def with_settings(caller: Caller, job: Callable[..., Any] | str) -> Caller:
             for flag in own_flags
             if flag.value != flag.default and (flag.boolean or flag.serializer)
         },
-        numbers=_numbers(job) if callable(job) else {},
+        globals=named_by(job).digests() if callable(job) else {},
         mesh=None if (mesh := internals.mesh()) is None else dumps(mesh),
     )
 
@@ -80,15 +73,28 @@ def adopt_mesh(caller: Caller) -> None:
 
 
 def adopt_flags(caller: Caller, function: Callable[..., Any], warn: Warn) -> None:
-    """After the job is imported, since its module defines them."""
-    for name, text in caller.flags.items():
-        if name in flags.FLAGS:
-            flags.FLAGS[name].unparse()
-            flags.FLAGS(["worker", *text.splitlines()])
-            warn(f"--{name} reaches the job, but not the runs' ids. Make it a parameter if it is to vary.")
-    for name, value in _numbers(function).items():
-        if caller.numbers.get(name, value) != value:
-            warn(
-                f"the global {name} is {caller.numbers[name]} here, but {value} in the workers, which import the "
-                "job afresh. Make it a parameter."
+    """After the job is imported, since its module defines them. Refuses a setting that a run's id would miss."""
+    given = [name for name in caller.flags if name in flags.FLAGS]
+    if not given and not caller.globals:
+        return
+    named = named_by(function)
+    for key, here in named.digests().items():
+        if caller.globals.get(key, here) != here:
+            file, _, name = key.rpartition(":")
+            raise UsageError(
+                f"the global {name} of {os.path.basename(file)} has one value in this program and another in the "
+                "workers, which import the job afresh. Make it a parameter. If each process is to have its own, "
+                "give the job as text, as in 'train.py:train'."
             )
+    held = {each.name for each in named.globals.values() if issubclass(type(each), flags.FlagHolder)}
+    has_all = any(each is flags.FLAGS or each is flags for each in named.globals.values())
+    for name in given:
+        if name in held or (has_all and name in named.names):
+            raise UsageError(
+                f"the job reads --{name}, which is no part of a run's id, so runs with other values would count as "
+                f"done. Make it a parameter, and give it as hparams={{'{name}': FLAGS.{name}}}."
+            )
+        flags.FLAGS[name].unparse()
+        flags.FLAGS(["worker", *caller.flags[name].splitlines()])
+        if has_all:
+            warn(f"--{name} reaches the job, but not the runs' ids. Make it a parameter if it is to vary.")
