@@ -1,4 +1,4 @@
-"""What it costs to watch a run's inputs and lines, beside the same job as a bare script, and beside `ls` without them."""
+"""What it costs to watch a run's inputs and lines, beside the same job as a bare script."""
 
 import argparse
 import os

@@ -257,7 +257,7 @@ class Attempt:
         self.update(
             defaults={**(self.record.defaults or {}), **used_defaults(self.plan.configuration, usage)}
         )
-        if returned:
+        if returned and not self.record.pruned:  # A job may catch its pruning, and return early.
             self._usage_check = check_usage(self.loaded, self.plan, usage, resumes=self.resumes)
             self.update(unused=self._usage_check.unused)
 

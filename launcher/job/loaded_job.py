@@ -14,7 +14,7 @@ from launcher.config import registry
 from launcher.config.active import ambient_contexts, ambient_statements, watching_reads
 from launcher.config.configuration import Configuration
 from launcher.config.gin_files import GinReader
-from launcher.config.hparams import Resolver, Warn
+from launcher.config.hparams import SWEEP, Resolver, Warn
 from launcher.config.literals import Unstorable
 from launcher.config.names import Names
 from launcher.config.objects.parameter_types import forget_parameter_types
@@ -34,8 +34,6 @@ from launcher.runs.choice import GIN_FILE, PARENT_KEY, chosen_files
 from launcher.runs.options import RunOptions
 from launcher.runs.spec import Job, Parent, Request, ResolvedJob, run_id
 from launcher.storage.files.paths import as_path, is_remote
-
-_SWEEP = "the sweep"
 
 
 @dataclass(frozen=True)
@@ -113,12 +111,12 @@ class LoadedJob:
         if GIN_FILE in hparams and _chooses_files(self.base.job):
             del hparams[GIN_FILE]
             swept.append(GIN_FILE)
-        configuration = (self.base.with_hparams(hparams, _SWEEP) if hparams else self.base).settled()
+        configuration = (self.base.with_hparams(hparams, SWEEP) if hparams else self.base).settled()
         configuration.check_complete()
         lines = canonical_lines(configuration, self._identities)
         lines += [f"{PARENT_KEY} {self.parent.id}"] if self.parent else []
         bindings = configuration.bindings
-        swept += [configuration.names.spell(key) for key in bindings if bindings[key].origin == _SWEEP]
+        swept += [configuration.names.spell(key) for key in bindings if bindings[key].origin == SWEEP]
         return Plan(run_id(self.job.name, configuration.seed, lines), configuration, tuple(swept))
 
 

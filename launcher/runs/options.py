@@ -111,7 +111,10 @@ class BindingOptions(Options):
 class RunOptions(Options):
     """How each run is executed and stored. None of it changes an id."""
 
-    strict: bool = option(False, "Fail a run in which a binding never reached its function.")
+    strict: bool = option(
+        False,
+        "Fail a run that has any unused binding, even one in Gin's syntax or for a function that was never called.",
+    )
     compression: str | None = option(None, "'gzip' compresses results.h5.")
     keep_bits: int | None = option(None, "Round float arrays in results.h5 to this many mantissa bits.", int)
     fuse: bool = option(

@@ -139,7 +139,7 @@ def compare_inputs(old: Run, new: Run) -> Sections:
     frame = Frame([old, new])
     bindings = [
         f"{printable(column.key)}: {_change(*column.values)}"
-        for column in (frame.fact("job"), frame.fact("parent"), *frame.hparams)
+        for column in (frame.fact("job"), frame.fact("parent"), *map(frame.as_bound, frame.hparams))
         if len(column.distinct) > 1
     ]
     sections = {

@@ -42,6 +42,7 @@ def sections_of(run: Run, secrets: Secrets, *, with_log: bool) -> Sections:
         "folder": run.dir,
         "last attempt": run._later and f"{run._later.error or run._later.status}, in {run._folder}",
         "changed since": listing(frame.changes(0)),
+        "superseded": frame.assessment.why_superseded(run),
         "accepted": record.accepted and record.accepted.when,
         "parent": record.parent and parent_folder(run.dir, record),
         "tags": ", ".join(run.tags),

@@ -118,7 +118,8 @@ class UserCode:
         if key not in self._compiled or self._compiled[key][0] != text:
             self._compiled[key] = text, loader.source_to_code(text, file)
         self.launch_copy.show_in_tracebacks(file)
-        recordings.note_import(file)
+        if self.is_own(loader.name, file):
+            recordings.note_import(file)
         return self._compiled[key][1]
 
     def _import(self, module: ModuleType, file: str) -> contextlib.AbstractContextManager[Any]:

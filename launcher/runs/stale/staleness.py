@@ -68,12 +68,6 @@ class Staleness:
         """Empty for a current run. Equal for the stale runs that have the same sources and inputs."""
         return str(self._versions.number(folder, record)) if self.changes(folder, record) else ""
 
-    def differences(self, runs: Iterable[tuple[Path, Record]]) -> list[str]:
-        """The changes of runs that are of several versions."""
-        runs = list(runs)
-        is_mixed = len({self.version(*run) for run in runs}) > 1
-        return sorted({name for run in runs for name in self.changes(*run)}) if is_mixed else []
-
     def is_superseded(self, folder: Path, record: Record) -> bool:
         """A run that is current again, because the edit was accepted or taken back, counts again."""
         if not self.changes(folder, record):

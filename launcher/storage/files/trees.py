@@ -1,15 +1,18 @@
 """Measures a folder and copies it, on a disk or an object store."""
 
 import contextlib
+import itertools
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from launcher.storage.files import object_store
 from launcher.storage.files.atomic import atomic_write, local_copy, sync_directory
 from launcher.storage.files.paths import is_remote, list_names
 from launcher.storage.files.stale_handles import retrying_stale
+
+_MOST_FILES_LOOKED_AT = 1000
 
 
 def file_sizes(path: Path) -> dict[str, int]:
@@ -25,6 +28,24 @@ def file_sizes(path: Path) -> dict[str, int]:
                 {f"{entry.name}/{name}".rstrip("/"): size for name, size in file_sizes(entry).items()}
             )
     return sizes
+
+
+def last_write(folder: Path, without: Collection[str] = ()) -> float:
+    """About when a file below `folder` was last written, apart from the entries `without`. 0 if there is none."""
+    times = [0.0]
+    for top in (folder / name for name in list_names(folder) if name not in without):
+        with contextlib.suppress(OSError):
+            if is_remote(
+                top
+            ):  # Each file costs a request, and the last name is likely the newest checkpoint.
+                times += [
+                    object_store.modified(top / name if name else top)
+                    for name in sorted(file_sizes(top))[-1:]
+                ]
+            else:
+                below = () if top.is_symlink() else itertools.islice(top.rglob("*"), _MOST_FILES_LOOKED_AT)
+                times += [path.lstat().st_mtime for path in (top, *below)]
+    return max(times)
 
 
 def copy_tree(source: Path, target: Path, *, may_link: bool = False) -> dict[Path, Path]:
