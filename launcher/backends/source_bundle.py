@@ -2,6 +2,8 @@
 
 import contextlib
 import enum
+import functools
+import hashlib
 import itertools
 import os
 import pickle
@@ -41,6 +43,13 @@ class Bundle:
     isolate: bool
     private: frozenset[str] = frozenset()
     """The source files that not everyone may read."""
+
+
+@functools.cache
+def this_launcher() -> str:
+    """A bundle is only for the launcher that packed it. By its source, since a checkout keeps its version number."""
+    texts = (file.read_bytes() for file in sorted(Path(PACKAGE).rglob("*.py")))
+    return hashlib.sha256(b"".join(texts)).hexdigest()[:16]
 
 
 def _plain(hparams: Mapping[str, Any]) -> Mapping[str, Any]:

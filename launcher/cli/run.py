@@ -23,6 +23,12 @@ _MOST_METRICS = 12
 def define(values: flags.FlagValues) -> None:
     job_flags.define(values, BindingOptions, RunOptions)
     run_flags.define_parent(values)
+    flags.DEFINE_string(
+        "rerun",
+        None,
+        "'stale' starts an unfinished run again after a change, and does not ask.",
+        flag_values=values,
+    )
     flags.DEFINE_bool("pdb_post_mortem", False, "Open the debugger where the job fails.", flag_values=values)
 
 
@@ -49,7 +55,9 @@ def main(args: list[str], values: flags.FlagValues, function: Callable[..., Any]
             "--pdb_post_mortem cannot reach the processes that --processes starts. Leave one out."
         )
     on_failure = _debug if values.pdb_post_mortem else lambda error: None
-    run, error = run_once(request, warn, function, on_failure, parent=parent, is_command=True)
+    run, error = run_once(
+        request, warn, function, on_failure, parent=parent, is_command=True, rerun=values.rerun
+    )
     record = run._record
     if record.error and (error is None or isinstance(error, OSError) or record.processes > 1):
         print(f"launcher: {record.error.message}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""Runs many trials in worker processes. Finished trials are skipped, so the same command resumes.
+"""Runs many trials in worker processes. The same command runs only the trials that are unfinished or stale.
 
     launcher sweep [JOB] --grid 'lr: geomspace(1e-4, 1e-1, 16), seed: range(4)' [FLAGS]
 

@@ -9,26 +9,27 @@ from typing import Any
 
 from launcher.backends import compilation_cache
 from launcher.config.hparams import Warn
+from launcher.driver.announce_run import announce_run
 from launcher.driver.parents import one_parent, read_parents
 from launcher.driver.request import make_request
-from launcher.errors import UsageError, say
+from launcher.errors import UsageError
 from launcher.jax_compat import sharing
 from launcher.jax_compat.internals import is_distributed
 from launcher.job.attempt import Attempt, Busy
 from launcher.job.code.importing import stop_if_importing
 from launcher.job.code.locate import job_of
 from launcher.job.execute import execute
+from launcher.job.files import audit
 from launcher.job.group import joining
 from launcher.job.process import signals
 from launcher.job.reimport.in_process import clear_caches, loaded_here
 from launcher.runs.choice import PARENT_KEY
-from launcher.runs.folder import repeat_remark, writable_output_dir
+from launcher.runs.folder import writable_output_dir
 from launcher.runs.options import BindingOptions, Hparams, Locations, RunOptions, takes
 from launcher.runs.record import SETTLED, Record
 from launcher.runs.run import Run
 from launcher.runs.spec import Parent, Request, Trial
 from launcher.storage.files.paths import Location
-from launcher.storage.files.primary_process import is_first_process
 
 
 @contextlib.contextmanager
@@ -51,6 +52,7 @@ def run_once(
     is_command: bool = False,
     replay: Callable[[Attempt], Record] | None = None,
     pruned_as: Trial | None = None,
+    rerun: str | None = None,
 ) -> tuple[Run, BaseException | None]:
     """Runs the job, and returns its run and the exception that ended it, if one did.
 
@@ -58,7 +60,10 @@ def run_once(
     `is_command` says that every process of a group that the program has joined gets here.
     `replay` takes the place of the call of the job, and ends the attempt.
     `pruned_as` has the metric and the step at which the run is pruned.
+    `rerun` is "stale" if the user has agreed that stale progress is given up.
     """
+    if rerun not in (None, "stale"):
+        raise UsageError(f"--rerun {rerun}: a single run always runs, so it takes only --rerun stale.")
     trial = replace(pruned_as or Trial("", {}), point={PARENT_KEY: parent} if parent else {})
     if request.options.processes > 1:
         from launcher.driver.for_workers import for_workers
@@ -66,7 +71,7 @@ def run_once(
 
         if function or may_have_run:
             request = for_workers(request, function or str(request.job), [])[0]
-        return run_processes(request, trial, warn)
+        return run_processes(request, trial, warn, rerun)
     may_join = is_command or not is_distributed()
     with (
         signals.interruptible(),
@@ -76,8 +81,10 @@ def run_once(
     ):
         plan = loaded.plan(trial.point)
         writable_output_dir(request.output_dir)
-        if (remark := repeat_remark(loaded.output_dir / plan.id)) and is_first_process():
-            say(remark)
+        # The processes of a group all read the same record, but they could not all be asked.
+        may_ask = not (request.options.distributed or is_distributed())
+        with audit.unheard():
+            announce_run(loaded.resolved, plan.id, parent, rerun, may_ask=may_ask)
         if may_have_run:
             clear_caches()
         record = None
@@ -109,6 +116,7 @@ def run(
     output_dir: Location = "runs",
     *,
     parent: Any = None,
+    rerun: str | None = None,
     **keywords: Any,
 ) -> Run:
     """Runs `job` once, in this process, and returns its `Run`.
@@ -122,7 +130,7 @@ def run(
     keywords.update(hparams=hparams, gin_files=gin_files)
     request = make_request(job if isinstance(job, str) else job_of(job)[0], output_dir, keywords)
     parent = one_parent(read_parents(parent, output_dir))
-    result, error = run_once(request, warnings.warn, function, parent=parent, may_have_run=True)
+    result, error = run_once(request, warnings.warn, function, parent=parent, may_have_run=True, rerun=rerun)
     if error is not None:
         raise error
     if result.status == "interrupted":

@@ -8,9 +8,11 @@ from pathlib import Path
 
 from launcher.backends.local import LocalBackend
 from launcher.config.hparams import Warn
-from launcher.errors import UsageError, say
+from launcher.driver.announce_run import announce_run
+from launcher.errors import UsageError
 from launcher.job.process import signals
 from launcher.runs import folder
+from launcher.runs.choice import PARENT_KEY
 from launcher.runs.events import Finished
 from launcher.runs.run import Run
 from launcher.runs.spec import Request, Trial
@@ -54,7 +56,9 @@ class _Echo(Progress):
                 sys.stdout.flush()
 
 
-def run_processes(request: Request, trial: Trial, warn: Warn) -> tuple[Run, KeyboardInterrupt | None]:
+def run_processes(
+    request: Request, trial: Trial, warn: Warn, rerun: str | None
+) -> tuple[Run, KeyboardInterrupt | None]:
     """Returns the run, and the interrupt that ended it, if one did."""
     options, interrupt = SweepOptions(workers=1), None
     with signals.interruptible():
@@ -64,8 +68,7 @@ def run_processes(request: Request, trial: Trial, warn: Warn) -> tuple[Run, Keyb
             [(id, _)] = backend.check([trial.point])
             planner = Planner(backend.resolved, options, backend.check, backend)
             run = folder.writable_output_dir(request.output_dir) / id
-            if remark := folder.repeat_remark(run):
-                say(remark)
+            announce_run(backend.resolved, id, trial.point.get(PARENT_KEY), rerun)
             trial = replace(trial, id=id, replaces=getattr(folder.earlier_record(run), "attempt", None))
             echo = _Echo(run, warn)
             SweepLoop(FixedSampler(planner, [trial]), backend, echo, options).run(leave=echo.show)

@@ -17,13 +17,12 @@ from launcher.driver.request import make_request
 from launcher.driver.sweep_arguments import SweepRequest, pruning_of, read_sweep
 from launcher.errors import say, warn
 from launcher.job.process import signals
-from launcher.runs.folder import HIDDEN, contest_folder, earlier_record, writable_output_dir
+from launcher.runs.folder import earlier_record, writable_output_dir
 from launcher.runs.options import BindingOptions, RunOptions, takes
 from launcher.runs.run import read_run
 from launcher.runs.spec import Job, Request
-from launcher.storage.files.atomic import remove
 from launcher.storage.files.paths import Location, as_path, list_names
-from launcher.sweeps.announce import announce
+from launcher.sweeps.announce import announce, confirm
 from launcher.sweeps.backend import Backend
 from launcher.sweeps.loop import SweepLoop
 from launcher.sweeps.options import SpaceOptions, SweepOptions
@@ -64,22 +63,18 @@ def _sampler(planner: Planner, sweep: SweepRequest, ids: list[str], local: Local
         from launcher.sweeps.tuning.search_sampler import SearchSampler
 
         return SearchSampler(planner, sweep.search, sweep.points)
-    plan = planner.plan(sweep.points, ids)
+    planner.add(sweep.points, ids)
+    plan = planner.plan(ids)
     options, batches = sweep.options, by_batch(plan.trials)
     # A single batch is traced before its trials begin anyway. A login node may lack the job's data and devices.
     if options.vmap and (options.dry_run or (options.backend == "local" and len(batches) > 1)):
         for batch in batches:
             local.check_tracing([trial.point for trial in batch])
     announce(plan, planner)
+    confirm(planner, plan.redone, of_other_shards=plan.of_other_shards)
     if sweep.aim:
         return PrunedSampler(planner, plan, sweep.aim)
     return FixedSampler(planner, plan.trials, list(plan.points))
-
-
-def _starts_afresh(planner: Planner) -> bool:
-    """Whether the runs of earlier sweeps are to be redone, or are gone. A shard redoes only some of them."""
-    redoes = planner.options.rerun in ("all", "stale") and planner.options.shard is None
-    return redoes or set(list_names(planner.output_dir)) <= {HIDDEN}
 
 
 def _close(backend: Backend) -> None:
@@ -120,19 +115,45 @@ def run_sweep(request: Request, sweep: SweepRequest) -> SweepResult:
         sampler = _sampler(planner, sweep, planner.note(checked), local)
         if cluster and not search:
             _close(local)
-        progress = Progress(sampler.trials_to_come, planner.output_dir, said=said)
-        progress.is_open_ended = bool(search and search.samples == math.inf)
-        if sampler.trials_to_come and not options.dry_run:
+        if options.dry_run:
+            return SweepResult(sampler.ids, True, "")
+        failed, is_over = set[str](), not options.detach
+        if sampler.trials_to_come:
             writable_output_dir(request.output_dir)
-            if pruning and _starts_afresh(planner):
-                remove(contest_folder(planner.output_dir, pruning.contest))
+            # A shard redoes only some of the runs that have competed.
+            planner.prepare_pruning(afresh=options.rerun == "all" and options.shard is None)
             backend.start(local.resolved)
-            with progress:
-                loop = SweepLoop(sampler, backend, progress, options, sweep.deadline)
-                loop.run(leave=lambda: options.detach and not sampler.trials_to_come)
-            _say_what_is_left(progress, planner)
-        is_over = not options.dry_run and not options.detach
-        return SweepResult(sampler.ids, not progress.failed, sampler.conclusion() if is_over else "")
+            loop = _run_loop(
+                sampler, planner, said, is_open_ended=bool(search and search.samples == math.inf)
+            )
+            failed = loop.failed
+            if loop.by_others and loop.has_ended and (again := _redo_older(sampler, planner, loop.by_others)):
+                loop = _run_loop(again, planner, said)
+                failed = failed.difference(again.ids) | loop.failed
+            is_over &= not loop.has_stopped
+        return SweepResult(sampler.ids, not failed, sampler.conclusion() if is_over else "")
+
+
+def _run_loop(
+    sampler: Sampler, planner: Planner, said: set[str], *, is_open_ended: bool = False
+) -> SweepLoop:
+    with Progress(sampler.trials_to_come, planner.output_dir, said=said) as progress:
+        progress.is_open_ended = is_open_ended
+        loop = SweepLoop(sampler, planner.backend, progress, planner.options, planner.deadline)
+        loop.run(leave=lambda: planner.options.detach and not sampler.trials_to_come)
+    _say_what_is_left(progress, planner)
+    return loop
+
+
+def _redo_older(sampler: Sampler, planner: Planner, by_others: set[str]) -> Sampler | None:
+    """An earlier command, still running or queued, may have given this sweep's trials the code before an edit."""
+    plan = planner.plan_again(sampler.ids, by_others)
+    if not plan.trials:
+        return None
+    say("An earlier command has run some of the trials meanwhile.")
+    confirm(planner, plan.redone)
+    planner.prepare_pruning()
+    return FixedSampler(planner, plan.trials, [trial.id for trial in plan.trials])
 
 
 def _say_what_is_left(progress: Progress, planner: Planner) -> None:
@@ -166,6 +187,8 @@ def sweep(
     **keywords: Any,
 ) -> "Runs":
     """Runs `job` at each point of `space` in worker processes, skipping finished trials, and returns the runs.
+
+    Stale trials are redone. If they took over ten minutes, a terminal or a notebook is asked first.
 
     `space` is any iterable of dicts. Each keyword is the flag of `launcher sweep` with the same name. A trial
     that fails is reported and comes back with its status; it raises nothing. `scheduler` may also be a

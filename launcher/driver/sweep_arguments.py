@@ -1,7 +1,6 @@
 """The flags that say which trials a sweep has and what it aims at, checked against each other."""
 
 import hashlib
-import os
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,7 +9,6 @@ from typing import Any
 from launcher.config.values import untyped
 from launcher.errors import UsageError
 from launcher.runs.choice import PARENT_KEY
-from launcher.runs.code import meaning
 from launcher.runs.spec import Parent, Pruning, ResolvedJob
 from launcher.sweeps.options import SpaceOptions, SweepOptions
 from launcher.sweeps.planner import Points
@@ -75,14 +73,12 @@ def pruning_of(resolved: ResolvedJob, sweep: SweepRequest) -> Pruning | None:
     if not options.prune or aim is None:
         return None
     pruning = Pruning(aim.metric, aim.maximize, options.pruner or "halving", options.prune_after)
-    # Trials compete only with those of the same code and the same shared bindings.
-    sources = resolved.sources or {}
-    code = sorted(meaning(sources.get(os.path.realpath(file), b"")) for file in resolved.modules.values())
+    # Trials compete only with those of the same shared bindings. A `Review` takes out those of other code.
     layers = [untyped(dict(layer)) for _, layer in request.hparams]
     gin = (
         sorted(text for _, text in resolved.gin_texts.values()),
         request.gin_bindings,
         request.caller.ambient,
     )
-    shared = repr([resolved.job.name, resolved.job.globals_digest, code, layers, gin, pruning])
+    shared = repr([resolved.job.name, layers, gin, pruning])
     return replace(pruning, contest=hashlib.sha256(shared.encode(errors="backslashreplace")).hexdigest()[:16])

@@ -48,6 +48,8 @@ class Finished:
     seconds: float = 0
     compile_seconds: float = 0
     """The part of `seconds` that went to starting a process and to compiling. Both are 0 under `--fuse`."""
+    stops_sweep: bool = False
+    """Whether a value did not reach the job, so that other trials would fail in the same way."""
 
     @classmethod
     def of(
@@ -55,7 +57,8 @@ class Finished:
     ) -> "Finished":
         error = record.error
         cause = None if error is None else error.message if error.type == "killed" else str(error)
-        return cls(trial, record.status, record.attempt, cause, remarks, elsewhere)
+        stops_sweep = error is not None and error.type == "UnusedBindings"
+        return cls(trial, record.status, record.attempt, cause, remarks, elsewhere, stops_sweep=stops_sweep)
 
     @classmethod
     def unrecorded(cls, trial: Trial, failure: OSError) -> "Finished":

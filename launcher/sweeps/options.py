@@ -79,7 +79,8 @@ class SweepOptions(Options):
     dry_run: bool = option(False, "Check the sweep, and list what would run and what is done.")
     rerun: str | None = option(
         None,
-        "Also redo finished trials: 'stale' (the code has changed) or 'all'. 'pruned' takes those to their end.",
+        "Stale trials are redone, after asking if they took over ten minutes. 'stale' does not ask, and 'none' leaves "
+        "them. 'all' redoes every trial, and 'pruned' takes those to their end.",
     )
     timeout: float | None = option(
         None, "Kill a trial, or a batch of --vmap, after this many seconds. The import does not count.", float
@@ -100,8 +101,8 @@ class SweepOptions(Options):
             if not (str(gpus).isdecimal() and int(str(gpus))):
                 raise UsageError(f"--gpus_per_trial {gpus}: give a number, 1 or more, or all.")
             object.__setattr__(self, "gpus_per_trial", int(str(gpus)))
-        if self.rerun not in (None, "stale", "pruned", "all"):
-            raise UsageError(f"--rerun {self.rerun}: write --rerun stale, --rerun pruned or --rerun all.")
+        if self.rerun not in (None, "stale", "none", "pruned", "all"):
+            raise UsageError(f"--rerun {self.rerun}: write stale, none, pruned or all.")
         if self.timeout is not None and not self.timeout > 0:
             raise UsageError(f"--timeout {self.timeout}: give a positive number of seconds, or leave it out.")
         if self.retries < 0:

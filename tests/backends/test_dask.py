@@ -406,3 +406,14 @@ def test_a_sweep_that_loses_its_scheduler_says_so_and_its_trials_stop(project, t
         wait_until(lambda: launcher.load_runs("runs")[0].status != "running")
     finally:
         cluster.stop()
+
+
+def test_stale_trials_are_redone_and_another_version_of_the_launcher_is_refused(
+    project, cluster, monkeypatch
+):
+    for y in (1, 2):
+        project.write("job.py", f"def f(): return {{'y': {y}}}")
+        assert cluster.sweep("job.py:f")[0].metrics["y"] == y
+    monkeypatch.setattr("launcher.backends.dask.backend.this_launcher", lambda: "newer")
+    with pytest.raises(ValueError, match="another version of the launcher"):
+        cluster.sweep("job.py:f", rerun="all")

@@ -125,6 +125,32 @@ def test_a_detached_sweep_prunes_and_keeps_to_its_budget(project):
     assert "2 pruned, 1 to run" in errors and "1 trial was not started" in errors and len(statuses()) == 3
 
 
+def test_queued_trials_with_the_code_of_before_an_edit_are_redone_when_they_end(project):
+    project.write("hold_0", "")
+    flags = "--grid", "x: range(2)", "--trials_per_task=2"
+    finish(launch(*flags, "--detach"), 0)
+    project.write("job.py", GATED.replace("x * late", "(x + 1) * late"))
+    sweep = launch(*flags)
+    assert any("scancel --name launcher-" in line for line in sweep.stderr)
+    os.remove("hold_0")
+    assert "2 trials are stale: job.py has changed" in finish(sweep, 0)
+    assert [run.metrics["y"] for run in launcher.load_runs("runs")] == [2, 4]
+
+
+def test_a_value_that_does_not_reach_the_job_ends_a_detached_array(project):
+    job = """
+        import gin
+        model = gin.external_configurable(lambda width=1: width, "model")
+        def f(): return model(width=8)
+    """
+    project.write("job.py", job)
+    flags = "--grid=width: range(6)", "--trials_per_task=2", "--workers=1", "--retries=1"
+    finish(launch(*flags, "--detach"), 0)
+    wait_until(lambda: not queue())
+    assert statuses() == ["failed"]
+    assert "Stopped with 5 of 6 unfinished" in finish(launch(*flags), 1)
+
+
 def test_a_task_cancelled_with_scancel_stays_cancelled(project):
     project.write("hold_0", "")
     sweep = launch("--grid", "x: range(4)", "--trials_per_task=2")
@@ -177,7 +203,7 @@ def test_a_detached_sweep_resumes_with_what_is_neither_done_nor_queued(project):
     assert "Submitted" not in detach(5)
     project.write("late.py", "FACTOR = 1000")
     project.write("job.py", GATED.replace("x * late", "-x * late"))
-    sweep = launch("--grid", "x: range(5)")
+    sweep = launch("--grid", "x: range(5)", "--rerun=none")
     assert "0 to run" in sweep.stderr.readline()
     os.remove("hold_1")
     finish(sweep, 0)

@@ -79,7 +79,7 @@ def test_a_machine_without_slurm_says_so(project):
 
 def test_the_files_of_an_array_are_written_in_format_2_and_read_in_both(tmp_path):
     failure = Finished(B, "failed", "attempt", "ValueError: no good", ("A remark.",))
-    write_manifest(tmp_path, [[A, B], [C]])
+    write_manifest(tmp_path, [[A, B], [C]], "fedcba9876543210")
     report = Report(tmp_path, 0)
     report.write("notice", text="A notice.")
     report.write("started", id=B.id)

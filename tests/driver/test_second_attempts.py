@@ -150,7 +150,7 @@ def test_a_stale_result_is_redone_from_the_new_attempts_checkpoints(project, att
     attempt("first")
     project.write("job.py", JOB.replace("1 + x", "2 + x"))
     attempt("fail")
-    [run] = launcher.sweep("job.py:f", rerun="stale", workers=1)
+    [run] = launcher.sweep("job.py:f", workers=1)
     assert (run.metrics["loss"], run.metrics["resumed"]) == (2, "fail")
 
 

@@ -132,14 +132,14 @@ def test_the_check_of_fuse_is_gone_and_points_to_vmap(project):
         launcher.sweep("job.py:f", fuse=True, fuse_check=False)
 
 
-def test_changed_code_is_reported_and_redone_on_request(project, job, capsys):
+def test_changed_code_is_redone_unless_it_is_to_be_left(project, job, capsys):
     space = launcher.grid(x=[1, 2])
     launcher.sweep(job, space, workers=1)
     project.write("helper.py", "SCALE = 100")
-    assert [run.metrics["y"] for run in launcher.sweep(job, space + [{"x": 3}])] == [2, 4, 300]
-    assert "2 of the results are stale: helper.py" in capsys.readouterr().err
+    assert [run.metrics["y"] for run in launcher.sweep(job, space + [{"x": 3}], rerun="none")] == [2, 4, 300]
+    assert "2 trials are stale: helper.py has changed. With --rerun none" in capsys.readouterr().err
     calls()
-    runs = launcher.sweep(job, space + [{"x": 3}], rerun="stale", workers=1)
+    runs = launcher.sweep(job, space + [{"x": 3}], workers=1)
     assert [run.metrics["y"] for run in runs] == [100, 200, 300] and calls() == [1, 2]
     assert launcher.h5_to_dict(runs[0].dir / "previous/1/results.h5")["y"] == 2
     launcher.sweep(job, space, rerun="all", workers=1)

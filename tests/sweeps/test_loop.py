@@ -99,7 +99,8 @@ def planner(project):
 
 def plan(planner, xs):
     points = [{"x": x} for x in xs]
-    return planner.plan(points, planner.identify(points))
+    planner.add(points, ids := planner.identify(points))
+    return planner.plan(ids)
 
 
 def run(planner, backend, sampler=None, **options):
@@ -165,7 +166,8 @@ def test_a_search_is_asked_only_when_there_is_room_and_resumes_from_the_folders(
 @pytest.mark.parametrize(
     ("rerun", "expected"),
     [
-        (None, {2: True, 3: True, 4: True}),
+        ("none", {2: True, 3: True, 4: True}),
+        (None, {0: False, 2: True, 3: True, 4: True}),
         ("stale", {0: False, 2: True, 3: True, 4: True}),
         ("all", dict.fromkeys(range(5), False)),
     ],
@@ -203,8 +205,8 @@ def test_trials_that_differ_only_in_floats_share_a_batch_and_its_part_of_the_wor
 
     def batches(workers, **more):
         planner = Planner(local.resolved, replace(options, **more), local.check, local)
-        ids = planner.note(checked)
-        tasks = planner.tasks(planner.plan(points, ids).trials, workers)
+        planner.add(points, ids := planner.note(checked))
+        tasks = planner.tasks(planner.plan(ids).trials, workers)
         assert all(task.vmap for task in tasks)
         return ["".join(str(ids.index(trial.id)) for trial in task.trials) for task in tasks]
 

@@ -148,9 +148,8 @@ def test_a_mistyped_metric_stops_the_search_early_and_loses_nothing(project, cap
         launcher.sweep("job.py:f", search=SPACE, minimize="los", samples=50, workers=1)
     assert [run.status for run in launcher.load_runs("runs")] == ["done"] * 3
     project.write("job.py", BOWL.replace('"loss"', '"los"'))
-    with pytest.raises(ValueError, match="--minimize los: "):
-        launcher.sweep("job.py:f", search=SPACE, minimize="los", samples=50, workers=1)
-    assert "Add --rerun stale" in capsys.readouterr().err
+    runs = launcher.sweep("job.py:f", search=SPACE, minimize="los", samples=3, workers=1)
+    assert all("los" in run.metrics for run in runs) and "Best of 3 settings" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from launcher.backends.dask import host
-from launcher.backends.source_bundle import pack, sendable
+from launcher.backends.source_bundle import pack, sendable, this_launcher
 from launcher.errors import UsageError
 from launcher.extras import require
 from launcher.job.process import signals
@@ -236,9 +236,8 @@ class DaskBackend(Backend):
         self._updated = time.monotonic()
 
     def _admit(self, addresses: list[str]) -> None:
-        answers = self._client.run(
-            host.output_dir_problem, self._output_dir, self._token.name, workers=addresses, on_error="return"
-        )
+        arguments = self._output_dir, self._token.name, this_launcher()
+        answers = self._client.run(host.output_dir_problem, *arguments, workers=addresses, on_error="return")
         for address, answer in answers.items():
             if answer is None:
                 self._usable.append(address)

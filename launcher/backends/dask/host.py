@@ -11,7 +11,7 @@ import threading
 from typing import Any
 
 from launcher.backends import compilation_cache
-from launcher.backends.source_bundle import unpacked
+from launcher.backends.source_bundle import this_launcher, unpacked
 from launcher.backends.worker.handle import Worker, wait
 from launcher.backends.worker.shutdown import stop
 from launcher.errors import UsageError
@@ -136,10 +136,15 @@ def hurry(sweep: str, dask_worker: Any) -> None:
     _hosts.setdefault(dask_worker.address, _Host()).hurried.add(sweep)
 
 
-async def output_dir_problem(output_dir: str, token: str) -> str | None:
-    """Why this worker cannot write the caller's run folders, if it cannot. The caller has left `token` there."""
+async def output_dir_problem(output_dir: str, token: str, launcher: str) -> str | None:
+    """Why this worker cannot write the caller's run folders, if it cannot. The caller has left `token` there.
+
+    Raises if the caller's `launcher` is another version, which would record and check its runs differently.
+    """
 
     def look() -> str | None:
+        if launcher != this_launcher():
+            raise RuntimeError("it has another version of the launcher")
         try:
             if not (as_path(output_dir) / HIDDEN / token).exists():
                 return "it does not see a file that was just written there"

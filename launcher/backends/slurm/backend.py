@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import os
 import pickle
 import sys
 import time
@@ -14,6 +15,7 @@ from launcher.backends.slurm import commands
 from launcher.backends.slurm.ledger import (
     Report,
     as_event,
+    code_of,
     is_from_this_launcher,
     ledger_folder,
     read_manifest,
@@ -23,6 +25,7 @@ from launcher.backends.slurm.options import Options, parse_options
 from launcher.backends.slurm.task import run_task
 from launcher.backends.source_bundle import pack, sendable
 from launcher.errors import UsageError, say
+from launcher.runs.code import digest, meaning
 from launcher.runs.events import Event, Finished, Notice, Requeued, Task
 from launcher.runs.folder import earlier_record, record_lost, writable_output_dir
 from launcher.runs.record import SETTLED
@@ -58,6 +61,12 @@ def _after(job: str, options: Options) -> Options:
     # Slurm cannot mix "any of", which is "?", with "all of".
     alternatives = "?" in given
     return options if alternatives else {**options, "dependency": f"{given},afterany:{job}".lstrip(",")}
+
+
+def _code_digest(resolved: ResolvedJob) -> str:
+    sources = resolved.sources or {}
+    files = sorted(meaning(sources.get(os.path.realpath(file), b"")) for file in resolved.modules.values())
+    return digest(repr([files, resolved.job.globals_digest]).encode())
 
 
 class SlurmBackend(Backend):
@@ -151,6 +160,14 @@ class SlurmBackend(Backend):
         write_bytes(
             self._sources, packed, 0o600
         )  # It holds the source files and Gin files, whatever their modes.
+        self._code, queued = _code_digest(resolved), {task.folder for task in self._adopted.values()}
+        if older := sorted(folder.name for folder in queued if code_of(folder) != self._code):
+            later = "by the same command, after they end" if self._options.detach else "after they end"
+            say(
+                f"The queued trials have the code of before an edit. Those that it makes stale are redone {later}. "
+                "To save that time, cancel them and give this command again:"
+                + "".join(f"\n    scancel --name {name}" for name in older)
+            )
 
     @property
     def size(self) -> int:
@@ -174,7 +191,7 @@ class SlurmBackend(Backend):
     def _queue_array(self, batches: list[list[Trial]], sbatch: Options) -> str:
         folder = self._ledger / f"{sbatch.get('job_name', 'launcher')}-{uuid.uuid4().hex[:12]}"
         folder.mkdir(0o700, parents=True)  # submitit writes the tasks' pickles here, with their hparams.
-        write_manifest(folder, batches)
+        write_manifest(folder, batches, self._code)
         function, options = functools.partial(run_task, folder), replace(self._options, slurm=None)
         arguments = [
             pickle.dumps((index, self._sources, options, sendable(batch)))
@@ -237,9 +254,15 @@ class SlurmBackend(Backend):
         except OSError as error:
             return [*events, Notice(f"{error}. Still trying.")]
         for task in self._followed:
-            events += self._news(task, queue.get((task.folder.name, task.index)))
+            is_adopted = task.folder.name not in self._names
+            events += [
+                replace(event, final=True, elsewhere=event.elsewhere or is_adopted)
+                if isinstance(event, Finished)
+                else event
+                for event in self._news(task, queue.get((task.folder.name, task.index)))
+            ]
         self._followed = [task for task in self._followed if task.trials]
-        return [replace(event, final=True) if isinstance(event, Finished) else event for event in events]
+        return events
 
     def _news(self, task: _SlurmTask, entry: commands.Queued | None) -> list[Event]:
         was_missed, task.missed = task.missed, entry is None

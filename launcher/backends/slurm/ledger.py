@@ -1,6 +1,6 @@
 """The folder of one job array, which is named as its Slurm job is.
 
-    manifest.json    the format version, the ids of each task's trials, and which launcher has queued them
+    manifest.json    the format version, the ids of each task's trials, and which launcher and code have queued them
     <index>.jsonl    what the task has done so far, a line at a time
     <index>.<restarts>.<process>.jsonl    the same for each process of a task with --processes
 
@@ -8,15 +8,14 @@ submitit's script, logs and pickles lie beside them. Results are never read from
 """
 
 import contextlib
-import functools
 import hashlib
 import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from launcher.backends.source_bundle import this_launcher
 from launcher.errors import UsageError
-from launcher.job.code.user_files import PACKAGE
 from launcher.runs.events import Event, Finished, Notice, Started
 from launcher.runs.folder import HIDDEN
 from launcher.runs.spec import Trial
@@ -24,10 +23,10 @@ from launcher.storage.files.atomic import write_bytes
 from launcher.storage.files.paths import is_remote
 
 FORMAT = 2
-"""It adds `launcher` to the manifest."""
+"""It adds `launcher` and `code` to the manifest."""
 MANIFEST = "manifest.json"
 
-_TIMES = ("seconds", "compile_seconds")
+_OFTEN_UNSET = ("seconds", "compile_seconds", "stops_sweep")
 
 
 def ledger_folder(output_dir: str) -> Path:
@@ -37,22 +36,20 @@ def ledger_folder(output_dir: str) -> Path:
     return Path(output_dir) / HIDDEN / "slurm"
 
 
-@functools.cache
-def _this_launcher() -> str:
-    """By its source, since a checkout changes without a new version number."""
-    texts = (file.read_bytes() for file in sorted(Path(PACKAGE).rglob("*.py")))
-    return hashlib.sha256(b"".join(texts)).hexdigest()[:16]
-
-
-def write_manifest(folder: Path, batches: Sequence[Sequence[Trial]]) -> None:
+def write_manifest(folder: Path, batches: Sequence[Sequence[Trial]], code: str = "") -> None:
     tasks = [[trial.id for trial in batch] for batch in batches]
-    manifest = {"format": FORMAT, "tasks": tasks, "launcher": _this_launcher()}
+    manifest = {"format": FORMAT, "tasks": tasks, "launcher": this_launcher(), "code": code}
     write_bytes(folder / MANIFEST, f"{json.dumps(manifest)}\n".encode())
 
 
 def is_from_this_launcher(folder: Path) -> bool:
     """If not, the array's pickles may mean something else by now. Call `read_manifest` first."""
-    return json.loads((folder / MANIFEST).read_bytes()).get("launcher") == _this_launcher()
+    return json.loads((folder / MANIFEST).read_bytes()).get("launcher") == this_launcher()
+
+
+def code_of(folder: Path) -> str:
+    """What `write_manifest` was given. Call `is_from_this_launcher` first."""
+    return str(json.loads((folder / MANIFEST).read_bytes())["code"])
 
 
 def read_manifest(folder: Path) -> list[list[str]]:
@@ -85,7 +82,14 @@ class Report:
             file.write(f"\n{json.dumps({'kind': kind, **fields})}\n")
 
     def finished(self, event: Finished) -> None:
-        names = ("status", "attempt", "cause", "remarks", "elsewhere", *(_TIMES if event.seconds else ()))
+        names = (
+            "status",
+            "attempt",
+            "cause",
+            "remarks",
+            "elsewhere",
+            *(name for name in _OFTEN_UNSET if getattr(event, name)),
+        )
         self.write("finished", id=event.trial.id, **{name: getattr(event, name) for name in names})
 
     def read(self) -> list[dict[str, Any]]:
@@ -114,7 +118,5 @@ def as_event(line: dict[str, Any], trials: dict[str, Trial]) -> Event | None:
     if line["kind"] == "started":
         return Started(line["id"])
     trial, remarks = trials[line["id"]], tuple(line["remarks"])
-    times = {name: line.get(name, 0) for name in _TIMES}
-    return Finished(
-        trial, line["status"], line["attempt"], line["cause"], remarks, line["elsewhere"], **times
-    )
+    rest = {name: line[name] for name in _OFTEN_UNSET if name in line}
+    return Finished(trial, line["status"], line["attempt"], line["cause"], remarks, line["elsewhere"], **rest)

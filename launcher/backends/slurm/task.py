@@ -155,6 +155,8 @@ def _run_trials(
         report.write("notice", text=f"A Slurm task cannot run its trials: {error}")
         raise
 
+    if loop.has_stopped:  # No sweep may be watching.
+        return commands.cancel(folder.name)
     left = [trial for trial in left if trial.id not in reporter.reported]
     if not left:
         return

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.errors import UsageError
-from launcher.job.pruning.state import MARK_RATIOS, PruningState
+from launcher.job.pruning.state import MARK_RATIOS, Entrant, PruningState
 from launcher.runs import folder
 from launcher.runs.record import Verdict
 from launcher.runs.spec import Trial
@@ -55,7 +55,10 @@ class Pruner:
         log.on_row = self._hear
         if pruning.contest:
             place = folder.contest_folder(output_dir, pruning.contest)
-            self._contest = PruningState(place, pruning, trial.setting or trial.id)
+            self._contest = PruningState(place, pruning, setting := trial.setting or trial.id)
+            with _sparing_the_job():
+                if (record := folder.earlier_record(output_dir / trial.id)) and record.attempt:
+                    self._contest.enter(Entrant(setting, trial.id, record.attempt))
         self._due = self._step_of(0)
 
     def _step_of(self, mark: int) -> float:

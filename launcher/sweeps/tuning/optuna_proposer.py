@@ -97,11 +97,16 @@ class OptunaProposer:
                 return setting
         return None
 
-    def tell(self, setting: Setting, score: Score) -> None:
-        """A failure counts as the worst result, since Optuna ignores failures and would propose similar ones."""
-        trial, loss = self._trials[setting], score.loss
+    def tell(self, setting: Setting, score: Score | None) -> None:
+        """A failure counts as the worst result, since Optuna ignores failures and would propose similar ones.
+
+        Without a `score`, the setting has been tried and tells nothing.
+        """
+        trial, loss = self._trials[setting], score.loss if score else None
         with self._quiet():
-            if loss is not None and score.pruned_at is None:
+            if score is None:
+                self._study.tell(trial, state=self._optuna.trial.TrialState.FAIL)
+            elif loss is not None and score.pruned_at is None:
                 self._worst = max(self._worst, loss)
                 self._study.tell(trial, loss)
             elif (

@@ -8,13 +8,13 @@ from launcher.sweeps.tuning.scores import Aim, Scores
 class PrunedSampler(FixedSampler):
     def __init__(self, planner: Planner, plan: SweepPlan, aim: Aim) -> None:
         # A trial is compared with those before it, so along an axis that keeps improving none would be pruned.
-        first = next(iter(plan.settings.values()), "")
+        first = planner.settings.get(next(iter(plan.points), ""))
         trials = sorted(plan.trials, key=lambda trial: (trial.setting != first, trial.setting))
         super().__init__(planner, trials, list(plan.points))
-        self._scores = Scores(aim, planner.output_dir)
+        self._scores, self._is_shard = Scores(aim, planner), bool(plan.of_other_shards)
         by_setting: dict[str, list[str]] = {}
-        for id, setting in plan.settings.items():
-            by_setting.setdefault(setting, []).append(id)
+        for id in plan.points:
+            by_setting.setdefault(planner.settings[id], []).append(id)
         for setting, ids in by_setting.items():
             self._scores.add(setting, without_seeds(plan.points[ids[0]]), ids)
 
@@ -22,6 +22,6 @@ class PrunedSampler(FixedSampler):
         self._scores.check_logged(id)
 
     def conclusion(self) -> str:
-        for setting in self._scores.ids:
-            self._scores.score(setting)
+        if self._is_shard:  # It has only some of the settings, and only some of their seeds.
+            return "When all shards have ended, the same command without --shard names the best setting."
         return self._scores.conclusion()

@@ -12,13 +12,15 @@ from launcher.runs.events import Task
 from launcher.runs.spec import Trial
 from launcher.storage.files.paths import list_names
 from launcher.study.scan import scan
-from launcher.sweeps.announce import announce
+from launcher.sweeps.announce import announce, confirm
+from launcher.sweeps.earlier_work import EarlierWork
 from launcher.sweeps.options import SweepOptions
 from launcher.sweeps.planner import Planner, Points
 from launcher.sweeps.sampler import Sampler
 from launcher.sweeps.tuning.optuna_proposer import OptunaProposer
 from launcher.sweeps.tuning.scores import Score, Scores
 from launcher.sweeps.tuning.search import Search, Setting
+from launcher.sweeps.tuning.superseding import mark_superseded
 
 _MOST_SETTINGS_WITHOUT_THE_METRIC = 3
 _SETTINGS_IN_A_BATCH = 16
@@ -50,13 +52,18 @@ def _searchable(hparams: Mapping[str, Any]) -> dict[str, Any]:
     return blurred({GIN_FILE: {}, **entries, **hparams})
 
 
+def _is_newly_stale(work: EarlierWork) -> bool:
+    """Whether the work is outdated, and no search has replaced it yet."""
+    return bool(work.record and work.changes and not work.record.superseded)
+
+
 class SearchSampler(Sampler):
     """Tries each of the search's settings at all of `points`."""
 
     def __init__(self, planner: Planner, search: Search, points: Points) -> None:
         self._planner, self._search, self._points = planner, search, points
         self._output_dir = planner.output_dir
-        self._proposer, self._scores = OptunaProposer(search), Scores(search.aim, self._output_dir)
+        self._proposer, self._scores = OptunaProposer(search), Scores(search.aim, planner)
         self._deadline = planner.deadline or math.inf
         self._owners: dict[str, Setting] = {}
         self._open: dict[Setting, set[str]] = {}
@@ -70,12 +77,13 @@ class SearchSampler(Sampler):
     def _points_of(self, setting: Setting) -> Points:
         return [merged(self._search.point(setting), point) for point in self._points]
 
-    def _identified(self, settings: list[Setting]) -> Iterator[tuple[Setting, Points, list[str]]]:
-        """Each setting with its points and their ids. All are checked at once, since a check imports the job."""
+    def _identified(self, settings: list[Setting]) -> Iterator[tuple[Setting, list[str]]]:
+        """Each setting with the ids of its trials. All are checked at once, since a check imports the job."""
         points = [self._points_of(setting) for setting in settings]
         ids = iter(self._planner.identify([point for own in points for point in own]))
         for setting, own in zip(settings, points, strict=True):
-            yield setting, own, [next(ids) for _ in own]
+            self._planner.add(own, own_ids := [next(ids) for _ in own], self._search.point(setting))
+            yield setting, own_ids
 
     def _add_setting(self, setting: Setting, ids: list[str]) -> bool:
         """False if another setting has the same trials, as options such as 1 and 1.0 may."""
@@ -85,31 +93,42 @@ class SearchSampler(Sampler):
         self._owners.update(dict.fromkeys(ids, setting))
         return True
 
-    def _rebuild(self) -> list[Trial]:
-        """Takes up the settings that have runs in the folder, and returns their unfinished trials."""
+    def _settings_in_folder(self) -> dict[Setting, list[str]]:
+        """Those that have a run, with the ids of their trials, in the order in which they were tried."""
         runs = scan(self._output_dir, warn) if list_names(self._output_dir) else []
-        runs = [run for run in runs if run._record.job.name == self._planner.job.name]
-        runs.sort(key=lambda run: run._record.started or "")
-        present = {run.id for run in runs}
-        points: list[Mapping[str, Any]] = []
-        ids: list[str] = []
-        judged: list[Mapping[str, Any]] = []
-        settings = (each for run in runs for each in self._search.readings(_searchable(run._record.hparams)))
-        for setting, own, own_ids in self._identified(list(dict.fromkeys(settings))):
-            if present.intersection(own_ids) and self._add_setting(setting, own_ids):
+        records = [
+            run._later or run._record for run in runs if run._record.job.name == self._planner.job.name
+        ]
+        records.sort(key=lambda record: (bool(record.superseded), record.started or ""))
+        present = {record.id for record in records}
+        settings = (each for record in records for each in self._search.readings(_searchable(record.hparams)))
+        identified = self._identified(list(dict.fromkeys(settings)))
+        return {setting: ids for setting, ids in identified if present.intersection(ids)}
+
+    def _rebuild(self) -> list[Trial]:
+        """Takes up the settings that have current runs in the folder, and returns their other trials."""
+        planner, found = self._planner, self._settings_in_folder()
+        earlier = planner.look([id for ids in found.values() for id in ids])
+        for setting, ids in found.items():
+            works = [earlier[id] for id in ids]
+            is_left = planner.options.rerun == "none" and any(map(_is_newly_stale, works))
+            if (is_left or any(work.is_current for work in works)) and self._add_setting(setting, ids):
                 self._proposer.add(setting)
-                points += own
-                ids += own_ids
-                judged += [self._search.point(setting)] * len(own)
-        plan = self._planner.plan(points, ids, judged)
+        plan = planner.plan(self.ids)
         for trial in plan.trials:
             self._open.setdefault(self._owners[trial.id], set()).add(trial.id)
         for setting in dict.fromkeys(self._owners.values()):
             if setting not in self._open:
-                self._proposer.tell(setting, self._scores.score(setting))
-        if plan.points:  # First, as runs that lack the metric may be stale ones.
-            announce(plan, self._planner)
+                self._proposer.tell(setting, self._scores.score(setting, plan.earlier))
+        if plan.points:
+            announce(plan, planner)
         self._scores.check_metric(_MOST_SETTINGS_WITHOUT_THE_METRIC)
+        replaced = [work for id, work in earlier.items() if id not in self._owners and _is_newly_stale(work)]
+        # What an earlier command has superseded, it has asked for too.
+        redone = [work for work in plan.redone if _is_newly_stale(work)]
+        confirm(planner, redone, [work for work in replaced if work.state == "stale"])
+        if not planner.options.dry_run:
+            mark_superseded(replaced, [work for work in earlier.values() if work.is_current])
         more = "more until --budget ends" if self._wanted == math.inf else f"{self._wanted} more to try"
         each = f", with {len(self._points)} trials each" if len(self._points) > 1 else ""
         say(
@@ -137,10 +156,11 @@ class SearchSampler(Sampler):
             else:
                 settings.append(setting)
         proposed = []
-        for setting, points, ids in self._identified(settings):
+        for setting, ids in self._identified(settings):
             if not self._add_setting(setting, ids):
                 self._proposer.tell(setting, Score())
-            elif trials := self._planner.plan(points, ids, [self._search.point(setting)] * len(ids)).trials:
+            # A stale run here is one that this search has replaced.
+            elif trials := self._planner.plan(ids, may_leave_stale=False).trials:
                 self._open[setting] = {trial.id for trial in trials}
                 proposed += trials
             else:
