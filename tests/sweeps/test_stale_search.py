@@ -71,6 +71,7 @@ def test_a_fix_of_one_branch_keeps_the_other_runs(project, branches, capsys):
     shutil.copytree("runs", "gridded")
     project.write("adam.py", "LOSS = 5")
 
+    capsys.readouterr()
     search(**searched, rerun="none")
     errors = capsys.readouterr().err
     assert "No winner by loss: a stale result beats every current one" in errors and "Best" not in errors
