@@ -60,7 +60,6 @@ def read_parents(
     from launcher.job.naming import job_name_in
     from launcher.study.named_runs import choose, is_study
     from launcher.study.ranking.order import Ranking, sort_keys
-    from launcher.study.ranking.pools import distinct_runs
     from launcher.study.values import counted
     from launcher.study.where import parse_conditions
 
@@ -87,12 +86,13 @@ def read_parents(
             f"--parent: {'none of those runs has finished' if count else 'there is no such run'}."
         )
     ranking, keys = Ranking(frame), sort_keys(frame, sort)
-    rows = ranking.order(keys)
     if top:
         if reason := ranking.why_no_winner(keys):
             raise UsageError(f"--top: {reason}")
-        distinct = set(distinct_runs(frame))
-        rows = [row for row in rows if row in distinct][:top]
+        if not (rows := ranking.top(keys, top)):
+            raise UsageError(f"--top: no run has a finite value to sort by ({', '.join(sort)}).")
+    else:
+        rows = ranking.order(keys)
     runs = [frame.runs[row] for row in rows]
     if inside := next((run for run in runs if absolute(output_dir).is_relative_to(run._folder)), None):
         raise UsageError(

@@ -61,7 +61,8 @@ def test_a_setting_uses_its_current_runs_wherever_it_is_averaged(fixed):
     with pytest.warns(UserWarning, match="leaves out 2 stale runs") as caught:
         assert runs.to_xarray("acc").mean("seed").values == pytest.approx([0.525, 0.715])
         curves, points = runs.plot("curve").axes[0].lines, runs.plot("acc", "method").axes[0].lines
-    assert len(caught) == 3
+        assert "without 2 stale runs" in runs.plot("curve").get_supxlabel()
+    assert len(caught) == 4
     assert [line.get_ydata()[0] for line in curves] == pytest.approx([0.525, 0.715])
     assert points[-1].get_ydata() == pytest.approx([0.525, 0.715])
 
@@ -107,7 +108,7 @@ def test_a_stale_run_does_not_win_because_the_current_code_diverges(study):
     add(study, "adam", [0], 0.7)
     study.edit_code()
     add(study, "adam", [1], math.nan)
-    assert study.cli("ls", "--over=seed").rows[1][:2] == ["1/2", "nan"]
+    assert study.cli("ls", "--over=seed").rows[1][:2] == ["1/1", "nan"]
     with pytest.raises(UsageError, match=NO_WINNER):
         load_runs().best("acc", "max")
 
@@ -216,6 +217,15 @@ def test_a_superseded_run_is_a_parent_only_on_request_and_its_child_is_supersede
         link = {"id": run.id, "attempt": None, "dir": str(run.dir), "relative": None}
         replaced.add(dict(run.hparams), {"test": run.metrics["acc"]}, job="train.py:evaluate", parent=link)
     assert replaced.listed("test_mean", "evals", "--over=seed") == pytest.approx([0.705])
+
+
+def test_top_takes_no_parent_that_diverged_or_lacks_the_metric(study):
+    add(study, "adam", [0], math.nan)
+    study.add({"method": "none"}, {"other": 1})
+    with pytest.raises(UsageError, match="no run has a finite value"):
+        parents(study, sort=["acc"], top=1)
+    add(study, "sgd", [0], 0.5)
+    assert parents(study, sort=["acc"], top=3) == [("sgd", 0)]
 
 
 def test_each_mean_is_one_that_a_single_version_gives(study):

@@ -108,6 +108,10 @@ class LineMaker:
             if any(self._frame.qualities[row].superseded for _, row in self._drawn)
             else []
         )
+        left_out = {row for _, row in self._offered - self._drawn}
+        flaws = Counter(" and ".join(self._frame.qualities[row].flaws) for row in left_out)
+        if parts := [counted(count, f"{flaw} run") for flaw, count in sorted(flaws.items()) if flaw]:
+            notes.append(f"without {', '.join(parts)}")
         if count := self._identical[True]:
             notes.append(f"the runs are identical in {count} of {counted(self._identical.total(), 'mean')}")
         return notes

@@ -224,11 +224,11 @@ def _is_numeric(column: Column) -> bool:
 
 
 def _expected_sizes(frame: Frame, found: Sequence[Group]) -> list[int]:
-    """For each setting, the most runs that any setting of its job has."""
+    """For each setting, the most runs that any setting of its job has, without those left out as stale."""
     jobs = [frame.fact("job").codes[group.rows[0]] for group in found]
     most = Counter[int]()
     for job, group in zip(jobs, found, strict=True):
-        most[job] = max(most[job], len(group.rows))
+        most[job] = max(most[job], len(group.rows) - len(outdated(frame, group)))
     return [most[job] for job in jobs]
 
 
@@ -240,7 +240,7 @@ def _notes(
     left_out = set(outdated(frame, group))
     flaws = Counter(flaw for run in group.rows if run not in left_out for flaw in frame.qualities[run].flaws)
     flaws[f"{'older' if ranking.qualities[row].stale else 'stale'} left out"] = len(left_out)
-    flaws["missing"] = expected - len(group.rows)
+    flaws["missing"] = max(expected - len(group.rows), 0)
     for column in results:
         flaws[f"without {column.label}"] = ranking.lacking(row, column)
         if is_export and (spread := ranking.spreads(column)[row]).is_identical:

@@ -29,6 +29,10 @@ def sort_keys(frame: Frame, names: Sequence[str], flag: str = "--sort") -> list[
     return keys
 
 
+def _first_result(keys: Sequence[SortKey]) -> Column | None:
+    return next((key.column for key in keys if key.column.is_result), None)
+
+
 class Ranking:
     """Its rows are the runs of `frame`."""
 
@@ -52,7 +56,7 @@ class Ranking:
     def order(self, keys: Sequence[SortKey], *, by_trust: bool = True) -> list[int]:
         """The rows, with absent values and NaN last. A result sorts by trust first, and a tie by age."""
         rows = self._rows()
-        if any(key.column.is_result for key in keys):
+        if _first_result(keys):
             rows.sort(key=lambda row: self.qualities[row].age)
         for key in reversed(keys):
             values = self.values(key.column)
@@ -67,6 +71,13 @@ class Ranking:
                 rows.sort(key=lambda row: self._trust(row, key.column))
         return rows
 
+    def top(self, keys: Sequence[SortKey], count: int) -> list[int]:
+        """The first runs to choose: no repeat of another, and none that diverged or lacks the first result."""
+        rows = set(distinct_runs(self.frame))
+        if result := _first_result(keys):
+            rows = {row for row in rows if is_finite(value := result.values[row]) or isinstance(value, str)}
+        return [row for row in self.order(keys) if row in rows][:count]
+
     def _contenders(self, keys: Sequence[SortKey], result: Column) -> list[Contender]:
         values, qualities = self.values(result), self.qualities
         rows = (row for row in self.order(keys) if qualities[row].has_result and values[row] is not ABSENT)
@@ -74,7 +85,7 @@ class Ranking:
 
     def why_no_winner(self, keys: Sequence[SortKey]) -> str:
         """Why the first row of `order(keys)` must not be called the best, with the remedies. Empty if it may."""
-        frame, result = self.frame, next((key.column for key in keys if key.column.is_result), None)
+        frame, result = self.frame, _first_result(keys)
         stale = {each.age: row for row, each in enumerate(frame.qualities) if each.age and each.has_result}
         if not result or not stale:
             return ""
