@@ -81,7 +81,7 @@ def test_a_default_is_the_same_setting_as_its_value_typed_out(project, study):
 def test_a_search_resumes_over_options_that_became_tuples(project):
     pytest.importorskip("optuna")
     keys = "abcdef"
-    project.write("job.py", f"def f({', '.join(f'{key}=(0,)' for key in keys)}): return {{'loss': 1.0}}")
+    project.write("job.py", f"def f({', '.join(f'{key}=()' for key in keys)}): return {{'loss': 1.0}}")
     space = ", ".join(f"{key}: choice([1], [2], [3], ['%W'])" for key in keys)
     command = ["sweep", "job.py:f", "--search", space, "--samples=3", "--minimize=loss", "--workers=1"]
     project.launcher(*command)

@@ -69,7 +69,7 @@ def test_stored_runs_whose_seed_missed_the_field_are_superseded(study, project):
     assert study.listed("superseded") == [False, True, True]
     assert "the seed did not reach train.args.seed" in study.cli("ls").out
     assert study.listed("count", "--over=seed") == [1]
-    new = launcher.sweep("job.py:train", grid="seed: range(3)", hparams="args.seed: %seed", workers=1)
+    new = launcher.sweep("job.py:train", grid="seed: range(3)", workers=1)
     assert set(study.listed("id", "--where=superseded: false")) == {run.id for run in new}
     assert {each.id for each in read_parents("runs", "out")} == {run.id for run in new}
     heading, row = settings(study)
@@ -205,3 +205,23 @@ def test_a_childs_table_tells_its_parents_values_from_its_own(study, project):
 
     shutil.copytree("tuned", "runs", dirs_exist_ok=True)
     assert "pretrain.width" in study.cli("ls").rows[0] and "width" not in study.cli("ls").rows[0]
+
+
+def test_a_seed_that_resumed_stays_with_its_setting(study, project):
+    job = """
+        import gin, launcher
+
+        @gin.configurable
+        def sgd(momentum=0): return momentum
+
+        def train(seed=0):
+            checkpoints = launcher.current_run().checkpoints
+            if seed and not checkpoints.restore():
+                checkpoints.save(0, 1)
+                raise MemoryError
+            return {"loss": seed}
+    """
+    project.write("job.py", job)
+    runs = launcher.sweep("job.py:train", grid="sgd.momentum: [1, 2], seed: range(2)", retries=1, workers=1)
+    assert [run.status for run in runs] == ["done"] * 4
+    assert settings(study)[1:] == [["-", "2/2", "0.5", "±", "0.71"]]
