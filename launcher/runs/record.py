@@ -143,6 +143,8 @@ class Record:
     defaults: Mapping[str, Any] | None = None
     """The values of the unbound parameters and fields. None for a run from before format 3: use `defaults_of`."""
     point: Mapping[str, Any] = field(default_factory=dict)
+    tuned: Sequence[str] = ()
+    """The hparams that `--winners` has set, by their full keys. They follow from the run's group."""
     by_field: Sequence[str] = ()
     gin_files: Sequence[str] = ()
     parent: ParentLink | None = None
@@ -306,7 +308,7 @@ _READERS: dict[str, tuple[tuple[type, ...], Callable[[Any], Any] | None]] = {
     **dict.fromkeys(["seconds", "last_step"], ((float, int), None)),
     **dict.fromkeys(["returned", "prunable", "fused"], ((bool,), None)),
     **dict.fromkeys(
-        ["by_field", "gin_files", "non_finite", "unused", "command", "devices"], ((list,), tuple)
+        ["tuned", "by_field", "gin_files", "non_finite", "unused", "command", "devices"], ((list,), tuple)
     ),
     **dict.fromkeys(["hparams", "defaults", "point", "metrics", "unsaved", "fusion"], ((dict,), None)),
     **dict.fromkeys(["compiled", "storage", "git", "packages", "jax", "environment"], ((dict,), None)),
@@ -330,6 +332,7 @@ _OMITTED = {
     "lines": "",
     "inputs": "",
     "resumed": (),
+    "tuned": (),
     "superseded": "",
 }
 """The fields that few runs need, with the values at which they are not written."""
