@@ -61,11 +61,13 @@ def sendable(trials: Iterable[Trial]) -> tuple[Trial, ...]:
     return tuple(replace(trial, point=_plain(trial.point)) for trial in trials)
 
 
+def _numeric_variables() -> dict[str, str]:
+    return {name: os.environ[name] for name in map(str.upper, NUMERIC_SETTINGS) if name in os.environ}
+
+
 def pack(resolved: ResolvedJob, options: SweepOptions) -> bytes:
     """The job, with the sources and the JAX settings that change numbers, as they were at launch."""
-    names = (name.upper() for name in NUMERIC_SETTINGS)
-    environment = {name: os.environ[name] for name in names if name in os.environ}
-    sources = read_sources(resolved, warn)
+    sources, environment = read_sources(resolved, warn), _numeric_variables()
     sources.files.update(
         {file: text for file, text in (resolved.sources or {}).items() if is_user_file(file)}
     )
@@ -132,6 +134,11 @@ def unpacked(packed: bytes, scratch: str | None = None, *, whole_group: bool = T
     """
     bundle: Bundle = pickle.loads(zlib.decompress(packed))
     resolved, sources, processes = bundle.resolved, bundle.sources, bundle.resolved.request.options.processes
+    if own_settings := sorted(_numeric_variables().keys() - bundle.environment.keys()):
+        raise UsageError(
+            f"{', '.join(own_settings)} is set on this machine and not where the sweep was launched, so trials would "
+            "give other numbers here. Set it in both places, or in neither."
+        )
     source_root = os.path.realpath(tempfile.mkdtemp(prefix="launcher-sources-", dir=scratch))
     try:
         _lay_out(sources, source_root)

@@ -417,3 +417,13 @@ def test_stale_trials_are_redone_and_another_version_of_the_launcher_is_refused(
     monkeypatch.setattr("launcher.backends.dask.backend.this_launcher", lambda: "newer")
     with pytest.raises(ValueError, match="another version of the launcher"):
         cluster.sweep("job.py:f", rerun="all")
+
+
+def test_a_worker_whose_own_jax_variable_would_change_the_numbers_is_refused(project, cluster):
+    project.write("job.py", "def f(): pass")
+    cluster.client.run(lambda: os.environ.update(JAX_RANDOM_SEED_OFFSET="1"))
+    try:
+        with pytest.raises(ValueError, match="JAX_RANDOM_SEED_OFFSET is set on this machine and not where"):
+            cluster.sweep("job.py:f")
+    finally:
+        cluster.client.run(lambda: os.environ.pop("JAX_RANDOM_SEED_OFFSET"))

@@ -15,6 +15,8 @@ import launcher
 from launcher.errors import UsageError
 from launcher.runs.record import Record, RecordedJob, read_record, write_record
 from launcher.runs.stale.time_spent import seconds_spent
+from launcher.storage.files.atomic import write_bytes
+from launcher.storage.files.paths import as_path
 
 JOB = """
     import os, time, launcher
@@ -175,6 +177,13 @@ def test_a_runs_time_is_that_of_the_attempts_it_went_on_from_or_its_share_of_a_b
     assert (seconds_spent(*first), seconds_spent(*last)) == (500, 632)
     (tmp_path / "previous/2/checkpoints").mkdir()
     assert seconds_spent(*last) == 32
+
+
+def test_a_killed_attempt_on_an_object_store_has_lasted_until_its_last_file(s3_url):
+    started = datetime.fromtimestamp(time.time() - 7200, UTC).isoformat()
+    write_bytes(f"{s3_url}/checkpoints/1.h5", b"saved")
+    record = Record(id="id", job=RecordedJob("f"), started=started)
+    assert seconds_spent(as_path(s3_url), record) == pytest.approx(7200, rel=0.1)
 
 
 def test_a_trial_that_an_older_sweep_ends_meanwhile_is_redone_and_not_the_other_way(

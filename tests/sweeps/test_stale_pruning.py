@@ -7,7 +7,7 @@ import pytest
 
 import launcher
 from launcher.job.pruning.review import Review
-from launcher.job.pruning.state import Entrant, PruningState
+from launcher.job.pruning.state import Entrant, PruningFiles, PruningState
 from launcher.runs.record import read_record
 from launcher.runs.spec import Pruning
 
@@ -61,6 +61,12 @@ def test_a_stale_seed_does_not_decide_for_a_new_one(project):
     assert latest("x: [0, 10], seed: 0") == ["done", "pruned"]
     project.write("large.py", "def loss(x, seed): return -x")
     assert latest("x: [10], seed: [0, 1]", rerun="none") == ["pruned", "done"]
+
+
+def test_stored_entrants_are_read():
+    files = PruningFiles(Path(__file__).parents[1] / "golden" / "pruning_entrants_v1")
+    assert files.entrants() == {Entrant("ca35c18ec6137b30", "00000000000000aa", "0123abcd")}
+    assert files.reopened() == {"0123abcd"}
 
 
 def test_a_shard_names_no_winner(capsys):
