@@ -196,14 +196,19 @@ def test_a_job_that_could_not_work_is_refused(project, job, message):
         launcher.run("job.py:f")
 
 
-def test_a_run_resumed_across_an_edit_is_stale_until_it_starts_clean(project, capsys):
-    job = "import launcher\ndef f():\n    launcher.current_run().checkpoints.save(0, 1)\n    return 1 / {}"
+def test_an_unfinished_run_starts_again_after_an_edit_and_says_so(project, capsys):
+    job = """
+        import launcher
+        def f():
+            checkpoints = launcher.current_run().checkpoints
+            resumed = checkpoints.restore() is not None
+            checkpoints.save(0, 1)
+            return dict(resumed=resumed, y=1 / {})
+    """
     project.write("job.py", job.format(0))
     with pytest.raises(ZeroDivisionError):
         launcher.run("job.py:f")
     project.write("job.py", job.format(1))
-    launcher.run("job.py:f")
-    assert "older code" in capsys.readouterr().err
-    assert len(launcher.load_runs("runs").where(stale=True)) == 1
-    launcher.run("job.py:f")
-    assert len(launcher.load_runs("runs").where(stale=True)) == 0
+    assert not launcher.run("job.py:f").metrics["resumed"]
+    assert "will start again from the beginning" in capsys.readouterr().err
+    assert len(launcher.load_runs("runs").where(stale=False)) == 1
