@@ -1,6 +1,7 @@
 """Makes what a Python caller gives a sweep fit to be sent to other processes."""
 
 import enum
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import PurePath
@@ -25,8 +26,14 @@ def _leaf(value: Any) -> Any:
     """Objects of the caller's `__main__` and arrays on its devices mean nothing in a worker."""
     if isinstance(value, enum.Enum):
         value = as_constant(value)
+    if type(value) in (set, frozenset):
+        return type(value)(map_leaves(_leaf, item) for item in value)
+    if hasattr(value, "dtype") and getattr(value, "shape", None) and not isinstance(value, type):
+        return sys.modules["numpy"].asarray(value)
     importable_enum = isinstance(value, enum.Enum) and type(value).__module__ != "__main__"
-    keep = importable_enum or isinstance(value, PurePath | Parent) or type(value).__module__ == "numpy"
+    keep = (
+        importable_enum or isinstance(value, PurePath | Parent | complex) or type(value).__module__ == "numpy"
+    )
     return value if keep else stored(value)
 
 

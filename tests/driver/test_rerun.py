@@ -91,9 +91,11 @@ def test_a_copied_project_reruns_its_own_code_and_a_stranger_of_that_name_does_n
 def test_changed_jax_settings_are_named_and_so_is_the_lack_of_any_cause(project, scratch):
     run = record_run(project)
     project.write("data.txt", "2")
-    assert "or data that has changed" in project.launcher("rerun", run, status=1).stdout
+    assert "Inputs changed\n  data.txt" in project.launcher("rerun", run, status=1).stdout
     text = project.launcher("rerun", run, env={"JAX_ENABLE_X64": "1"}, status=1).stdout
     assert "JAX settings changed\n  JAX_ENABLE_X64: (none) -> 1" in text
+    run = record_run(project, job="import os\ndef train(): return os.getpid()")
+    assert "Look for unseeded randomness" in project.launcher("rerun", run, status=1).stdout
 
 
 def test_a_failure_is_never_identical(project, scratch):

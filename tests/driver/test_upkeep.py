@@ -87,13 +87,15 @@ def test_the_life_of_a_study(project, new_project, record, monkeypatch):
     assert statuses() == ["ok", "ok", "stale", "stale"] and launcher.accept("runs") == 2
 
     project.launcher(*EVALS)
-    means = [(row["lr"], row["model.width"], row["test_mean"]) for row in table("evals", "--over=seed")]
+    means = [
+        (row["parent.lr"], row["model.width"], row["test_mean"]) for row in table("evals", "--over=seed")
+    ]
     assert means == [(1, 2, pytest.approx(6.005)), (2, 2, pytest.approx(12.005))]
     assert [run.metrics["width"] for run in launcher.load_runs("evals")] == [2] * 4
 
     edit("steps.py", "lr * width", "lr * width / 2")  # In a file that the runs themselves never loaded.
     assert "does not give the same again" in project.launcher("accept", "runs", "--check=1", status=2).stderr
-    assert statuses() == ["stale"] * 4 and statuses("evals") == ["ok"] * 4
+    assert statuses() == statuses("evals") == ["stale"] * 4
     project.launcher(*SWEEP, "--rerun=stale")
     assert statuses() == ["ok"] * 4 and statuses("evals") == ["stale"] * 4
     assert "4 child runs whose parent has been run again" in project.launcher("ls", "--children=evals").stderr
@@ -183,19 +185,19 @@ def test_marks_and_changed_defaults_do_not_mislead(project):
         assert [runs.best("accuracy", "max", over=over).hparams["lr"] for over in ((), "seed")] == [2, 1]
     edit("job.py", "    return", "    unused = 1\n    return")
     launcher.run("job.py:f", "lr: 0, seed: 2")
-    with pytest.warns(UserWarning, match="different versions of job.py"):
-        assert launcher.load_runs().best("accuracy", "max", over="seed").hparams["lr"] == 1
+    with pytest.raises(ValueError, match="No winner by accuracy"):
+        launcher.load_runs().best("accuracy", "max", over="seed")
     listed = project.launcher("ls", "--over=seed", "--sort=-accuracy")
     assert [line.split()[:2] for line in listed.stdout.splitlines()[1:4]] == [
         ["1", "2/3"],
         ["2", "2/3"],
-        ["0", "3/3"],
+        ["0", "1/3"],
     ]
-    assert "2 stale" in listed.stdout and "different versions" in listed.stderr
+    assert "2 stale left out" in listed.stdout and "No winner by accuracy" in listed.stderr
     edit("job.py", "batch=64", "batch=256")
     launcher.run("job.py:f", "lr: 0")
     rows = json.loads(project.launcher("ls", "--over=seed", "--where=lr: 0", "--format=json").stdout)
-    assert [(row["batch"], row["count"]) for row in rows] == [(64, 2), (256, 1)]
+    assert [(row["batch"], row["count"]) for row in rows] == [(64, 1), (256, 1)]
 
 
 NOTEBOOK = """

@@ -1,7 +1,9 @@
 import random
+import re
 import shutil
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -15,7 +17,8 @@ JOB = """
     def part(size: int = 1): return size
 
     def train(lr: float = 0.5, shape: tuple[int, int] = (1, 1), table=None, seed=0):
-        return lr * part()
+        with gin.config_scope("a"):
+            return lr * part()
 
     if __name__ == "__main__":
         launcher.main(train)
@@ -114,3 +117,14 @@ def test_the_seed_reaches_every_generator(project, parameters, hparams, seed):
     assert run.results["value"].tolist() == expected
     assert run.hparams["seed"] == seed
     assert launcher.run("job.py:f", gin_files=[run.dir / "config.gin"]).id == run.id
+
+
+def test_a_sweep_takes_a_set_an_array_and_a_complex_number_as_a_run_does(project):
+    project.write("job.py", "def f(x=None): pass\ndef g(a: set[int], b: list[int], c: complex): pass")
+    point = {"a": {2, 1}, "b": jnp.arange(2), "c": 1 + 2j}
+    assert launcher.sweep("job.py:g", [point], workers=1)[0].id == launcher.run("job.py:g", point).id
+    for value in point.values():
+        with pytest.raises(ValueError) as alone:
+            launcher.run("job.py:f", {"x": value})
+        with pytest.raises(ValueError, match=re.escape(str(alone.value)[-30:])):
+            launcher.sweep("job.py:f", [{"x": value}], workers=1)
