@@ -225,7 +225,7 @@ def test_an_acceptance_holds_the_files_of_the_attempts_that_were_resumed(project
     write_record(run.dir, replace(run._record, resumed=(earlier,)))
     edit("train.py", "1 + 1", "2")
     launcher.accept(run)
-    assert set(read_record(run.dir).accepted.code.files) >= {"setup_data.py", "train.py"}
+    assert set(read_record(run.dir).accepted.code.files) == {"setup_data.py", "train.py"}
 
 
 def test_accepting_a_parent_leaves_its_children_current(project):

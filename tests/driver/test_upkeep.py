@@ -99,8 +99,7 @@ def test_the_life_of_a_study(project, new_project, record, monkeypatch):
     project.launcher(*SWEEP, "--rerun=stale")
     assert statuses() == ["ok"] * 4 and statuses("evals") == ["stale"] * 4
     assert "4 child runs whose parent has been run again" in project.launcher("ls", "--children=evals").stderr
-    assert "stale: its parent changed" in project.launcher(*EVALS).stderr
-    project.launcher(*EVALS, "--rerun=stale")
+    assert "stale: its parent has changed" in project.launcher(*EVALS).stderr
     [top] = table("--children=evals", "--sort=-test", "--top=1")
     assert (top["lr"], top["seed"], top["test"]) == (2, 1, pytest.approx(6.01))
 
@@ -301,13 +300,13 @@ if sys.argv[1:]:
     run_cell({NOTEBOOK!r}, 30)
     y = launcher.run(train).metrics["y"]
     holder.size += 1
-    assert len(launcher.sweep(train, workers=1).where(stale=True)) == 1
+    assert len(launcher.sweep(train, rerun="none", workers=1).where(stale=True)) == 1
     assert launcher.sweep(train, rerun="stale", workers=1).where(stale=False)[0].metrics["y"] == y + 1
     holder.size += 1
-    assert launcher.accept("runs", job=train) == 1 and not launcher.sweep(train, workers=1).where(stale=True)
+    assert launcher.accept("runs", job=train) == 1 and not launcher.sweep(train, rerun="none").where(stale=True)
 """
     whole = project.python("-c", script, "all", env={"PYTHONHASHSEED": "1"})
-    assert "stale: holder changed since" in whole.stderr
+    assert "stale: holder has changed" in whole.stderr
     assert project.python("-c", script, env={"PYTHONHASHSEED": "2"}).stdout == whole.stdout
 
 
@@ -384,7 +383,7 @@ def test_a_child_is_stale_for_a_parent_of_the_same_id_in_another_study(project):
     project.launcher(*EVALS)
     edit("train.py", "w += lr", "w += +lr")
     told = project.launcher(*EVALS, "--parent=again").stderr
-    assert "stale: its parent changed" in told and "--parent: 1 stale run" in told
+    assert "stale: its parent has changed" in told and "--parent: 1 stale run" in told
 
 
 def test_a_grandchild_has_the_bindings_that_its_parent_did_not_know(project):

@@ -1,6 +1,7 @@
 """Records that runs stand for the present code and data, although these have changed since."""
 
 import contextlib
+import os
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,12 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from launcher.analysis.reports.compare import source_changes
+from launcher.backends.local import LocalBackend
 from launcher.config.secrets import Secrets
 from launcher.config.text.lists import split_names
 from launcher.driver.recorded_job import recorded_request
 from launcher.driver.upkeep.check import repeated, to_check, traits_of
 from launcher.errors import UsageError, say, warn
 from launcher.job.code.locate import job_of
+from launcher.job.code.user_files import place
 from launcher.job.naming import in_study
 from launcher.job.reimport.in_process import loaded_here
 from launcher.runs.code import OLDER_CODE, SENT, SESSION, Code, stored_source
@@ -21,10 +24,12 @@ from launcher.runs.folder import LOCK, run_folder, study_of
 from launcher.runs.project import Project, project_at
 from launcher.runs.record import SETTLED, Acceptance, now, read_record, write_record
 from launcher.runs.run import Run
+from launcher.runs.spec import Job, Request
 from launcher.runs.stale.staleness import Staleness
 from launcher.storage.files.locks import try_lock
 from launcher.study.named_runs import choose
 from launcher.study.values import counted, listing
+from launcher.sweeps.options import SweepOptions
 
 Show = Callable[[str], None]
 
@@ -67,15 +72,25 @@ def _files(attempt: Run) -> frozenset[str]:
     return names - {OLDER_CODE, SENT, SESSION}
 
 
+def _imported(request: Request, function: Callable[..., Any] | None) -> tuple[Job, Code]:
+    """What importing the job loads. A worker finds that out, since this program may hold other and older modules."""
+    if function:
+        with loaded_here(request, warn, function) as loaded:
+            return loaded.job, loaded.sources.code()
+    with contextlib.closing(LocalBackend.for_sweep(request, SweepOptions(workers=1), 1, warn)) as backend:
+        backend.check([{}])
+        resolved = backend.resolved
+    job, texts = resolved.job, resolved.sources or {}
+    files = map(os.path.realpath, [job.file or "", *resolved.modules.values()])
+    return job, Code(job.root, {place(file, job.root): texts[file] for file in files if file in texts})
+
+
 def _present(attempts: list[Run], function: Callable[..., Any] | None) -> _Version:
     """Adds what importing the job loads now, since an edit may have moved code to a new file."""
     first = attempts[0]
-    with (
-        recorded_request(first, study_of(first.dir), function) as request,
-        loaded_here(request, warn, function) as job,
-    ):
-        loaded = job.sources.code()
-    project = project_at(Path(loaded.root), Path(job.job.file or ""), first._record)
+    with recorded_request(first, study_of(first.dir), function) as request:
+        job, loaded = _imported(request, function)
+    project = project_at(Path(loaded.root), Path(job.file or ""), first._record)
     contents = {}
     for name in _files(first):
         with contextlib.suppress(OSError):
