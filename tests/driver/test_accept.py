@@ -220,7 +220,7 @@ def test_a_check_leaves_an_unfinished_run_that_no_finished_one_is_like(project, 
 def test_an_acceptance_holds_the_files_of_the_attempts_that_were_resumed(project):
     project.write("train.py", "def train():\n    return 1 + 1")
     project.write("setup_data.py", "size = 1")
-    run = launcher.run("train.py:train")
+    [run] = launcher.sweep("train.py:train", workers=1)
     earlier = Basis(replace(run._record.code, fingerprint="0", files={"setup_data.py": "0"}))
     write_record(run.dir, replace(run._record, resumed=(earlier,)))
     edit("train.py", "1 + 1", "2")

@@ -123,7 +123,7 @@ def test_the_life_of_a_study(project, new_project, record, monkeypatch):
     assert statuses("moved/evals") == ["stale"] * 4 and statuses("moved/runs") == ["ok"] * 4
     assert launcher.load_runs("moved/longer")[0].parent.dir == project.path / "runs" / best.id
     monkeypatch.chdir(project.path)
-    assert "4 already done" in project.launcher(*EVALS).stderr
+    assert "4 left stale, 0 to run" in project.launcher(*EVALS, "--rerun=none").stderr
 
     project.launcher("tag", "runs", "--where=lr: 2", "--add=paper,v2", "--note==1+1")
     project.launcher("tag", best.id[:6], "--remove=v2")
@@ -188,9 +188,9 @@ def test_marks_and_changed_defaults_do_not_mislead(project):
         launcher.load_runs().best("accuracy", "max", over="seed")
     listed = project.launcher("ls", "--over=seed", "--sort=-accuracy")
     assert [line.split()[:2] for line in listed.stdout.splitlines()[1:4]] == [
-        ["1", "2/3"],
-        ["2", "2/3"],
-        ["0", "1/3"],
+        ["1", "2/2"],
+        ["2", "2/2"],
+        ["0", "1/2"],
     ]
     assert "2 stale left out" in listed.stdout and "No winner by accuracy" in listed.stderr
     edit("job.py", "batch=64", "batch=256")
