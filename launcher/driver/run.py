@@ -22,7 +22,7 @@ from launcher.job.execute import execute
 from launcher.job.files import audit
 from launcher.job.group import joining
 from launcher.job.process import signals
-from launcher.job.reimport.in_process import clear_caches, loaded_here
+from launcher.job.reimport.in_process import CannotImportAgain, clear_caches, loaded_here
 from launcher.runs.choice import PARENT_KEY
 from launcher.runs.folder import writable_output_dir
 from launcher.runs.options import BindingOptions, Hparams, Locations, RunOptions, takes
@@ -65,20 +65,30 @@ def run_once(
     if rerun not in (None, "stale"):
         raise UsageError(f"--rerun {rerun}: a single run always runs, so it takes only --rerun stale.")
     trial = replace(pruned_as or Trial("", {}), point={PARENT_KEY: parent} if parent else {})
-    if request.options.processes > 1:
+
+    def in_workers(request: Request) -> tuple[Run, BaseException | None]:
         from launcher.driver.for_workers import for_workers
         from launcher.driver.run_processes import run_processes
 
         if function or may_have_run:
             request = for_workers(request, function or str(request.job), [])[0]
         return run_processes(request, trial, warn, rerun)
+
+    if request.options.processes > 1:
+        return in_workers(request)
     may_join = is_command or not is_distributed()
-    with (
-        signals.interruptible(),
-        joining.managed(request.options),
-        _fused(request, warn),
-        loaded_here(request, warn, function, trial.point, keep_arguments=may_have_run) as loaded,
-    ):
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(signals.interruptible())
+        stack.enter_context(joining.managed(request.options))
+        stack.enter_context(_fused(request, warn))
+        try:
+            loaded = stack.enter_context(
+                loaded_here(request, warn, function, trial.point, keep_arguments=may_have_run, to_run=True)
+            )
+        except CannotImportAgain as reason:
+            stack.close()
+            warn(f"The job cannot be imported again, so it runs in a new process: {reason}")
+            return in_workers(request)
         plan = loaded.plan(trial.point)
         writable_output_dir(request.output_dir)
         # The processes of a group all read the same record, but they could not all be asked.
@@ -137,7 +147,7 @@ def run(
         raise KeyboardInterrupt
     if result.status not in SETTLED:
         # The job's own exception may be in another process.
-        kind = RuntimeError if result._record.processes > 1 else UsageError
+        kind = RuntimeError if result._record.processes > 1 or not result._record.returned else UsageError
         raise kind(
             f"{result._record.error.message if result._record.error else result.status}. The run is in {result.dir}"
         )

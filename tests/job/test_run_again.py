@@ -71,7 +71,7 @@ def test_run_imports_a_named_job_anew_and_calls_a_function_as_it_is_with_empty_c
         (
             "def get(): return 1",
             "import library\nlibrary.get = (lambda old: lambda: 2 * old())(library.get)\n"
-            "def f(x): return library.get()",
+            "SEEN = []\ndef f(x): return SEEN.append(x) or library.get() * len(SEEN)",
             [2, 2, 2],
         ),
         (
@@ -82,14 +82,16 @@ def test_run_imports_a_named_job_anew_and_calls_a_function_as_it_is_with_empty_c
     ],
     ids=["patch", "registration at import"],
 )
-def test_run_keeps_a_job_that_cannot_be_imported_again(project, site_packages, library, job, expected):
+def test_a_job_that_cannot_be_imported_again_gets_a_new_process(
+    project, site_packages, library, job, expected
+):
     (site_packages / "library.py").write_text(library)
     project.write("job.py", job)
     program = (
         "import launcher\nprint([launcher.run('job.py:f', {'x': x}).metrics['value'] for x in (1, 2, 3)])"
     )
     done = project.python("-c", program)
-    assert done.stdout == f"{expected}\n" and "keeps the globals of its last run" in done.stderr
+    assert done.stdout == f"{expected}\n" and "runs in a new process" in done.stderr
 
 
 def test_run_leaves_the_callers_generators_as_they_were(project):

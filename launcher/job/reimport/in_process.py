@@ -25,7 +25,7 @@ from launcher.job.loaded_job import LoadedJob, load_job, resolve
 from launcher.job.reimport import settings
 from launcher.job.reimport.library_functions import library_patch
 from launcher.job.reimport.modules import RenewableCode, Unloaded, remove_modules
-from launcher.runs.spec import Request
+from launcher.runs.spec import Job, Request
 from launcher.seeds import generators_kept
 
 
@@ -53,6 +53,10 @@ Load = Callable[..., LoadedJob]
 """`load_job`, which lacks only the user's code."""
 
 
+class CannotImportAgain(UsageError):
+    """This process has imported the job, and cannot give it new globals."""
+
+
 def clear_caches() -> None:
     """Empties JAX's caches, and the `functools` caches of the user's functions. They may hold earlier bindings."""
     if jax := sys.modules.get("jax"):
@@ -63,7 +67,7 @@ def clear_caches() -> None:
             item.cache_clear()
 
 
-def _import_again(load: Load, warn: Warn, code: RenewableCode, earlier: _Imported) -> LoadedJob:
+def _import_again(load: Load, code: RenewableCode, earlier: _Imported, *, to_run: bool) -> LoadedJob:
     if not (reason := None if earlier.is_repeatable else library_patch(earlier.last.modules)):
         try:
             return load(code)
@@ -72,7 +76,8 @@ def _import_again(load: Load, warn: Warn, code: RenewableCode, earlier: _Importe
                 raise
             reason = str(error)
             code.unload()
-    warn(f"The job cannot be imported again, so it keeps the globals of its last run: {reason}")
+    if to_run:  # It would find its globals as the last run left them.
+        raise CannotImportAgain(reason)
     code.put_back(earlier.last)
     return load(code)
 
@@ -88,10 +93,10 @@ def _take_out(first: Unloaded) -> Unloaded:
 
 
 @contextlib.contextmanager
-def _new_import(load: Load, file: str | None, warn: Warn) -> Iterator[LoadedJob]:
+def _new_import(load: Load, job: Job, *, to_run: bool) -> Iterator[LoadedJob]:
     earlier = _imported.pop() if _imported else None
     first = earlier and _take_out(earlier.first)
-    if earlier and not earlier.is_current(file):
+    if earlier and not earlier.is_current(job.file):
         earlier = first = None
         cached.forget()
         for key in [key for key in registry.bound() if not registry.matching(key.selector)]:
@@ -105,10 +110,11 @@ def _new_import(load: Load, file: str | None, warn: Warn) -> Iterator[LoadedJob]
     for name in earlier.last.modules if earlier else ():
         logging.root.manager.loggerDict.pop(name, None)
     code = RenewableCode()
+    code.use(job)
     with code.installed():
         try:
             if earlier:
-                yield _import_again(load, warn, code, earlier)
+                yield _import_again(load, code, earlier, to_run=to_run)
             else:
                 yield load(code, on_import=note_first)
         finally:
@@ -119,7 +125,7 @@ def _new_import(load: Load, file: str | None, warn: Warn) -> Iterator[LoadedJob]
                 last = last if last.modules or not earlier else earlier.last
                 is_repeatable = earlier is not None and last.modules != earlier.last.modules
                 _imported.append(
-                    _Imported(file, texts, earlier.first if earlier else first, last, is_repeatable)
+                    _Imported(job.file, texts, earlier.first if earlier else first, last, is_repeatable)
                 )
 
 
@@ -144,10 +150,12 @@ def loaded_here(
     point: Mapping[str, Any] | None = None,
     *,
     keep_arguments: bool = False,
+    to_run: bool = False,
 ) -> Iterator[LoadedJob]:
     """`function` is the job's, if this process has it already.
 
     `keep_arguments` says that `sys.argv` is the program's own command line, and not the launcher's.
+    Unless the job is loaded `to_run`, an earlier import may serve where there can be no new one.
     """
     importing.prepare_absl()
     resolved = resolve(request)
@@ -155,7 +163,7 @@ def loaded_here(
     load = functools.partial(load_job, resolved, point or {}, warn=warn, function=function)
     is_ours = module is None or any(module in each.first.modules.values() for each in _imported)
     loading = (
-        _new_import(load, resolved.job.file, warn) if is_ours and not function else _programs_import(load)
+        _new_import(load, resolved.job, to_run=to_run) if is_ours and not function else _programs_import(load)
     )
     arguments = contextlib.nullcontext() if keep_arguments else importing.arguments_hidden()
     try:
