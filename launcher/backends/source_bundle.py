@@ -24,7 +24,7 @@ from launcher.backends.worker.group import make_worker
 from launcher.backends.worker.handle import Worker
 from launcher.config.values import map_leaves
 from launcher.errors import UsageError, warn
-from launcher.job.code.provenance import NUMERIC_SETTINGS
+from launcher.jax_compat.settings import NUMERIC_SETTINGS
 from launcher.job.code.user_files import PACKAGE, is_user_file
 from launcher.runs.spec import Job, ResolvedJob, Trial
 from launcher.storage.files.permissions import allowed_mode

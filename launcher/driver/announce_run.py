@@ -21,7 +21,7 @@ def announce_run(
     latest = earlier_record(folder)
     if not latest or (latest := true_record(folder, latest)).status == "running":
         return
-    staleness = Staleness(resolved.job, resolved.sources)
+    staleness = Staleness.at_launch(resolved)
     if not would_resume(folder, latest) or not (changes := staleness.reasons_to_redo(folder, latest, parent)):
         return
     seconds = seconds_spent(folder, latest)

@@ -10,6 +10,7 @@ from typing import Any
 from launcher.config.text.hparams_file import read_hparams
 from launcher.config.text.parse import as_typed
 from launcher.errors import UsageError
+from launcher.jax_compat.settings import changed_settings
 from launcher.job.process.absl_logging import given_logging
 from launcher.runs.options import BindingOptions, Locations, RunOptions
 from launcher.runs.spec import Caller, Job, Request
@@ -47,7 +48,7 @@ def make_request(job: Job | str, output_dir: Location, keywords: Mapping[str, An
         job=job,
         output_dir=str(absolute(output_dir)),
         options=options,
-        caller=Caller(tuple(sys.argv), os.getcwd(), uuid.uuid4().hex, given_logging()),
+        caller=Caller(tuple(sys.argv), os.getcwd(), uuid.uuid4().hex, given_logging(), changed_settings()),
         hparams=(*map(read_hparams, _texts("hparams_files", given.hparams_files)), *typed),
         gin_files=_texts("gin_files", given.gin_files),
         gin_bindings=_texts("gin_bindings", given.gin_bindings),

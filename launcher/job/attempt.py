@@ -99,6 +99,7 @@ def _first_record(loaded: LoadedJob, plan: Plan) -> Record:
         git=loaded.resolved.git,
         command=request.caller.command,
         cwd=request.caller.cwd,
+        settings=request.caller.settings,
     )
 
 
@@ -187,7 +188,7 @@ class Attempt:
         if earlier and self.trial.resume and folder.is_resumable(earlier):
             resolved = self.loaded.resolved
             with audit.unheard():
-                staleness = Staleness(resolved.job, resolved.sources)
+                staleness = Staleness.at_launch(resolved)
                 changed = staleness.reasons_to_redo(self.folder, earlier, self.loaded.parent)
                 # Nobody is there to ask within a sweep, so a retried trial goes on. Its result will be stale.
                 if not changed or (PARENT not in changed and _is_of_this_sweep(earlier, resolved)):

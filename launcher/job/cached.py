@@ -16,11 +16,11 @@ from typing import Any, ParamSpec, TypeVar
 
 from launcher.config import registry
 from launcher.errors import UsageError, warn
+from launcher.jax_compat.settings import NUMERIC_SETTINGS
 from launcher.job.cache import folder, sharing
 from launcher.job.cache.independence import independent_of_the_run
 from launcher.job.cache.value import PackedValue, pack
 from launcher.job.code.fingerprint import fingerprint
-from launcher.job.code.provenance import NUMERIC_SETTINGS
 from launcher.job.code.user_files import is_user_file
 from launcher.job.process import cgroups
 from launcher.job.used import recording as recordings

@@ -188,6 +188,8 @@ class Record:
     packages: Mapping[str, str] | None = None
     devices: Sequence[str] | None = None
     jax: Mapping[str, Any] | None = None
+    settings: Mapping[str, str] | None = None
+    """The part of `jax` that came from the launch, and not from the job."""
     environment: Mapping[str, str] | None = None
 
     unknown: Mapping[str, Any] = field(default_factory=dict)
@@ -311,7 +313,9 @@ _READERS: dict[str, tuple[tuple[type, ...], Callable[[Any], Any] | None]] = {
         ["tuned", "by_field", "gin_files", "non_finite", "unused", "command", "devices"], ((list,), tuple)
     ),
     **dict.fromkeys(["hparams", "defaults", "point", "metrics", "unsaved", "fusion"], ((dict,), None)),
-    **dict.fromkeys(["compiled", "storage", "git", "packages", "jax", "environment"], ((dict,), None)),
+    **dict.fromkeys(
+        ["compiled", "storage", "git", "packages", "jax", "settings", "environment"], ((dict,), None)
+    ),
     "job": ((dict,), lambda stored: _job(**stored)),
     "code": ((dict,), _code),
     "resumed": ((list,), lambda stored: tuple(map(_basis, stored))),
@@ -332,6 +336,7 @@ _OMITTED = {
     "lines": "",
     "inputs": "",
     "resumed": (),
+    "settings": None,
     "tuned": (),
     "superseded": "",
 }

@@ -70,6 +70,8 @@ class Caller:
     """Tells this launch from every other."""
     absl_logging: Mapping[str, Any] = field(default_factory=dict)
     """The logging flags of absl that were given."""
+    settings: Mapping[str, str] = field(default_factory=dict)
+    """JAX's settings that change numbers, where its variables or the program have changed them."""
     ambient: str = ""
     """What the program has bound in Gin itself."""
     jax: Mapping[str, Any] = field(default_factory=dict)

@@ -206,3 +206,12 @@ def test_any_edit_counts_if_code_may_have_run_elsewhere(project, start):
     project.launcher("run", "job.py:job")
     write({"job.py": text.replace("return 1", "return 2")})
     assert current(launcher.load_runs("runs")) == []
+
+
+def test_a_sweep_redoes_what_was_launched_with_other_jax_settings(project):
+    write({"job.py": "import os\ndef job(x=0):\n    return {'wide': 'JAX_ENABLE_X64' in os.environ}"})
+    attempts = []
+    for value in ("1", "true", None, "0"):
+        project.launcher("sweep", "job.py:job", "--grid=x: [0]", env=value and {"JAX_ENABLE_X64": value})
+        attempts.append(launcher.load_runs("runs")[0]._record.attempt)
+    assert attempts[0] == attempts[1] != attempts[2] == attempts[3]

@@ -74,6 +74,9 @@ def test_runs_of_a_whole_job_and_of_a_notebook_open(project, release, record):
 )
 def test_a_sweep_finds_the_finished_runs_by_their_ids_and_skips_them(project, release, study, command, count):
     before = stored_files(study)
+    if (release, study) == ("release_1", "notebook"):  # Nothing shows that its code is the present one.
+        assert "1 to run (1 stale)" in project.call(*command).stderr
+        return
     assert f"{count} already done" in project.call(*command).stderr
     assert stored_files(study) == before
 

@@ -12,22 +12,17 @@ from absl import flags
 from launcher.config.hparams import Warn
 from launcher.errors import UsageError
 from launcher.jax_compat import internals
+from launcher.jax_compat.settings import NUMERIC_SETTINGS
 from launcher.job.caller.named_globals import named_by
 from launcher.job.code.pickling import dumps
 from launcher.runs.spec import Caller
 
 _JAX_DEFAULTS = {
+    **NUMERIC_SETTINGS,
     "jax_debug_infs": False,
     "jax_debug_nans": False,
-    "jax_default_matmul_precision": None,
-    "jax_default_prng_impl": "threefry2x32",
-    "jax_disable_jit": False,
-    "jax_enable_x64": False,
     "jax_num_cpu_devices": -1,
-    "jax_numpy_dtype_promotion": "standard",
     "jax_numpy_rank_promotion": "allow",
-    "jax_random_seed_offset": 0,
-    "jax_threefry_partitionable": True,
 }
 
 

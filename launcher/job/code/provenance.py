@@ -10,18 +10,9 @@ from typing import Any
 
 from launcher.config.secrets import Secrets
 from launcher.jax_compat import internals
+from launcher.jax_compat.settings import NUMERIC_SETTINGS
 from launcher.job.code.user_files import module_file, site_folder
 
-NUMERIC_SETTINGS = (
-    "jax_default_matmul_precision",
-    "jax_default_prng_impl",
-    "jax_disable_jit",
-    "jax_disable_most_optimizations",
-    "jax_enable_x64",
-    "jax_numpy_dtype_promotion",
-    "jax_random_seed_offset",
-    "jax_threefry_partitionable",
-)
 _DISTRIBUTIONS = {"absl": "absl_py", "gin": "gin_config", "sklearn": "scikit_learn", "yaml": "pyyaml"}
 _ALWAYS = ("h5py", "launcher", "numpy")
 

@@ -12,7 +12,7 @@ from launcher.runs.folder import earlier_record, result_of, run_folder, study_of
 from launcher.runs.parent_links import parent_folder
 from launcher.runs.project import Project, project_at, project_of
 from launcher.runs.record import Basis, CodeSummary, DamagedRecord, Record
-from launcher.runs.spec import Job, Parent
+from launcher.runs.spec import Job, Parent, ResolvedJob
 from launcher.runs.stale.edits import touches
 from launcher.runs.stale.inputs import InputCheck
 from launcher.runs.stale.stored_use import Inputs, read_lines
@@ -22,6 +22,8 @@ PARENT = "its parent"
 """The parent has been run again."""
 ANCESTOR = "what its parent was made from"
 """The parent is stale itself. To redo the run helps only after the parent has been redone."""
+SETTINGS = "a setting of JAX, such as JAX_ENABLE_X64,"
+"""Only a launch can tell. A table cannot, since a study may have runs of both kinds on purpose."""
 NO_DIGESTS = "the launcher's way of comparing notebooks"
 """A notebook's run from the first release has no digests, so nothing shows that its code is the present one."""
 
@@ -40,6 +42,7 @@ class Staleness:
         Where a job's code is not at hand, as in a copied study or for a notebook, the newest of `peers` stands for it.
         """
         self._job, self._sources, self._peers = job, sources or {}, peers
+        self._settings: Mapping[str, str] | None = None
         self._inputs, self._lines = InputCheck(), functools.cache(read_lines)
         self._text = functools.cache(self._present_text)
         self._projects: dict[tuple[str | None, ...], Project] = {}
@@ -48,12 +51,19 @@ class Staleness:
         self._stale_parents: dict[str, bool] = {}
         self._versions = Versions(self.bases_of, self._inputs)
 
+    @classmethod
+    def at_launch(cls, resolved: ResolvedJob) -> "Staleness":
+        """Judges by the code and JAX's settings as they were at launch, and by the data as it is now."""
+        staleness = cls(resolved.job, resolved.sources)
+        staleness._settings = resolved.request.caller.settings
+        return staleness
+
     def changes(self, folder: Path, record: Record, parent: Parent | None = None) -> list[str]:
         """What has changed since the run: the names of files or of a notebook's globals, `PARENT` or `ANCESTOR`.
 
         `parent` is the one that the run would get now, which may be in another study than the recorded one.
         """
-        changed = self.own_changes(folder, record)
+        changed = self.own_changes(folder, record) + [SETTINGS] * self._has_other_settings(record)
         if not record.parent:
             return changed
         if parent.attempt != record.parent.attempt if parent else self.has_new_parent(folder, record):
@@ -103,6 +113,15 @@ class Staleness:
             lists.append(self._inputs.inputs(study_of(folder), record.job.name, record.accepted.inputs))
         project = self._project(folder, record, self.code_of(folder, record))
         return self._inputs.store_present(study_of(folder), lists, project)
+
+    def _has_other_settings(self, record: Record) -> bool:
+        """The job may have chosen for itself what this launch asks for."""
+        if (then := record.settings) is None or (now := self._settings) is None:
+            return False
+        used = {name: str(value) for name, value in (record.jax or {}).items()}
+        return bool(then.keys() - now.keys()) or any(
+            now[name] not in (then.get(name), used.get(name)) for name in now
+        )
 
     def has_new_parent(self, folder: Path, record: Record) -> bool:
         now = self._parent(folder, record)
