@@ -120,3 +120,20 @@ def test_an_accepted_run_of_an_earlier_release_keeps_its_defaults(project, relea
     project.write("job.py", Path("job.py").read_text() + "EDITED = 1\n")
     assert launcher.accept("runs") == 3
     assert listed(project, "runs") == before
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "stale"),
+    [
+        ("job.py", "+= 2", "+= 3", ["b"]),
+        ("job.py", "    return", "    elif method == 'c':\n        value += 3\n    return", []),
+        ("data.txt", "5", "6", ["a", "b"]),
+        ("images/2.txt", "", "x", ["a", "b"]),
+        ("log.txt", "a", "c", []),
+    ],
+)
+def test_the_lists_of_lines_and_inputs_of_format_1_are_read(project, name, old, new, stale):
+    shutil.copytree(GOLDEN / "used_v1", project.path, dirs_exist_ok=True)
+    file = Path(name)
+    file.write_text((file.read_text() if old else "").replace(old, new))
+    assert sorted(run.hparams["method"] for run in launcher.load_runs("runs").where(stale=True)) == stale
