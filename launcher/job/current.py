@@ -6,13 +6,14 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO, TypeVar
 
 from launcher.errors import UsageError
 from launcher.jax_compat import internals
+from launcher.job.process import compile_clock
 from launcher.storage.metrics.run_log import wait_for_traced_rows
 from launcher.storage.run_outputs import RunOutputs
 
@@ -41,6 +42,9 @@ class RunContext:
     parent: "Run | None" = None
     failure: BaseException | None = None
     """What logging has raised inside a compiled computation, and the job has yet to get."""
+
+    def __post_init__(self) -> None:
+        self.outputs.clock.start(lambda: compile_clock.read().saveable_seconds)
 
     def log(self, step: Any, values: dict[str, Any]) -> None:
         names = self.outputs.log(step, **values)
@@ -104,12 +108,16 @@ class CurrentRun:
         """Whether the run has been asked to stop. A job that reads this gets time to save and return."""
         return self._use("stopping").stopping()
 
-    def log(self, step: Any = None, **values: Any) -> None:
+    def log(self, row: Any = None, /, step: Any = None, **values: Any) -> None:
         """Adds a row to each named metric in `metrics.h5`. Under `--prune`, this is where a trial may end.
+
+        `row` is a dict of more values, as for `wandb.log`, or else the step. The values of one call belong together.
 
         Inside `jit`, `scan` and the like, the row is added each time that the compiled code gets here.
         """
         context = self._use("log")
+        if row is not None:
+            step, values = _with_row(row, step, values)
         if internals.is_tracing():
             from launcher.storage.metrics import traced
 
@@ -130,6 +138,17 @@ class CurrentRun:
         if terminal.isatty() and os.environ.get("TERM") != "dumb":
             return _with_bar(items, total, terminal)
         return _with_lines(items, total)
+
+
+def _with_row(row: Any, step: Any, values: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The step and the values of `log(row, step, **values)`. A dict counts as keywords, so it may hold the step."""
+    pairs = [(str(key), value) for key, value in row.items()] if isinstance(row, Mapping) else [("step", row)]
+    merged = values if step is None else {**values, "step": step}
+    for name, value in pairs:
+        first = merged.setdefault(name, value)
+        if first is not value and not (type(first) is type(value) is int and first == value):
+            raise UsageError(f"current_run().log got two values for {name!r}. Give it once, or rename one.")
+    return merged.pop("step", None), merged
 
 
 def _with_bar(items: Iterable[T], total: int | None, terminal: TextIO) -> Iterator[T]:

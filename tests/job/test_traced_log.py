@@ -119,7 +119,7 @@ def test_a_cached_function_logs_to_the_run_in_progress_even_if_that_fails(tmp_pa
 def test_a_checkpoint_covers_the_rows_that_are_still_being_computed(tmp_path):
     with run_in(tmp_path):
         slow_then_log(1.0)
-        assert before_checkpoint(0)[tmp_path.name] == {"x": 1}
+        assert before_checkpoint(0)[tmp_path.name]["x"] == 1
 
 
 @pytest.mark.parametrize(

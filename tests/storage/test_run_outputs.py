@@ -356,9 +356,9 @@ def test_the_golden_run_resumes_and_a_newer_log_is_refused(tmp_path):
     outputs.close()
     assert series(folder)["loss"] == [(0, 1.0), (1, 0.5), (2, 0.125)]
     with h5py.File(folder / "metrics.h5", "r+") as file:
-        file.attrs.update(launcher_log_format=2, launcher_plain_format=2)
+        file.attrs.update(launcher_log_format=3, launcher_plain_format=3)
     for read in (read_history, h5_to_dict):
-        with pytest.raises(UsageError, match="has format 2"):
+        with pytest.raises(UsageError, match="has format 3"):
             read(folder / "metrics.h5")
 
 

@@ -18,8 +18,8 @@ from launcher.storage.metrics.rows import to_host
 from launcher.storage.metrics.run_log import RunLog
 
 NO_TRIAL = np.int32(-1)
-_Block = tuple[np.ndarray, np.ndarray | None, np.ndarray]
-"""Rows of one metric: the trial, the step and the value of each."""
+_Block = tuple[np.ndarray, np.ndarray | None, np.ndarray, np.ndarray]
+"""Rows of one metric: the trial, the step, the value and the call of each."""
 
 
 @dataclass(frozen=True)
@@ -64,18 +64,18 @@ def send(
 
 
 def _kind(block: _Block) -> Any:
-    _, steps, values = block
+    _, steps, values, _ = block
     return None if steps is None else steps.dtype.str, values.dtype.name, values.shape[1:]
 
 
 def _with_one_step(block: _Block) -> _Block:
     """Under the job's own `vmap`, each element has its step. NaN stands for steps that differ."""
-    trials, steps, values = block
+    trials, steps, values, calls = block
     if steps is None or steps.ndim == 1:
         return block
     steps = steps.reshape(len(steps), -1)
     agree = (steps == steps[:, :1]).all(axis=1)
-    return trials, steps[:, 0] if agree.all() else np.where(agree, steps[:, 0], np.nan), values
+    return trials, steps[:, 0] if agree.all() else np.where(agree, steps[:, 0], np.nan), values, calls
 
 
 class BatchLog:
@@ -83,6 +83,7 @@ class BatchLog:
 
     def __init__(self, waiting: Rows, logs: Sequence[RunLog | None]) -> None:
         self._waiting, self._logs = waiting, logs
+        self._calls = itertools.count()
         self._ended = threading.Event()
         self._failure: Exception | None = None
 
@@ -119,8 +120,9 @@ class BatchLog:
             site, trials, operands = self._waiting.popleft()
             row = dict(traced.unpacked(site.layout, operands, trials.shape))
             steps = row.pop(None, None)
+            calls = np.full(len(trials), next(self._calls))
             for name, values in row.items():
-                metrics.setdefault(name, []).append(_with_one_step((trials, steps, values)))
+                metrics.setdefault(name, []).append(_with_one_step((trials, steps, values, calls)))
         for name, blocks in metrics.items():
             for _, alike in itertools.groupby(blocks, _kind):
                 columns = (
@@ -128,7 +130,7 @@ class BatchLog:
                 )
                 self._deal_metric(name, *columns)
 
-    def _deal_metric(self, name: str, trials: Any, steps: Any, values: Any) -> None:
+    def _deal_metric(self, name: str, trials: Any, steps: Any, values: Any, calls: Any) -> None:
         rows = np.flatnonzero(trials != NO_TRIAL)
         if steps is not None:
             steps = to_host("step", steps)
@@ -141,4 +143,4 @@ class BatchLog:
         for own in np.split(rows, np.flatnonzero(np.diff(trials[rows])) + 1) if len(rows) else ():
             log = self._logs[trials[own[0]]]
             assert log is not None
-            log.extend(name, None if steps is None else steps[own], values[own])
+            log.extend(name, None if steps is None else steps[own], values[own], calls[own])

@@ -49,6 +49,10 @@ class Columns:
             self._columns.update({name: _Column(row[name].shape, row[name].dtype) for name in new})
 
     def append(self, row: Mapping[str, np.ndarray]) -> None:
+        if all(map(self._is_as_before, row, row.values())):
+            for name, value in row.items():
+                self._columns[name].rows.append(value)
+            return
         plans = [self._widen(name, value) for name, value in row.items()]
         self.declare(row)
         for (name, value), (dtype, huge) in zip(row.items(), plans, strict=True):
@@ -103,6 +107,12 @@ class Columns:
             if value is not None:
                 changes.append(Change(name, value))
                 self._values[name] = None
+
+    def _is_as_before(self, name: str, value: np.ndarray) -> bool:
+        column = self._columns.get(name)
+        if column is None or value.shape != column.shape or value.dtype != column.dtype:
+            return False
+        return not has_huge_integers(value)
 
     def _widen(self, name: str, value: np.ndarray) -> tuple[np.dtype, bool]:
         """The dtype that holds both `value` and its column, and whether either has huge integers."""

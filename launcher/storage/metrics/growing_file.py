@@ -27,9 +27,7 @@ from launcher.storage.files import atomic, object_store
 from launcher.storage.files.hdf5_writer import H5Writer
 from launcher.storage.files.paths import is_remote, list_names
 
-FORMAT = 1
 MARK = "launcher_log_format"
-_VERSIONS = {MARK: FORMAT, "launcher_plain_format": 1}  # h5_to_dict checks the second.
 # Track free space across opens, or a value that is set often would bloat the file.
 _NEW_FILE = {"track_order": True, "fs_strategy": "fsm", "fs_persist": True}
 _SPARE_FROM_BYTES = 1 << 17  # Copying less than this costs no more than the rest of an update.
@@ -49,8 +47,9 @@ class Change:
 class GrowingFile:
     """The only writer of `path`. Its first update replaces any existing file."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, version: int = 1) -> None:
         self._path = path
+        self._versions = {MARK: version, "launcher_plain_format": 1}  # h5_to_dict checks the second.
         self._local: Path | None = None
         self._token = os.urandom(8).hex()
         self._spare_lacks: list[Change] | None = None
@@ -104,7 +103,7 @@ class GrowingFile:
     def _write(self, temporary: Path, changes: Sequence[Change]) -> None:
         def apply_all(file: h5py.File) -> None:
             if not self.exists:
-                file.attrs.update({**_VERSIONS, "writer": np.bytes_(self._token)})
+                file.attrs.update({**self._versions, "writer": np.bytes_(self._token)})
             elif file.attrs.get("writer") != self._token.encode():
                 raise UsageError(f"Another writer has replaced {self._path}. Give each logger its own file.")
             for change in changes:

@@ -1,13 +1,15 @@
 """Reads a run's logged metrics, and merges a resumed attempt's rows with the earlier attempt's.
 
-Each metric is stored as two datasets, NAME/step and NAME/value. Those of `loss` leave no room for a metric
-`loss/value`, so whichever of two such metrics comes later is stored under `launcher_aside/`, with its name quoted.
+Each metric is stored as NAME/step, NAME/value and NAME/launcher_stamp, which says when and how each row was logged.
+The datasets of `loss` leave no room for a metric `loss/value`, so whichever of two such metrics comes later is stored
+under `launcher_aside/`, with its name quoted.
 """
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
 import h5py
@@ -17,19 +19,36 @@ from launcher.errors import BadFile
 from launcher.storage.files.hdf5 import open_h5, raising_bad_file
 from launcher.storage.files.stale_handles import retrying_stale
 from launcher.storage.metrics import growing_file
+from launcher.storage.metrics.clock import LogClock
 from launcher.storage.metrics.columns import Columns
 from launcher.storage.results.leaves import TEXT
+from launcher.storage.results.read import LOG_STAMP
 
 Metric = dict[str, np.ndarray]
+FORMAT = 2
+NO_CALL = -1
+"""The call of a row from format 1, which has no stamps. Its time is NaN."""
 _ASIDE = "launcher_aside/"
+_STAMP = np.dtype([("call", "i8"), ("time", "f8"), ("has_step", "?")])
+_DATASETS = ("step", "value", LOG_STAMP)
 
 
-def read(path: Path, *, last: bool = False) -> dict[str, Metric]:
-    """Every metric in the file; none if there is no file. With `last`, only the last row of each."""
-    return retrying_stale(lambda: _read(path, last))
+class LogCall(NamedTuple):
+    """One call of `log`, by its number and its time within this attempt."""
+
+    number: int
+    time: float
 
 
-def _read(path: Path, last: bool) -> dict[str, Metric]:
+def read(path: Path, *, last: bool = False, stamps: bool = False) -> dict[str, Metric]:
+    """Every metric in the file; none if there is no file. With `last`, only the last row of each.
+
+    With `stamps`, a metric also has each row's `call`, its `time`, and in `has_step` whether the job gave its step.
+    """
+    return retrying_stale(lambda: _read(path, last, stamps))
+
+
+def _read(path: Path, last: bool, stamps: bool) -> dict[str, Metric]:
     try:
         file = open_h5(path)
     except (FileNotFoundError, NotADirectoryError):
@@ -37,29 +56,44 @@ def _read(path: Path, last: bool) -> dict[str, Metric]:
     with file, raising_bad_file(path):
         if growing_file.MARK not in file.attrs:
             raise BadFile(f"{path} is an HDF5 file, but not a run's log. Try launcher.h5_to_dict.")
-        if (version := int(file.attrs[growing_file.MARK])) > growing_file.FORMAT:
+        if (version := int(file.attrs[growing_file.MARK])) > FORMAT:
             raise BadFile(f"{path} has format {version}, from a newer launcher. Upgrade launcher to read it.")
-        return dict(_metrics_in(file, path, last))
+        return dict(_metrics_in(file, path, last, stamps))
 
 
-def _metrics_in(group: h5py.Group, path: Path, last: bool) -> Iterator[tuple[str, Metric]]:
+def _metrics_in(group: h5py.Group, path: Path, last: bool, stamps: bool) -> Iterator[tuple[str, Metric]]:
     items = dict(group.items())
     datasets = {name: item for name, item in items.items() if isinstance(item, h5py.Dataset)}
     if datasets:
-        if datasets.keys() != {"step", "value"}:
+        if datasets.keys() - {LOG_STAMP} != {"step", "value"}:
             raise BadFile(
                 f"{path} is not a run's log: {group.name} holds {list(datasets)}. Try launcher.h5_to_dict."
             )
         step, value = datasets["step"], datasets["value"]
-        count = min(len(step), len(value))  # Ctrl-C can leave one a row longer than the other.
+        count = min(map(len, datasets.values()))  # Ctrl-C can leave one a row longer than another.
         rows = slice(max(count - 1, 0) if last else 0, count)
         values = value.asstr()[rows] if h5py.check_string_dtype(value.dtype) else value[rows]
         name = group.name[1:]
         name = unquote(name.removeprefix(_ASIDE)) if name.startswith(_ASIDE) else name
-        yield name, {"step": step[rows], "value": values}
+        metric = {"step": step[rows], "value": values}
+        if stamps:
+            stored = datasets[LOG_STAMP][rows] if LOG_STAMP in datasets else _unstamped(metric["step"])
+            metric |= {field: stored[field] for field in _STAMP.names or ()}
+        yield name, metric
     for item in items.values():
         if isinstance(item, h5py.Group):
-            yield from _metrics_in(item, path, last)
+            yield from _metrics_in(item, path, last, stamps)
+
+
+def _stamps(calls: Any, times: Any, has_step: Any, count: int) -> np.ndarray:
+    stamps = np.empty(count, _STAMP)
+    stamps["call"], stamps["time"], stamps["has_step"] = calls, times, has_step
+    return stamps
+
+
+def _unstamped(steps: np.ndarray) -> np.ndarray:
+    """Steps that go 0, 1, 2 may be the log's own count. Any others were given."""
+    return _stamps(NO_CALL, math.nan, not np.array_equal(steps, np.arange(len(steps))), len(steps))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -80,23 +114,28 @@ class History:
     a covered step is *held* until later rows show whether it is a repeat or the step counter has restarted.
     """
 
-    def __init__(self, inherited: dict[str, Metric]) -> None:
+    def __init__(self, inherited: dict[str, Metric], clock: LogClock) -> None:
+        """`inherited` has its stamps."""
+        self._clock = clock
+        self._first_call = 1 + max(
+            (int(old["call"].max(initial=-1)) for old in inherited.values()), default=-1
+        )
         self.columns = Columns()
         self.last: dict[str, np.ndarray] = {}
         self.changed = False
         self.last_step: float | None = None
         self.on_row: Callable[[str, float, np.ndarray], None] | None = None
         self._inherited = inherited
-        self._datasets: dict[str, tuple[str, str]] = {}
+        self._datasets: dict[str, tuple[str, ...]] = {}
         self._not_continued: set[str] = set()
         self._covered: dict[str, int] = {}  # How many inherited rows of each metric are covered.
-        self._held: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {}
+        self._held: dict[str, list[tuple[np.ndarray, np.ndarray, LogCall]]] = {}
         self._next_step: dict[str, Any] = {}
         self._has_restored = self._has_moved_on = False
         for name in inherited:
             self._reinstate(name)
 
-    def add(self, name: str, step: np.ndarray | None, value: np.ndarray) -> None:
+    def add(self, name: str, step: np.ndarray | None, value: np.ndarray, call: LogCall) -> None:
         self.changed = True
         self._has_moved_on |= self._has_restored
         if name in self._not_continued:
@@ -104,21 +143,27 @@ class History:
             if old.shape[1:] != value.shape or old.dtype.hasobject != value.dtype.hasobject:
                 self._keep(name, 0)  # A new shape or type means that the code has changed: start over.
                 self._not_continued.remove(name)
-            elif step is not None and self._hold(name, step, value):
+            elif step is not None and self._hold(name, step, value, call):
                 return
             self._release(name)
-        self._append(name, step, value)
+        self._append(name, step, value, call)
 
-    def extend(self, name: str, steps: np.ndarray | None, values: np.ndarray) -> None:
-        """Does what `add` would for each row, at far less cost."""
+    def extend(self, name: str, steps: np.ndarray | None, values: np.ndarray, calls: np.ndarray) -> None:
+        """Does what `add` would for each row, at far less cost. These rows have no time."""
         done = 0
         while done < len(values) and (not done or name in self._not_continued or values.dtype.hasobject):
-            self.add(name, None if steps is None else steps[done, ...], values[done, ...])
+            self.add(
+                name,
+                None if steps is None else steps[done, ...],
+                values[done, ...],
+                LogCall(calls[done], math.nan),
+            )
             done += 1
         if not len(values := values[done:]):
             return
+        stamps = _stamps(self._first_call + calls[done:], math.nan, steps is not None, len(values))
         steps = self._next_step[name] + np.arange(len(values)) if steps is None else steps[done:]
-        self.columns.extend(dict(zip(self._datasets_of(name), (steps, values), strict=True)))
+        self.columns.extend(dict(zip(self._datasets_of(name), (steps, values, stamps), strict=True)))
         self.last_step = steps[-1].item()
         self._next_step[name], self.last[name] = self.last_step + 1, values[-1, ...].copy()
         if self.on_row:
@@ -140,38 +185,44 @@ class History:
             for name in self.last
         }
 
-    def restored(self, counts: Mapping[str, int]) -> None:
-        """Notes that the job resumes from a checkpoint with these counts."""
+    def restored(self, counts: Mapping[str, int]) -> bool:
+        """Notes that the job has loaded a checkpoint with these counts. Returns whether it resumes from there."""
         if self._has_moved_on:  # Loading the best checkpoint to evaluate it must not rewind the log.
-            return
+            return False
         self._has_restored = True
         for name, old in self._inherited.items():
             self._covered[name] = min(max(counts.get(name, 0), self._covered.get(name, 0)), len(old["step"]))
             # Rows logged before the restore, such as an initial score, repeat the earlier attempt's.
             if name not in self._not_continued and self._count(name) <= self._covered[name]:
                 self._reinstate(name)
+        return True
 
     def last_scalars(self) -> dict[str, bool | int | float | str]:
         values = {name: value.item() for name, value in self.last.items() if not value.shape}
         return {name: value for name, value in values.items() if isinstance(value, bool | int | float | str)}
 
-    def _datasets_of(self, name: str) -> tuple[str, str]:
-        """Those of the metric's steps and of its values."""
+    def _datasets_of(self, name: str) -> tuple[str, ...]:
+        """Those of the metric's steps, values and stamps."""
         if name not in self._datasets:
-            is_aside = name.startswith(_ASIDE) or self.columns.clashes([f"{name}/step", f"{name}/value"])
+            is_aside = name.startswith(_ASIDE) or self.columns.clashes(
+                [f"{name}/{each}" for each in _DATASETS]
+            )
             group = _ASIDE + _quoted(name) if is_aside else name
-            self._datasets[name] = f"{group}/step", f"{group}/value"
+            self._datasets[name] = tuple(f"{group}/{each}" for each in _DATASETS)
         return self._datasets[name]
 
     def _count(self, name: str) -> int:
         return self.columns.count(self._datasets_of(name)[0])
 
-    def _append(self, name: str, step: np.ndarray | None, value: np.ndarray) -> None:
+    def _append(self, name: str, step: np.ndarray | None, value: np.ndarray, call: LogCall) -> None:
         if name in self._not_continued:
             self._continue_at(name, step)
+        stamp = np.array(
+            (self._first_call + call.number, self._clock.earlier + call.time, step is not None), _STAMP
+        )
         if step is None:
             step = np.asarray(self._next_step.get(name, 0))
-        self.columns.append(dict(zip(self._datasets_of(name), (step, value), strict=True)))
+        self.columns.append(dict(zip(self._datasets_of(name), (step, value, stamp), strict=True)))
         self.last_step = at = step.item()
         self._next_step[name], self.last[name] = at + 1, value
         if self.on_row:
@@ -182,8 +233,10 @@ class History:
         self._keep(name, len(self._inherited[name]["step"]))
 
     def _keep(self, name: str, count: int) -> None:
-        steps, values = self._inherited[name]["step"][:count], self._inherited[name]["value"][:count]
-        step_dataset, value_dataset = self._datasets_of(name)
+        old = {part: rows[:count] for part, rows in self._inherited[name].items()}
+        steps, values = old["step"], old["value"]
+        step_dataset, value_dataset, stamp_dataset = self._datasets_of(name)
+        self.columns.replace(stamp_dataset, _stamps(old["call"], old["time"], old["has_step"], count))
         self.columns.replace(step_dataset, steps)
         self.columns.replace(value_dataset, values.astype(TEXT) if values.dtype.hasobject else values)
         self._next_step[name] = steps[-1].item() + 1 if count else 0
@@ -196,10 +249,13 @@ class History:
         """Drops the inherited rows after the checkpoint that the job, now at `step`, will log again."""
         covered = self._covered.get(name, 0)
         steps = self._inherited[name]["step"]
-        self._keep(name, covered if step is None else _first_redone(steps, covered, step))
+        kept = covered if step is None else _first_redone(steps, covered, step)
+        self._keep(name, kept)
+        if kept:
+            self._clock.follow(float(self._inherited[name]["time"][kept - 1]))
         self._not_continued.remove(name)
 
-    def _hold(self, name: str, step: np.ndarray, value: np.ndarray) -> bool:
+    def _hold(self, name: str, step: np.ndarray, value: np.ndarray, call: LogCall) -> bool:
         """Holds the row if it may repeat a covered one, and returns whether it did."""
         steps = self._inherited[name]["step"]
         covered = steps[: self._covered.get(name, 0)]
@@ -215,7 +271,7 @@ class History:
         counts_anew = held and (step <= held[-1][0] or step <= covered[1])
         if counts_anew or covered[np.searchsorted(covered, step)] != step:
             return False
-        self._held.setdefault(name, []).append((step, value))
+        self._held.setdefault(name, []).append((step, value, call))
         return True
 
     def _are_copies(self, name: str) -> bool:
@@ -225,13 +281,13 @@ class History:
             np.array_equal(
                 old["value"][np.searchsorted(old["step"], step)], value, equal_nan=value.dtype.kind in "fc"
             )
-            for step, value in self._held[name]
+            for step, value, _ in self._held[name]
         )
 
     def _release(self, name: str) -> None:
         """Appends the held rows as new rows."""
-        for step, value in self._held.pop(name, []):
-            self._append(name, step, value)
+        for row in self._held.pop(name, []):
+            self._append(name, *row)
 
 
 def _first_redone(steps: np.ndarray, covered: int, step: np.ndarray) -> int:

@@ -1,8 +1,11 @@
 """Queues logged values and writes them in the background, so logging waits for neither device nor disk."""
 
 import collections
+import contextlib
+import dataclasses
 import functools
 import logging
+import queue
 import sys
 import threading
 import time
@@ -16,6 +19,7 @@ from launcher.errors import BadFile, UsageError
 from launcher.jax_compat import internals
 from launcher.storage.files.primary_process import is_first_process
 from launcher.storage.metrics import history
+from launcher.storage.metrics.clock import LogClock
 from launcher.storage.metrics.columns import Columns
 from launcher.storage.metrics.growing_file import Change, GrowingFile, keep_as_old
 from launcher.storage.metrics.rows import flatten, step_to_host, to_host
@@ -31,21 +35,35 @@ def rest_after(seconds: float) -> float:
     return max(FLUSH_SECONDS, min(_REST_FACTOR * seconds, 60))
 
 
+@dataclasses.dataclass(slots=True)
+class _Row:
+    step: Any
+    values: dict[str, Any]
+    time: float | None = None
+    """When all its values had been computed. The job itself may be far ahead of its device."""
+
+
 class Recorder:
     """The log of one attempt at a run."""
 
-    def __init__(self, path: Path | None, on_row: Callable[[str, float, np.ndarray], None] | None) -> None:
-        self._path = path
-        self._file = None if path is None else GrowingFile(path)
+    def __init__(
+        self, path: Path | None, on_row: Callable[[str, float, np.ndarray], None] | None, clock: LogClock
+    ) -> None:
+        self._path, self._clock = path, clock
+        self._file = None if path is None else GrowingFile(path, history.FORMAT)
         self._unreadable: str | None = None
         try:
             # Process 0 alone continues the log and counts its steps. Another might read it in mid-write.
-            self._history = history.History(history.read(path) if path and is_first_process() else {})
+            inherited = history.read(path, stamps=True) if path and is_first_process() else {}
         except BadFile as error:  # It may be the job's own file, so it is moved only if the job logs.
-            self._history, self._unreadable = history.History({}), str(error)
+            inherited, self._unreadable = {}, str(error)
+        self._history = history.History(inherited, clock)
         self._history.on_row = on_row
         self._declared = Columns()
-        self._waiting: collections.deque[tuple[Any, dict[str, Any]]] = collections.deque()
+        self._waiting: collections.deque[_Row] = collections.deque()
+        self._last_call = history.LogCall(-1, 0.0)
+        self._untimed: queue.SimpleQueue[_Row | None] = queue.SimpleQueue()
+        self._timer: threading.Thread | None = None
         self._unsaved: list[Change] = []
         self._checkpoint_step: int | None = None
         self._since_checkpoint: set[str] | None = None  # Metrics logged since then, until one repeats.
@@ -66,8 +84,10 @@ class Recorder:
         with self._memory_lock:
             if self._path is not None:
                 history.declare(self._declared, row)
-            self._waiting.append((step, row))
+            self._waiting.append(queued := _Row(step, row))
             self._fetch(wait=False)
+            if self._waiting and self._path is not None and not self._closed.is_set():
+                self._time_when_ready(queued)
             if self._flusher is None and self._path is not None and not self._closed.is_set():
                 self._flusher = threading.Thread(target=self._keep_flushing, name="launcher-log", daemon=True)
                 self._flusher.start()
@@ -76,10 +96,10 @@ class Recorder:
             self._flush()
         return row.keys()
 
-    def extend(self, name: str, steps: np.ndarray | None, values: np.ndarray) -> None:
+    def extend(self, name: str, steps: np.ndarray | None, values: np.ndarray, calls: np.ndarray) -> None:
         with self._memory_lock:
             self._fetch(wait=True)
-            self._apply_or_drop(self._history.extend, name, steps, values)
+            self._apply_or_drop(self._history.extend, name, steps, values, calls)
 
     def flush(self) -> None:
         if self._path is not None:
@@ -102,11 +122,12 @@ class Recorder:
         self._flush()
         return counts
 
-    def restored(self, counts: Mapping[str, int]) -> None:
+    def restored(self, counts: Mapping[str, int]) -> bool:
         with self._memory_lock:
             self._fetch(wait=True)
-            self._history.restored(counts)
+            resumes = self._history.restored(counts)
         self._flush()
+        return resumes
 
     def close(self) -> dict[str, bool | int | float | str]:
         try:
@@ -118,11 +139,28 @@ class Recorder:
                 self._flush()
         finally:
             self._closed.set()
+            self._untimed.put(None)
             if self._flusher is not None:
                 self._flusher.join()
             if self._file is not None:
                 self._file.remove_spare()
+        if self._timer is not None:
+            self._timer.join()
         return self._history.last_scalars()
+
+    def _time_when_ready(self, row: _Row) -> None:
+        self._untimed.put(row)
+        if self._timer is None:
+            self._timer = threading.Thread(target=self._keep_timing, name="launcher-log", daemon=True)
+            self._timer.start()
+
+    def _keep_timing(self) -> None:
+        for row in iter(self._untimed.get, None):
+            for value in (row.step, *row.values.values()):
+                if not _is_ready(value):
+                    with contextlib.suppress(RuntimeError, ValueError):  # `_fetch` reports it.
+                        value.block_until_ready()
+            row.time = self._clock.read()
 
     def _follows_checkpoint(self, step: Any, row: Mapping[str, Any]) -> bool:
         """Whether the row may describe work that was just checkpointed, and so must be written at once.
@@ -139,9 +177,10 @@ class Recorder:
     def _fetch(self, wait: bool) -> None:
         """Moves queued rows to the history, in order. Unless `wait`, stops at one still being computed."""
         while self._waiting:
-            step, row = self._waiting.popleft()
+            queued = self._waiting.popleft()
+            step, row = queued.step, queued.values
             if not wait and not (_is_ready(step) and all(map(_is_ready, row.values()))):
-                self._waiting.appendleft((step, row))
+                self._waiting.appendleft(queued)
                 return
             fetched = {name: self._to_host_or_drop(name, value) for name, value in row.items()}
             values = {name: value for name, value in fetched.items() if value is not None}
@@ -152,8 +191,12 @@ class Recorder:
                 # Outside a run, rows of unrelated jobs arrive here, and only the last values are needed.
                 self._history.last.update(values)
                 continue
+            seconds = self._clock.read() if queued.time is None else queued.time
+            self._last_call = call = history.LogCall(
+                self._last_call.number + 1, max(seconds, self._last_call.time)
+            )
             for name, value in values.items():
-                self._apply_or_drop(self._history.add, name, at, value)
+                self._apply_or_drop(self._history.add, name, at, value, call)
 
     def _apply_or_drop(self, update: Callable[..., None], *args: Any) -> None:
         try:

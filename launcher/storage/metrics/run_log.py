@@ -4,6 +4,7 @@ Many jobs log nothing, so NumPy and h5py are imported only by those that do.
 """
 
 import contextlib
+import math
 import os
 import sys
 import threading
@@ -14,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from launcher.errors import UsageError
 from launcher.storage.files.paths import Location, absolute, as_path
+from launcher.storage.metrics.clock import LogClock
 
 if TYPE_CHECKING:
     import numpy as np
@@ -21,6 +23,8 @@ if TYPE_CHECKING:
     from launcher.storage.metrics.recorder import Recorder
 
 METRICS = "metrics.h5"
+_SECONDS = "/seconds"
+"""In a checkpoint, the time of the save stands beside the counts of rows. No metric can have this name."""
 
 _open_logs: "weakref.WeakSet[RunLog]" = weakref.WeakSet()
 os.register_at_fork(after_in_child=_open_logs.clear)
@@ -36,6 +40,7 @@ class RunLog:
         self._directory = None if directory is None else absolute(directory)
         self._metrics = None if self._directory is None else self._directory / METRICS
         self._recorder: Recorder | None = None
+        self.clock = LogClock()
         self._saved_step: int | None = None
         self.on_row: Callable[[str, float, np.ndarray], None] | None = None
         """Hears of each value when it reaches the host, in any thread. Set it before the first `log`."""
@@ -49,12 +54,15 @@ class RunLog:
             raise UsageError("A forked process cannot log to its parent's run. Send the parent the values.")
         return (self._recorder or self._start()).log(step, values)
 
-    def extend(self, name: str, steps: "np.ndarray | None", values: "np.ndarray") -> None:
+    def extend(
+        self, name: str, steps: "np.ndarray | None", values: "np.ndarray", calls: "np.ndarray"
+    ) -> None:
         """Adds many rows, as `to_host` gives them, to one metric. They are written by `flush` or `close`.
 
-        Unlike `log` this starts no thread, so one thread can serve a thousand logs.
+        Unlike `log` this starts no thread, so one thread can serve a thousand logs. `calls` numbers the call of each
+        row. The rows get no time, since trials that are computed together have none of their own.
         """
-        (self._recorder or self._start()).extend(name, steps, values)
+        (self._recorder or self._start()).extend(name, steps, values, calls)
 
     def drop(self, message: str) -> None:
         """Says that a row could not be kept, which fails the run."""
@@ -89,7 +97,7 @@ class RunLog:
 
         with self._lock:
             if self._recorder is None:
-                self._recorder = Recorder(self._metrics, self.on_row)
+                self._recorder = Recorder(self._metrics, self.on_row, self.clock)
                 if self._saved_step is not None:  # The job saved before it first logged.
                     self._recorder.checkpoint(self._saved_step)
                 if self not in _open_logs:
@@ -102,11 +110,14 @@ class RunLog:
         return self._recorder
 
 
-def read_history(path: Location) -> "dict[str, dict[str, np.ndarray]]":
-    """The `step` and `value` arrays of each metric, by '/'-joined name; {} if there is no file."""
+def read_history(path: Location, *, stamps: bool = False) -> "dict[str, dict[str, np.ndarray]]":
+    """The `step` and `value` arrays of each metric, by '/'-joined name; {} if there is no file.
+
+    With `stamps`, also each row's `call` and `time`, for `pairing`.
+    """
     from launcher.storage.metrics.history import read
 
-    return read(as_path(path))
+    return read(as_path(path), stamps=stamps)
 
 
 def wait_for_traced_rows() -> None:
@@ -117,33 +128,33 @@ def wait_for_traced_rows() -> None:
 
 
 def fetch_logged_arrays() -> None:
-    """Copies logged values from the device to the host. Call it before deleting a job's device arrays."""
+    """Copies logged values from the device to the host. LogCall it before deleting a job's device arrays."""
     for log in list(_open_logs):
         log.fetch()
 
 
-def before_checkpoint(step: int) -> dict[str, dict[str, int]]:
-    """Flushes every open log. Returns the row counts by run and metric, for the checkpoint to store."""
+def before_checkpoint(step: int) -> dict[str, dict[str, Any]]:
+    """Flushes every open log. Returns how far each has got, by run, for the checkpoint to store."""
     wait_for_traced_rows()
-    rows = {directory.name: recorder.checkpoint(step) for directory, recorder in _recorders()}
+    rows = {}
     for log in list(_open_logs):
+        if log._directory is not None:
+            counts = recorder.checkpoint(step) if (recorder := log._in_use()) else {}
+            rows[log._directory.name] = {**counts, _SECONDS: log.clock.total()}
         log._saved_step = step
     return rows
 
 
-def after_restore(rows: Mapping[str, Mapping[str, int]], checkpoint: Path) -> None:
-    """Makes a resumed run's log continue from `rows`, the counts that its checkpoint stored."""
+def after_restore(rows: Mapping[str, Mapping[str, Any]], checkpoint: Path) -> None:
+    """Makes a resumed run's log and its clock continue from `rows`, which its checkpoint stored."""
     wait_for_traced_rows()
-    for directory, recorder in _recorders():
-        if directory.name in rows:
-            recorder.restored(rows[directory.name])
-        elif len(rows) == 1 and directory in checkpoint.parents:  # It came from the parent, with the log.
-            recorder.restored(*rows.values())
-
-
-def _recorders() -> "list[tuple[Path, Recorder]]":
-    return [
-        (log._directory, recorder)
-        for log in list(_open_logs)
-        if log._directory is not None and (recorder := log._in_use())
-    ]
+    for log in list(_open_logs):
+        if log._directory is None:
+            continue
+        own = rows.get(log._directory.name)
+        if own is None and len(rows) == 1 and log._directory in checkpoint.parents:
+            [own] = rows.values()  # It came from the parent, with the log.
+        if own is not None:
+            resumes = recorder.restored(own) if (recorder := log._in_use()) else log._saved_step is None
+            if resumes:
+                log.clock.restore(own.get(_SECONDS, math.nan))

@@ -12,6 +12,8 @@ from launcher.storage.results.leaves import ENCODES
 from launcher.storage.results.write import NAME_ATTR
 
 _MAX_SOFT_LINKS = 16
+LOG_STAMP = "launcher_stamp"
+"""In a run's log, the launcher's own dataset beside each metric's steps and values."""
 
 
 class _NotFollowed(Exception):
@@ -60,12 +62,16 @@ class _GroupReader:
                 node = _follow(group, name.encode("utf-8", "surrogateescape"), _MAX_SOFT_LINKS)
                 if isinstance(node, h5py.Group):
                     result[real_name(name, node)] = self.group(node)
-                elif isinstance(node, h5py.Dataset):
+                elif isinstance(node, h5py.Dataset) and not _is_stamp(name, node):
                     result[real_name(name, node)] = _read_dataset(node)
             except _NotFollowed as reason:
                 self.left_out.append(f"{self.position}, {reason}")
         self._groups[group] = result
         return result
+
+
+def _is_stamp(name: str, dataset: h5py.Dataset) -> bool:
+    return name == LOG_STAMP and "has_step" in (dataset.dtype.names or ())
 
 
 def _ordered_names(group: h5py.Group) -> list[str]:
