@@ -21,7 +21,7 @@ from launcher.study.quality import tally
 from launcher.study.ranking.order import LOST_RANK_LAST, Ranking, SettingRanking, SortKey
 from launcher.study.ranking.pools import counted_runs
 from launcher.study.scan import scan
-from launcher.study.values import ABSENT, counted, is_finite, listing
+from launcher.study.values import ABSENT, is_finite, listing
 from launcher.study.where import Condition, parse_conditions, select
 
 if TYPE_CHECKING:
@@ -51,8 +51,8 @@ def load_runs(output_dir: Location = "runs", *, children: Location | Iterable[Lo
 class Runs(Sequence[Run]):
     """A sequence of runs, which does not change if their folders do.
 
-    Wherever a method takes a name, it can be an hparam, bare or in full, or a metric. If both have one name,
-    they are `train.NAME` and `metrics.NAME`.
+    Wherever a method takes a name, it can be an hparam, bare or in full, a metric, or a reduction of a curve such
+    as `max(val/acc)`. If an hparam and a metric have one name, they are `train.NAME` and `metrics.NAME`.
     """
 
     def __init__(self, runs: Iterable[Run], _job: Job | None = None) -> None:
@@ -101,8 +101,8 @@ class Runs(Sequence[Run]):
         """The finished run with the lowest `metric`, or with `mode='max'` the highest.
 
         With `over='seed'` it is the best run of the setting whose mean is best. A superseded run is passed over, and so
-        is a non-finite one, unless `where(non_finite=True)` has asked for it. While a stale run beats every current
-        one there is no best, and the error gives the remedies.
+        is one whose `metric` is not finite. While a stale run beats every current one there is no best, and the error
+        gives the remedies.
         """
         if mode not in ("min", "max"):
             raise UsageError(f"best: mode is {mode!r}. Write 'min' or 'max'.")
@@ -113,26 +113,14 @@ class Runs(Sequence[Run]):
             raise UsageError(f"best: no {which} has finished{f' ({everything})' if self else ''}.")
         key = SortKey(frame.column(metric, "best", "metrics"), descending=mode == "max")
         ranking = SettingRanking(frame, [over] if isinstance(over, str) else over) if over else Ranking(frame)
-        values, order = key.column.values, Ranking(frame).order([key])
-        rows = [row for row in order if is_finite(values[row]) and qualities[row].has_result]
-        if not rows:
+        if not (best := ranking.best_run(key)):
             raise UsageError(f"best: no finished run has a finite number for '{metric}' ({everything}).")
-        if qualities[rows[0]].non_finite and "non_finite" not in self._asked_for:
-            raise UsageError(_none_finite(metric, [frame.runs[row] for row in rows]))
         if reason := ranking.why_no_winner([key]):
             raise UsageError(reason)
-        winner, problems = rows[0], []
-        if isinstance(ranking, SettingRanking):
-            winners = (
-                (each, row) for each in ranking.order([key]) for row in rows if row in ranking.averaged[each]
-            )
-            first, winner = next(winners, (-1, winner))
-            if first != ranking.order([key], by_trust=False)[0]:
-                problems.append(f"best: {LOST_RANK_LAST}.")
-        elif values[winner] != (max if key.descending else min)(values[row] for row in rows):
-            problems.append(
-                f"best: a run with a better '{metric}' is passed over, since it has NaN or inf elsewhere."
-            )
+        (row, winner), problems = best, []
+        means, sign = ranking.values(key.column), -1 if key.descending else 1
+        if over and any(is_finite(mean) and sign * mean < sign * means[row] for mean in means):
+            problems.append(f"best: {LOST_RANK_LAST}.")
         if qualities[winner].stale and "stale" not in self._asked_for:
             problems.append(
                 f"best: run {frame.runs[winner].id} is stale: {listing(frame.changes(winner))} changed since."
@@ -140,15 +128,19 @@ class Runs(Sequence[Run]):
         _warn(problems)
         return frame.runs[winner]
 
-    def to_dataframe(self) -> "pandas.DataFrame":
+    def to_dataframe(self, *reductions: str) -> "pandas.DataFrame":
         """A row for each run: id, status, stale, superseded, non_finite, job, hparams, metrics, seconds and error.
 
-        So that a `groupby` is right, a run that `ls --over seed` leaves out as superseded, stale or repeated has its
-        metrics in columns of their own, such as `uncounted.loss`.
+        Each of `reductions`, such as `'max(val/acc)'`, adds a column. So that a `groupby` is right, a run that
+        `ls --over seed` leaves out as unfinished, superseded, stale or repeated has its metrics in columns of their
+        own, such as `uncounted.loss`.
         """
-        table = list_runs(self._frame, Query(complete=True), range(len(self)))
-        used, metrics = counted_runs(self._frame), {column.label for column in self._frame.metrics}
-        if 0 < len(used) < len(self):
+        frame = self._frame
+        added = [frame.column(name, "to_dataframe", "metrics") for name in reductions if self]
+        table = list_runs(frame, Query([each.label for each in added], complete=True), range(len(self)))
+        used = counted_runs(frame)
+        metrics = {column.label for column in (*frame.metrics, *added) if column.kind == "metrics"}
+        if len(used) < len(self) and (used or self._asked_for.isdisjoint(["status", "superseded"])):
 
             def only(field: Field, wanted: bool) -> list[Any]:
                 pairs = zip(self, field.values, strict=True)
@@ -221,15 +213,6 @@ class Runs(Sequence[Run]):
         runs = Runs(frame.runs)
         runs._frame, runs._asked_for = frame, self._asked_for.union(names)
         return runs
-
-
-def _none_finite(metric: str, runs: list[Run]) -> str:
-    leaves = runs[0]._record.non_finite or ["a metric"]
-    return (
-        f"best: each of the {counted(len(runs), 'run')} with '{metric}' is non-finite: "
-        f"{listing(map(str, leaves))} held NaN or inf. Fix the job, "
-        f"or rank them anyway with runs.where(non_finite=True).best({metric!r})."
-    )
 
 
 def _warn(problems: list[str]) -> None:

@@ -10,6 +10,7 @@ from launcher.config.secrets import Secrets
 from launcher.config.values import unmarked
 from launcher.runs import folder
 from launcher.runs.labels import read_labels
+from launcher.runs.metrics.value import metric_value
 from launcher.runs.parent_links import parent_folder
 from launcher.runs.record import Record
 from launcher.storage.files.locks import is_locked
@@ -145,6 +146,14 @@ class Run:
     def metrics(self) -> dict[str, Any]:
         """The scalars among the results, and the last value of each logged metric."""
         return dict(self._record.metrics)
+
+    def metric(self, name: str) -> Any:
+        """One of `metrics`, or a reduction of a curve, such as `max(val/acc)` or `test/acc@max(val/acc)`."""
+        if (value := metric_value(self._files, self._record, name)) is None:
+            raise KeyError(
+                f"Run {self.id} has no value for {name!r}. Its metrics: {', '.join(self.metrics)}."
+            )
+        return value
 
     @cached_property
     def results(self) -> dict[str, Any]:

@@ -5,8 +5,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
-from launcher.errors import UsageError, did_you_mean
+from launcher.errors import UsageError, did_you_mean, warn
 from launcher.runs.choice import GIN_FILE
+from launcher.runs.metrics.reduction import parse_reduction
+from launcher.runs.metrics.value import metric_value
 from launcher.runs.run import Run, readings
 from launcher.runs.spec import Job
 from launcher.study.assessment import Assessment
@@ -34,6 +36,7 @@ FACTS = (
     "size",
     "step",
     "last_attempt",
+    "compile_seconds",
 )
 _RESERVED = {*FACTS[:6], "seed"}
 """These names always mean the fact or the seed. For other facts, an hparam or metric of that name wins."""
@@ -81,7 +84,7 @@ class Column:
     @property
     def is_result(self) -> bool:
         """Whether it is an outcome of the run, which can look better than it is if the run crashed."""
-        return self.kind == "metrics" or (self.kind, self.key) == ("run", "seconds")
+        return self.kind == "metrics" or (self.kind == "run" and self.key in ("seconds", "compile_seconds"))
 
 
 class Frame:
@@ -98,6 +101,8 @@ class Frame:
         )
         self.assessment: Assessment = parent.assessment if parent else Assessment(runs, job)
         self._as_bound: dict[Column, Column] = {}
+        self._reductions: dict[str, Column] = {}
+        self._reduced: dict[tuple[Run, str], Any] = parent._reduced if parent else {}
 
     def subset(self, rows: Iterable[int]) -> "Frame":
         return Frame([self.runs[row] for row in rows], self)
@@ -243,7 +248,28 @@ class Frame:
         present = {code for _, code in pairs if column.distinct[code] is not ABSENT}
         return len(present) > 1 or len(pairs) > len(self.fact("job").distinct)
 
+    @cached_property
+    def tuned(self) -> list[Column]:
+        """The hparams that `--winners` has set in some run."""
+        keys = {key for record in self._records for key in record.tuned}
+        columns = (self.fact(GIN_FILE), *self._columns["hparams"].values()) if keys else ()
+        named = {self.listed_column(column) for column in columns if is_part_of(column.key, keys)}
+        return [column for column in (self.fact(GIN_FILE), *self.hparams) if column in named]
+
     def telling_apart(self, given: Sequence[Column] = ()) -> list[Column]:
+        """The columns that name a setting: `varied`, without those that follow from the others and are not `given`.
+
+        A tuned hparam follows from its group, such as the task and the method, if each group has one value of it.
+        """
+        columns = self._with_gin_file(given)
+        group = [each for each in columns if each not in self.tuned and not is_seed_name(each.key)]
+        return [
+            each
+            for each in columns
+            if each not in self.tuned or each in given or not self._decide(group, each)
+        ]
+
+    def _with_gin_file(self, given: Sequence[Column]) -> list[Column]:
         """As `varied`, but with `gin_file` in place of what the files decide, alone or with a macro.
 
         That holds where `given` has `gin_file`, or where a sweep varied it and `given` has none of those columns.
@@ -314,6 +340,15 @@ class Frame:
             return self.counterpart(self._parent.column(name, flag, prefer))
         if not found:
             known = [column.label for kind in self._columns.values() for column in kind.values()]
+            if reduction := parse_reduction(name):
+                hints = "".join(did_you_mean(each, known) for each in reduction.curves if each not in known)
+                beside = f", and a value of '{reduction.reported}' at its best step" * bool(
+                    reduction.reported
+                )
+                raise NoSuchColumn(
+                    f"{flag}: no run has '{name}'. It takes a logged or returned curve '{reduction.curve}'{beside}."
+                    f"{hints}"
+                )
             raise NoSuchColumn(
                 f"{flag}: no hparam or metric '{name}' in these runs.{did_you_mean(name, known)}\n"
                 f"They have: {listing(known, 30)}."
@@ -370,7 +405,23 @@ class Frame:
         if kind == "parent" and rest:
             return [hparams[key] for key in self._readings(rest, list(filter(self._is_parents, hparams)))]
         qualified = {"metrics": metrics, "run": facts}.get(kind, {})
-        return [column] if (column := facts.get(name) or qualified.get(rest)) else []
+        return [column] if (column := facts.get(name) or qualified.get(rest)) else self._reduction(name)
+
+    def _reduction(self, name: str) -> list[Column]:
+        if not parse_reduction(name):
+            return []
+        column = self._reductions.setdefault(name, Column("metrics", name, name, self._values))
+        return [column] if any(value is not ABSENT for value in column.values) else []
+
+    def _reduce(self, run: Run, name: str) -> Any:
+        if (run, name) not in self._reduced:
+            try:
+                value = metric_value(run._files, run._record, name)
+            except OSError as error:
+                warn(f"run {run.id} has no {name}: {error}")
+                value = None
+            self._reduced[run, name] = ABSENT if value is None else value
+        return self._reduced[run, name]
 
     @cached_property
     def _unused(self) -> dict[str, set[int]]:
@@ -397,6 +448,8 @@ class Frame:
 
     def _true_values(self, kind: Kind, key: str) -> list[Any]:
         records = self._records
+        if kind == "metrics" and parse_reduction(key):
+            return [self._reduce(run, key) for run in self.runs]
         if kind == "metrics":
             return [record.metrics.get(key, ABSENT) for record in records]
         if kind == "hparams":

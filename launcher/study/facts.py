@@ -52,6 +52,8 @@ def fact_values(key: str, runs: Sequence[Run], study: Sequence[Run]) -> list[Any
         return [str(record.error) if record.error else ABSENT for record in records]
     if key == "last_attempt":
         return [run._later.status if run._later else ABSENT for run in runs]
+    if key == "compile_seconds":
+        return [(record.compiled or {}).get("seconds", ABSENT) for record in records]
     if key == "step":
         return [ABSENT if run._step is None else run._step for run in runs]
     return [ABSENT if (value := getattr(record, key)) is None else value for record in records]

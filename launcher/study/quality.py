@@ -14,6 +14,7 @@ class Quality(NamedTuple):
     superseded: bool
     unfinished: bool
     non_finite: bool
+    """Whether any of its results has a NaN or an infinity. A ranking goes by the ranked metric alone."""
     age: int
     """0 for a current run. The study's older versions of the sources and inputs are counted from the newest."""
     status: str
@@ -30,14 +31,9 @@ class Quality(NamedTuple):
         return not self.unfinished and not self.superseded
 
     @property
-    def tier(self) -> tuple[bool, bool, bool, str]:
-        """Runs are ranked by their values only within a tier."""
-        return self.superseded, self.unfinished, self.non_finite, self.status
-
-    @property
-    def pool(self) -> tuple[bool, bool, int, bool, str]:
+    def pool(self) -> tuple[bool, bool, int, str]:
         """Runs are averaged only within a pool. A setting uses the first pool in which it has a run."""
-        return self.superseded, self.unfinished, self.age, self.non_finite, self.status
+        return self.superseded, self.unfinished, self.age, self.status
 
     @property
     def _marks(self) -> list[str]:

@@ -27,7 +27,6 @@ _PARALLEL_REQUESTS = 32
 _DETAILS = frozenset(
     [
         "command",
-        "compiled",
         "cwd",
         "devices",
         "environment",

@@ -6,7 +6,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from launcher.analysis.tables.digits import rounded
-from launcher.study.ranking.pools import Spread
+from launcher.study.ranking.spreads import Spread
 from launcher.study.values import ABSENT
 
 AWKWARD = [r"\input{x} 50% #1 & $a_b^c~", "[1] *a* _b_ <i>|`c`", '*--"é" λ Ω 中 ą 🙂', "&amp; ~~x~~ !`"]
@@ -66,7 +66,7 @@ def test_two_keys_give_rows_by_columns_and_a_flawed_setting_is_marked_and_never_
 
 
 def test_only_a_finite_finished_run_is_bold(flawed):
-    rows, _ = markdown(flawed, "--where=lr > 1", "--best=loss")
+    rows, _ = markdown(flawed, "--where=lr > 2", "--best=loss")
     assert [(row[1], row[3]) for row in rows if "**" in row[3]] == [("done", "**0.5000**")]
 
 

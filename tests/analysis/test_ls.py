@@ -49,9 +49,9 @@ def test_settings_that_differ_never_look_alike(study):
     ]
 
 
-@pytest.mark.parametrize(("sort", "sound"), [("loss", [1, 6, 5]), ("-loss", [5, 6, 1])])
-def test_flawed_runs_are_marked_and_all_but_the_stale_rank_last_in_either_direction(flawed, sort, sound):
-    assert flawed.listed("lr", f"--sort={sort}") == [*sound, 2, 4, 3]
+@pytest.mark.parametrize(("sort", "sound"), [("loss", [1, 2, 6, 5]), ("-loss", [5, 6, 2, 1])])
+def test_flawed_runs_are_marked_and_rank_last_either_way_without_a_finite_final_value(flawed, sort, sound):
+    assert flawed.listed("lr", f"--sort={sort}") == [*sound, 4, 3]
     assert flawed.listed("lr", f"--sort={sort}", "--top=1") == sound[:1]
     assert "6 runs: 2 done, 1 done (stale), 2 done (non-finite), 1 failed." in flawed.cli("ls").out
 

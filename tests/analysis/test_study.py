@@ -49,8 +49,7 @@ def test_best_passes_over_flawed_runs(flawed):
     with pytest.raises(UsageError, match="a stale result beats every current one"):
         runs.best("loss")
     assert runs.best("loss", "max").hparams["lr"] == 5
-    with pytest.warns(UserWarning, match="a run with a better 'loss' is passed over"):
-        assert runs.where(stale=False).best("loss").hparams["lr"] == 6
+    assert runs.where(stale=False, non_finite=False).best("loss").hparams["lr"] == 6
     with pytest.warns(UserWarning, match="is stale: train.py changed since"):
         assert runs.where(lr=1).best("loss").hparams["lr"] == 1
     with pytest.raises(UsageError, match="'min' or 'max'"):
@@ -61,11 +60,28 @@ def test_best_passes_over_flawed_runs(flawed):
         runs.where(lr=4).best("loss")
 
 
-def test_non_finite_runs_are_ranked_only_on_request(flawed):
-    runs = load_runs().where(lr=2)
-    with pytest.raises(UsageError, match=r"weights held.*where\(non_finite=True\)"):
-        runs.best("loss")
-    assert runs.where(non_finite=True).best("loss") is runs[0]
+@pytest.mark.filterwarnings("error")
+def test_a_nan_in_another_result_changes_no_rank_and_no_mean(study):
+    for lr, seed in [(1, 0), (1, 1), (2, 0), (2, 1)]:
+        precision = math.nan if (lr, seed) == (1, 0) else 0.5
+        study.add({"lr": lr, "seed": seed}, {"loss": lr + seed, "precision": precision, "all": [precision]})
+    runs = load_runs()
+    assert runs.best("loss") is runs.best("loss", over="seed") is runs[0]
+    row = study.cli("ls", "--over=seed", "--sort=loss", "--format=json").json[0]
+    assert (row["loss_mean"], row["loss_count"], row["precision_count"]) == (1.5, 2, 1)
+    assert row["notes"] == "1 non-finite in precision"
+    assert study.listed("lr", "--over=seed", "--sort=precision") == [2, 1]
+
+
+def test_a_crashed_runs_last_value_is_not_among_the_final_values(study):
+    study.add({"seed": 0}, log=[{"acc": 0.9}])
+    study.add({"seed": 1}, log=[{"acc": 0.1}], status="failed")
+    runs = load_runs()
+    frame = runs.to_dataframe("max(acc)")
+    assert frame[["acc", "max(acc)"]].mean().tolist() == [0.9, 0.9]
+    assert frame[["uncounted.acc", "uncounted.max(acc)"]].mean().tolist() == [0.1, 0.1]
+    assert runs[1:].to_dataframe()["acc"].isna().all()
+    assert runs.where(status="failed").to_dataframe()["acc"].tolist() == [0.1]
 
 
 def test_an_hparam_and_a_metric_of_one_name_both_survive(study):

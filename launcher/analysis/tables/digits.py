@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from decimal import Decimal
 from typing import NamedTuple
 
-from launcher.study.ranking.pools import Spread
+from launcher.study.ranking.spreads import Spread
 from launcher.study.values import ABSENT, result_digits
 
 _SMALLEST, _LARGEST = 1e-4, 1e6

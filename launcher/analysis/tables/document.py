@@ -7,7 +7,7 @@ from launcher.analysis.tables.digits import Rounded, rounded
 from launcher.analysis.tables.listing import Field, Listing
 from launcher.analysis.tables.render import field_texts
 from launcher.errors import UsageError
-from launcher.study.ranking.pools import Spread
+from launcher.study.ranking.spreads import Spread
 from launcher.study.values import ABSENT, as_text, factorize, is_finite, is_number, listing, printable
 
 

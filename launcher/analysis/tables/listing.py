@@ -9,8 +9,8 @@ from launcher.errors import UsageError
 from launcher.runs.choice import GIN_FILE
 from launcher.study.columns import MARKS, Column, Frame
 from launcher.study.quality import tally
-from launcher.study.ranking.order import LOST_RANK_LAST, Ranking, SettingRanking, SortKey, sort_keys
-from launcher.study.ranking.pools import Group, outdated
+from launcher.study.ranking.order import LOST_RANK_LAST, Ranking, SettingRanking, sort_keys
+from launcher.study.ranking.pools import outdated
 from launcher.study.values import ABSENT, counted, is_finite, listing, printable
 
 
@@ -75,7 +75,7 @@ def list_runs(frame: Frame, query: Query, rows: Sequence[int] | None = None) -> 
         ]
         columns = [*settings, *frame.metrics, *map(frame.fact, ("seconds", "error"))]
     else:
-        columns = [*frame.telling_apart(), *_step(frame), *frame.metrics]
+        columns = [*frame.telling_apart(frame.tuned), *_step(frame), *frame.metrics]
     if not query.columns:
         extra = ("parent", "tags", "note", "last_attempt") if query.complete else ("tags", "note")
         columns += [each for each in map(frame.fact, extra) if each.distinct not in ([], [ABSENT])] + _step(
@@ -96,8 +96,6 @@ def list_runs(frame: Frame, query: Query, rows: Sequence[int] | None = None) -> 
         return Field(column.label, [values[row] for row in rows], style, essential, is_result)
 
     summary = f"{counted(len(frame.runs), 'run')}: {_tally(frame)}" if frame.runs else "No runs"
-    if keys and keys[0].column.is_result and rows and _has_hidden_winner(frame, keys[0], rows[0]):
-        summary += ". A non-finite run has a better value, and ranks after the others"
     flaws = [", ".join(qualities[row].flaws) for row in rows]
     unfinished = {place for place, row in enumerate(rows) if qualities[row].unfinished}
     table = Listing(
@@ -126,7 +124,7 @@ def _with_best(table: Listing, ranking: Ranking, query: Query, rows: Sequence[in
     for key in sort_keys(ranking.frame, query.best, "--best"):
         if (place := places.get(key.column.label)) is None:
             raise UsageError(f"--best: name one of the table's metrics: {listing(places) or 'none'}.")
-        values = ranking.competing(key)
+        values = ranking.competing(key, range(len(ranking.qualities)))
         fields[place] = replace(
             fields[place],
             best=(max if key.descending else min)(values.values(), default=ABSENT),
@@ -134,18 +132,6 @@ def _with_best(table: Listing, ranking: Ranking, query: Query, rows: Sequence[in
         )
         reasons.append(ranking.why_no_winner([key]))
     return replace(table, fields=fields, no_winners=list(dict.fromkeys(filter(None, reasons))))
-
-
-def _has_hidden_winner(frame: Frame, key: SortKey, first: int) -> bool:
-    values, sign = key.column.values, -1 if key.descending else 1
-    rivals = (
-        values[row]
-        for row, quality in enumerate(frame.qualities)
-        if quality.non_finite and quality.has_result
-    )
-    return is_finite(values[first]) and any(
-        is_finite(each) and sign * each < sign * values[first] for each in rivals
-    )
 
 
 def list_settings(everything: Frame, over: Sequence[str], query: Query) -> Listing:
@@ -157,14 +143,14 @@ def list_settings(everything: Frame, over: Sequence[str], query: Query) -> Listi
     columns = _setting_columns(ranking, query, sorted_by)
     cells = {column: _cells(ranking, column, names) for column in _each_once([*columns, *sorted_by])}
     results = [column for column in cells if not column.is_setting]
-    rows, expected = ranking.order(keys)[: query.top], _expected_sizes(frame, found)
+    rows, expected = ranking.order(keys)[: query.top], ranking.expected
 
     fields = []
     for column in columns:
         style: Any = "setting" if column.is_setting else "spread"
         listed = [cells[column][row] for row in rows]
         fields.append(Field(column.label, listed, style, column in sorted_by, not column.is_setting))
-    counts = [len(ranking.averaged[row]) for row in rows]
+    counts = [_count(ranking, row, results) for row in rows]
     sizes = (
         counts
         if query.complete
@@ -223,13 +209,11 @@ def _is_numeric(column: Column) -> bool:
     return not present or any(isinstance(value, int | float) for value in present)
 
 
-def _expected_sizes(frame: Frame, found: Sequence[Group]) -> list[int]:
-    """For each setting, the most runs that any setting of its job has, without those left out as stale."""
-    jobs = [frame.fact("job").codes[group.rows[0]] for group in found]
-    most = Counter[int]()
-    for job, group in zip(jobs, found, strict=True):
-        most[job] = max(most[job], len(group.rows) - len(outdated(frame, group)))
-    return [most[job] for job in jobs]
+def _count(ranking: SettingRanking, row: int, results: Sequence[Column]) -> int:
+    """How many of a setting's runs are in some mean."""
+    return max((ranking.spreads(column)[row].size for column in results), default=0) or len(
+        ranking.averaged[row]
+    )
 
 
 def _notes(
@@ -237,12 +221,26 @@ def _notes(
 ) -> str:
     """What a setting's means lack. An export's cells are numbers, so its notes also tell of identical values."""
     frame, group = ranking.frame, ranking.groups[row]
-    left_out = set(outdated(frame, group))
-    flaws = Counter(flaw for run in group.rows if run not in left_out for flaw in frame.qualities[run].flaws)
+    left_out, runs = outdated(frame, group), ranking.averaged[row]
+    flaws = Counter(
+        flaw
+        for run in ranking.own_runs(row)
+        for flaw in frame.qualities[run]._replace(non_finite=False).flaws
+    )
+    for run in runs:
+        numbers = {
+            each.label: value for each in results if isinstance(value := each.values[run], int | float)
+        }
+        if diverged := [label for label, value in numbers.items() if not is_finite(value)]:
+            flaws["non-finite" + f" in {' and '.join(diverged)}" * (len(diverged) < len(numbers))] += 1
     flaws[f"{'older' if ranking.qualities[row].stale else 'stale'} left out"] = len(left_out)
     flaws["missing"] = max(expected - len(group.rows), 0)
     for column in results:
-        flaws[f"without {column.label}"] = ranking.lacking(row, column)
-        if is_export and (spread := ranking.spreads(column)[row]).is_identical:
+        if (spread := ranking.spreads(column)[row]).size:
+            flaws[f"without {column.label}"] = sum(
+                not isinstance(column.values[run], int | float) for run in runs
+            )
+        if is_export and spread.is_identical:
             flaws[f"identical in {column.label}"] = spread.size
-    return ", ".join(f"{count} {flaw}" for flaw, count in flaws.items() if count)
+    notes = [f"{count} {flaw}" for flaw, count in flaws.items() if count]
+    return ", ".join(notes + [f"lacks {listing(ranking.uncovered[row], 3)}"] * bool(ranking.uncovered[row]))

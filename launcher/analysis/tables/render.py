@@ -12,7 +12,7 @@ from typing import TextIO
 from launcher.analysis.tables.listing import Field, Listing, Query, list_runs
 from launcher.runs.run import Run
 from launcher.study.columns import Frame
-from launcher.study.ranking.pools import Spread
+from launcher.study.ranking.spreads import Spread
 from launcher.study.values import (
     ABSENT,
     as_text,

@@ -1,26 +1,14 @@
-"""Decides which runs may be averaged, and averages them. A setting is the runs that share their hparam values."""
+"""Decides which runs may be averaged. A setting is the runs that share their hparam values."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from launcher.runs.run import Run
 from launcher.study.columns import Column, Frame
 from launcher.study.hparams.seeds import is_seed_name
-from launcher.study.values import ABSENT, is_finite
-
-
-class Spread(NamedTuple):
-    mean: Any
-    std: Any
-    """The sample standard deviation; ABSENT for a single value."""
-    size: int
-
-    @property
-    def is_identical(self) -> bool:
-        """Whether several runs gave the very same value, as they do if the seed does not reach the job's randomness."""
-        return self.size > 1 and self.std == 0
+from launcher.study.ranking.spreads import spread as spread
+from launcher.study.values import ABSENT
 
 
 @dataclass(frozen=True)
@@ -112,24 +100,5 @@ def counted_runs(frame: Frame) -> set[Run]:
     if not (frame := frame.in_force).runs:
         return set()
     seeds = seed_columns(frame)
-    return {
-        frame.runs[row] for row in usable_rows(frame, [each for each in frame.varied if each not in seeds])
-    }
-
-
-def spread(values: Sequence[Any]) -> Spread:
-    numbers = [value for value in values if isinstance(value, int | float)]
-    size = len(numbers)
-    if not size:
-        return Spread(ABSENT, ABSENT, 0)
-    if not all(map(is_finite, numbers)):
-        return Spread(sum(numbers) / size, ABSENT, size)
-    try:
-        mean = math.fsum(numbers) / size
-    except OverflowError:
-        mean = math.fsum(number / size for number in numbers)
-    if size == 1:
-        return Spread(mean, ABSENT, 1)
-    if min(numbers) == max(numbers):  # Rounding would leave a spread of 1e-17.
-        return Spread(float(numbers[0]), 0.0, size)
-    return Spread(mean, math.hypot(*(number - mean for number in numbers)) / math.sqrt(size - 1), size)
+    rows = usable_rows(frame, [each for each in frame.varied if each not in seeds])
+    return {frame.runs[row] for row in rows if frame.qualities[row].has_result}

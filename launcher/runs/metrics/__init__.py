@@ -1,0 +1,1 @@
+"""What the name of a metric means, and its value for a run."""
