@@ -111,7 +111,7 @@ def run_sweep(request: Request, sweep: SweepRequest) -> SweepResult:
             local.warm_up()
         checked, backend = local.check(to_check), cluster or local
         pruning = pruning_of(local.resolved, sweep)
-        planner = Planner(local.resolved, options, local.check, backend, pruning, sweep.deadline)
+        planner = Planner(local.resolved, options, local.check, backend, pruning, sweep.deadline, sweep.per)
         sampler = _sampler(planner, sweep, planner.note(checked), local)
         if cluster and not search:
             _close(local)

@@ -10,6 +10,7 @@ from launcher.config.values import untyped
 from launcher.errors import UsageError
 from launcher.runs.choice import PARENT_KEY
 from launcher.runs.spec import Parent, Pruning, ResolvedJob
+from launcher.sweeps.groups import check_per, read_per
 from launcher.sweeps.options import SpaceOptions, SweepOptions
 from launcher.sweeps.planner import Points
 from launcher.sweeps.spaces.axes import MAX_POINTS, too_many
@@ -27,6 +28,7 @@ class SweepRequest:
     search: Search | None
     aim: Aim | None
     deadline: float | None
+    per: tuple[str, ...] = ()
 
 
 def _aim(minimize: Any, maximize: Any) -> Aim | None:
@@ -65,7 +67,8 @@ def read_sweep(
     if len(parents) * len(points) > MAX_POINTS:
         raise too_many("The space, times the parents,", len(parents) * len(points))
     points = [{PARENT_KEY: parent, **point} for parent in parents for point in points] or points
-    return SweepRequest(points, options, search, aim, deadline)
+    check_per(per := read_per(given.per), points)
+    return SweepRequest(points, options, search, aim, deadline, per)
 
 
 def pruning_of(resolved: ResolvedJob, sweep: SweepRequest) -> Pruning | None:

@@ -39,6 +39,7 @@ class SpaceOptions(Options):
     search: Any = option((), "As --random, but each draw learns from the results so far.")
     minimize: str | None = option(None, "The metric that --search or --prune is to make small.")
     maximize: str | None = option(None, "The metric that --search or --prune is to make large.")
+    per: Any = option((), "Tune each value of these keys separately, such as task,method.")
     sampler: str | None = option(None, "How --search chooses: tpe (the default), gp, cmaes or qmc.")
 
 

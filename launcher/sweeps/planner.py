@@ -20,6 +20,7 @@ from launcher.storage.files.atomic import remove
 from launcher.storage.files.paths import as_path, list_names
 from launcher.sweeps.backend import Backend
 from launcher.sweeps.earlier_work import EarlierWork, earlier_work, is_current_attempt
+from launcher.sweeps.groups import group_name
 from launcher.sweeps.options import MOST_IN_A_BATCH, SweepOptions, parse_shard
 
 Points = Sequence[Mapping[str, Any]]
@@ -68,7 +69,9 @@ class Planner:
         backend: Backend,
         pruning: Pruning | None = None,
         deadline: float | None = None,
+        per: Sequence[str] = (),
     ) -> None:
+        self.per = per
         self.job, self.output_dir = resolved.job, as_path(resolved.request.output_dir)
         self.options, self.backend, self.pruning, self.deadline = options, backend, pruning, deadline
         self._check, self._sources = check, resolved.sources
@@ -95,6 +98,10 @@ class Planner:
             self.points.setdefault(id, point)
             if self.options.prune:
                 self.settings.setdefault(id, setting_name(point if setting is None else setting))
+
+    def group(self, id: str) -> str:
+        """Equal for the trials that `--per` tunes together. Empty without it."""
+        return group_name(self.points[id], self.per)
 
     def staleness(self) -> Staleness:
         """By the code as it was at launch, and the data as it is now."""
