@@ -11,7 +11,7 @@ from pathlib import Path
 
 from launcher.errors import UsageError
 from launcher.runs.spec import Job
-from launcher.runs.stale.staleness import PARENT
+from launcher.runs.stale.staleness import PARENT, SETTINGS
 from launcher.storage.files.paths import is_remote
 from launcher.study.values import listing
 
@@ -59,7 +59,7 @@ def rerun_text(value: str) -> str:
 
 def accept_text(job: Job, folder: Path, changes: Collection[str]) -> str:
     """How to keep the runs in `folder`, as a sentence with a leading line break. Empty if nothing can keep them."""
-    if PARENT in changes:
+    if PARENT in changes or SETTINGS in changes:
         return ""
     is_below = not is_remote(folder) and folder.is_relative_to(os.getcwd())
     place = os.path.relpath(folder) if is_below else str(folder)

@@ -74,7 +74,7 @@ class Planner:
         self.per = per
         self.job, self.output_dir = resolved.job, as_path(resolved.request.output_dir)
         self.options, self.backend, self.pruning, self.deadline = options, backend, pruning, deadline
-        self._check, self._sources = check, resolved.sources
+        self._check, self._resolved = check, resolved
         self.hparams = [layer for _, layer in resolved.request.hparams]
         self._batches: dict[str, str] = {}
         self.points: dict[str, Mapping[str, Any]] = {}
@@ -105,7 +105,7 @@ class Planner:
 
     def staleness(self) -> Staleness:
         """By the code as it was at launch, and the data as it is now."""
-        return Staleness(self.job, self._sources)
+        return Staleness.at_launch(self._resolved)
 
     def look(self, ids: Collection[str], staleness: Staleness | None = None) -> dict[str, EarlierWork]:
         """What the output folder has for points that have been added."""
