@@ -30,12 +30,24 @@ def sweep(*flags):
 
 def search(options, *flags, prune=True):
     """The seconds, the share of all epochs that ran, and the best run."""
-    pruning = ("--prune", f"--prune_after={options.first_epoch}") if prune else ()
+    first_mark = [f"--prune_after={options.first_epoch}"] if options.first_epoch else []
+    pruning = ("--prune", *first_mark) if prune else ()
     seconds, runs = sweep(
         f"--search={SPACE}", f"--samples={options.settings}", "--minimize=val/loss", *pruning, *flags
     )
     epochs = sum(len(run.history["val/loss"]["step"]) for run in runs)
     return seconds, epochs / (EPOCHS * options.settings), runs.best("loss")
+
+
+def described(run):
+    return f"{run.metrics['loss']:.4f} ({run.metrics['accuracy']:.1%})"
+
+
+def pruned_only(options):
+    """The columns of `quality` that depend on the pruning."""
+    results = [search(options, "--fuse", f"--hparams=seed: {seed}") for seed in range(3)]
+    rows = [(seed, f"{share:.0%}", described(best)) for seed, (_, share, best) in enumerate(results)]
+    print_table(("seed", "epochs run", "best loss (accuracy), pruned"), rows)
 
 
 def quality(options):
@@ -46,8 +58,7 @@ def quality(options):
         hparams = {key: value for key, value in whole.hparams.items() if key != "seed"}
         again = sweep(f"--hparams={hparams}", f"--grid=seed: range({SEEDS})", "--fuse")[1]
         noise = statistics.stdev(run.metrics["loss"] for run in again)
-        scores = (f"{run.metrics['loss']:.4f} ({run.metrics['accuracy']:.1%})" for run in (pruned, whole))
-        rows.append((seed, f"{share:.0%}", *scores, f"{noise:.4f}"))
+        rows.append((seed, f"{share:.0%}", described(pruned), described(whole), f"{noise:.4f}"))
     header = (
         "seed",
         "epochs run",
@@ -59,9 +70,10 @@ def quality(options):
 
 
 def by_optuna(options, threads):
+    first_epoch = options.first_epoch or EPOCHS // 4
     with scratch("digits_job.py", "tune_peers.py") as folder:
         seconds = timed(
-            [sys.executable, "tune_peers.py", "optuna", threads, options.settings, options.first_epoch],
+            [sys.executable, "tune_peers.py", "optuna", threads, options.settings, first_epoch],
             folder,
         )
         epochs, best = map(float, (folder / "outcome.txt").read_text().split())
@@ -109,12 +121,12 @@ def speed(options):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["quality", "speed"])
+    parser.add_argument("parts", nargs="*", default=["quality", "speed"], help="Also: pruned.")
     parser.add_argument("--settings", type=int, default=64)
-    parser.add_argument("--first_epoch", type=int, default=4)
+    parser.add_argument("--first_epoch", type=int, help="By default a quarter of the epochs.")
     parser.add_argument(
         "--hydra_python", help="A Python that has hydra-optuna-sweeper, which needs an old Optuna."
     )
     arguments = parser.parse_args()
     for part in arguments.parts:
-        {"quality": quality, "speed": speed}[part](arguments)
+        {"quality": quality, "pruned": pruned_only, "speed": speed}[part](arguments)

@@ -78,7 +78,9 @@ def read_per(given: Any) -> tuple[str, ...]:
 def check_per(per: Sequence[str], points: Sequence[Point]) -> None:
     for key in per:
         if not any(group_values(point, [key]) for point in points):
-            known = sorted({name.removeprefix("--") for point in points for name in point if not is_seed(name)})
+            known = sorted(
+                {name.removeprefix("--") for point in points for name in point if not is_seed(name)}
+            )
             raise UsageError(
                 f"--per {key}: no --grid, --case or parent has that key.{did_you_mean(key, known)} "
                 f"Give its values, as in --grid '{key}: [a, b]'."

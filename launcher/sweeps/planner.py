@@ -1,14 +1,14 @@
 """Makes trials of points: gives each its id, compares it with the output folder, and groups the trials in tasks."""
 
 import math
-import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from launcher.config.values import untyped
+from launcher.job.pruning.groups import in_group, without_seeds
+from launcher.job.pruning.marks import MARK_RATIOS
 from launcher.job.pruning.review import Review
-from launcher.job.pruning.state import MARK_RATIOS
 from launcher.runs.choice import PARENT_KEY
 from launcher.runs.code import digest
 from launcher.runs.events import Task
@@ -52,10 +52,6 @@ class SweepPlan:
         return [id for id, state in self.states.items() if state in states and id not in to_run]
 
 
-def without_seeds(point: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in point.items() if re.split(r"[./%]", key)[-1].lower() != "seed"}
-
-
 def setting_name(point: Mapping[str, Any]) -> str:
     return digest(repr(sorted(untyped(without_seeds(point)).items())).encode(errors="backslashreplace"))[:16]
 
@@ -81,6 +77,7 @@ class Planner:
         """By id, all that have been added, in any shard."""
         self.settings: dict[str, str] = {}
         """With `--prune`, by id: a name that is equal for the trials that are judged together."""
+        self._prunings: dict[str, Pruning] = {}
         self._review: Review | None = None
 
     def identify(self, points: Points) -> list[str]:
@@ -93,11 +90,13 @@ class Planner:
         return [id for id, _ in checked]
 
     def add(self, points: Points, ids: Sequence[str], setting: Mapping[str, Any] | None = None) -> None:
-        """`setting` is the part of the points that `--prune` judges, if that is not all but the seed."""
+        """`setting` is the part of the points that a search has chosen. `--prune` judges it as a whole."""
         for id, point in zip(ids, points, strict=True):
             self.points.setdefault(id, point)
-            if self.options.prune:
-                self.settings.setdefault(id, setting_name(point if setting is None else setting))
+            if self.pruning and id not in self.settings:
+                group = self.group(id)
+                self.settings[id] = setting_name(point if setting is None else setting) + group
+                self._prunings[id] = in_group(self.pruning, point, setting, group)
 
     def group(self, id: str) -> str:
         """Equal for the trials that `--per` tunes together. Empty without it."""
@@ -186,7 +185,7 @@ class Planner:
                     resume,
                     self.deadline,
                     self._batches.get(id, ""),
-                    self.pruning,
+                    self._prunings.get(id),
                 )
                 plan.trials.append(replace(trial, setting=setting, must_finish=must_finish))
             if setting and (must_finish if to_run else state == "done"):

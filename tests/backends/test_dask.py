@@ -274,7 +274,7 @@ def test_gin_files_are_chosen_and_trials_are_pruned_on_the_cluster(project, clus
     }
     runs = launcher.sweep("job.py:f", grid="gin_file: [0.gin, 10.gin], x: range(4)", **options)
     assert [run.metrics["loss"] for run in runs] == [0, 1, 2, 3, 10, 11, 12, 13]
-    assert runs[0].status == "done" and len(runs.where(status="pruned")) >= 4
+    assert runs[0].status == runs[4].status == "done" and runs.where(status="pruned")
 
 
 def test_trials_get_members_of_enums_that_the_workers_cannot_import(project, cluster, monkeypatch):

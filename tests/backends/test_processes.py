@@ -75,7 +75,13 @@ def test_a_group_is_pruned_as_one(project):
     """
     project.write("job.py", job)
     errors = project.launcher(
-        "sweep", "job.py:train", "--grid=loss: nan", "--prune", "--minimize=loss", "--processes=2"
+        "sweep",
+        "job.py:train",
+        "--grid=loss: nan",
+        "--prune",
+        "--prune_after=0",
+        "--minimize=loss",
+        "--processes=2",
     ).stderr
     assert "1 pruned, 0 failed" in errors and launcher.load_runs("runs")[0].status == "pruned"
 

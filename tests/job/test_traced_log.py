@@ -180,7 +180,7 @@ def test_pruning_ends_a_compiled_loop_and_fused_trials_keep_their_own_rows(proje
     )
     project.launcher(
         *("sweep", "job.py:job", "--grid=rate: [4.1, 1.5, 9.1]", "--output_dir=out", "--workers=1", "--fuse"),
-        *("--minimize=loss", "--prune", "--prune_after=100"),
+        *("--minimize=loss", "--prune", "--prune_after=2"),
     )
     records = {file.parent: json.loads(file.read_text()) for file in project.path.glob("out/*/run.json")}
     assert sorted(record["status"] for record in records.values()) == ["done", "done", "pruned"]

@@ -1,5 +1,6 @@
 """`--prune`, `--budget`, and the runs that they leave."""
 
+import dataclasses
 import json
 import os
 import random
@@ -13,9 +14,16 @@ import optuna
 import pytest
 
 import launcher
+from launcher.config.text.parse import as_typed
+from launcher.job.pruning.curve import LossCurve, RunningMetric
+from launcher.job.pruning.groups import in_group
 from launcher.job.pruning.pruner import Pruned, Pruner
 from launcher.job.pruning.state import MOST_ENTRIES, PruningState
-from launcher.runs.spec import Pruning, Trial
+from launcher.job.pruning.summary import pruning_summary
+from launcher.runs.choice import PARENT_KEY
+from launcher.runs.metrics.reduction import parse_reduction
+from launcher.runs.record import read_record
+from launcher.runs.spec import Parent, Pruning, Trial
 from launcher.storage.run_outputs import RunOutputs
 from launcher.sweeps.tuning.importance import importances
 
@@ -42,18 +50,44 @@ JOB = """
 PRUNE = "--prune", "--minimize=val/loss", "--prune_after=4"
 
 
-def ending(folder, pruning, name, rows, setting=""):
+class Logger:
+    """A trial under `--prune`, in this process."""
+
+    def __init__(self, folder, pruning, name, setting="", point=None):
+        self.record, self._log = {}, RunOutputs(folder / name)
+        trial = Trial(name, point or {}, pruning=pruning, setting=setting)
+        self.pruner = Pruner(folder, trial, self._log, self.record.update)
+
+    def log(self, rows):
+        """The step at which it is pruned, or None. A row's value is the loss, or a dict of metrics."""
+        try:
+            for step, value in rows:
+                names = self._log.log(step, **(value if isinstance(value, dict) else {"loss": value}))
+                self.pruner.after_log(step, names)
+        except Pruned:
+            self._log.close()
+            return self.record["pruned"].step
+
+    def end(self, rows):
+        if (step := self.log(rows)) is None:
+            self._log.close()
+            self.pruner.finish()
+        return step
+
+
+def ending(folder, pruning, name, rows, setting="", point=None):
     """The step at which a trial that logs `rows` is pruned, or None."""
-    record, log = {}, RunOutputs(folder / name)
-    pruner = Pruner(folder, Trial(name, {}, pruning=pruning, setting=setting), log, record.update)
-    try:
-        for step, value in rows:
-            pruner.after_log(step, log.log(step, loss=value))
-    except Pruned:
-        return record["pruned"].step
-    finally:
-        log.close()
-    pruner.finish()
+    return Logger(folder, pruning, name, setting, point).end(rows)
+
+
+def level(loss, steps):
+    return [(step, loss) for step in steps]
+
+
+def objection(state, step, loss):
+    """At the first mark."""
+    (curve := LossCurve()).add(step, loss)
+    return state.objection("id", state.marks(), 0, curve)
 
 
 @pytest.mark.parametrize("maximize", [False, True])
@@ -68,8 +102,8 @@ def test_the_rules_decide_as_optunas_do(tmp_path, rule, pruner, steps, maximize)
     generator, endings = random.Random(0), []
     study = optuna.create_study(direction="maximize" if maximize else "minimize", pruner=pruner)
     for number in range(30):
-        level, slope = generator.random(), generator.random() * (1 if maximize else -1)
-        rows = [(step, level + slope * (step - 2) + generator.gauss(0, 0.2)) for step in steps]
+        start, slope = generator.random(), generator.random() * (1 if maximize else -1)
+        rows = [(step, start + slope * (step - 2) + generator.gauss(0, 0.2)) for step in steps]
         trial, expected = study.ask(), None
         for step, value in rows:
             trial.report(value, step)
@@ -83,15 +117,159 @@ def test_the_rules_decide_as_optunas_do(tmp_path, rule, pruner, steps, maximize)
     assert len(set(endings)) > 2
 
 
-def test_without_a_first_step_halving_spares_the_first_hundredth_and_the_last_step(tmp_path):
-    def end(name, level, steps=range(1025)):
-        return ending(
-            tmp_path, Pruning("loss", contest="c"), name, [(step, level(step)) for step in steps[::4]]
-        )
+@pytest.mark.parametrize("rule", ["halving", "median"])
+@pytest.mark.parametrize(("steps", "mark"), [(range(10, 1001, 10), 250), (range(1010, 1201, 10), 1050)])
+def test_the_default_first_mark_is_a_quarter_of_the_length(tmp_path, rule, steps, mark):
+    def end(lr, rows):
+        return ending(tmp_path, Pruning("loss", rule=rule, contest="c"), f"t{lr}", rows, point={"lr": lr})
 
-    assert end("first", lambda step: 1.0) is None
-    assert end("worse", lambda step: 2.0) == 16
-    assert end("worse at the end", lambda step: 0.0 if step < 1024 else 9.0) is None
+    assert [end(lr, level(1.0, steps)) for lr in range(5)] == [None] * 5
+    assert end(5, level(2.0, steps)) == mark
+    assert end(6, [(step, 9.0 if step < mark else 0.5) for step in steps]) is None
+    assert end(7, [(step, 0.0 if step < steps[-1] else 9.0) for step in steps]) is None
+
+
+def test_trials_that_start_together_are_compared_at_the_mark_once_the_length_is_known(tmp_path):
+    good, other, bad, slow = (
+        Logger(tmp_path, Pruning("loss", contest="c"), f"t{lr}", point={"lr": lr}) for lr in range(4)
+    )
+    assert bad.log(level(2.0, range(1, 41))) is None
+    assert slow.log([(step, 0.5 if step == 25 else 3.0) for step in range(1, 41)]) is None
+    assert good.end(level(1.0, range(1, 101))) is None and other.end(level(1.5, range(1, 101))) is None
+    assert 40 < bad.end(level(0.0, range(41, 101))) < 60
+    assert slow.end(level(3.0, range(41, 101))) is None
+
+
+def test_each_length_has_its_own_default_marks_and_rivals(tmp_path):
+    def end(steps, lr, loss):
+        rows, point = level(loss, range(1, steps + 1)), {"steps": steps, "lr": lr}
+        return ending(tmp_path, Pruning("loss", contest="c"), f"t{steps}-{lr}", rows, point=point)
+
+    assert [end(20, lr, lr) for lr in range(3)] == [None, None, 5]
+    assert [end(200, lr, 10 + lr) for lr in range(3)] == [None, None, 50]
+    assert end(20, 3, 3) == 5 and end(200, 3, 9) is None
+
+
+@pytest.mark.parametrize("rule", ["halving", "median"])
+def test_a_trial_that_is_better_at_every_step_is_never_pruned_wherever_it_logs(tmp_path, rule):
+    draw, worse = random.Random(0), []
+    for number in range(12):
+        pruning = Pruning("loss", rule=rule, after=draw.randint(2, 60), contest=f"c{number}")
+        slope, theirs = draw.choice([20, -20]), draw.choice([3, 10, 40])
+
+        def end(name, floor, every, slope=slope, pruning=pruning):
+            rows = [(step, floor + slope / step**0.5) for step in range(every, 401, every)]
+            return ending(tmp_path, pruning, f"{pruning.contest}-{name}", rows)
+
+        for rival in range(5 if rule == "median" else 1):
+            assert end(rival, 1, theirs) is None or slope < 0
+        assert end("better", 0.99, draw.choice([7, 10, 50])) is None
+        worse.append(end("worse", 30, 25))
+    assert all(worse)
+
+
+@pytest.mark.parametrize("after", [10, None])
+def test_a_nan_prunes_only_from_the_first_mark_on(tmp_path, after):
+    def end(name, bad):
+        rows = [(step, np.nan if step in bad else 1.0) for step in range(41)]
+        return ending(tmp_path, Pruning("loss", after=after, contest="c"), name, rows)
+
+    assert [end("a", range(3)), end("b", range(10)), end("c", [10]), end("d", [17])] == [None, None, 10, 17]
+
+
+def test_a_seed_is_compared_with_the_same_seed_of_its_rivals(tmp_path):
+    def end(x, seed):
+        rows, pruning = level(x + 10 * seed, range(9)), Pruning("loss", after=2, contest="c")
+        return ending(tmp_path, pruning, f"t{x}-{seed}", rows, f"s{x}", {"x": x, "seed": seed})
+
+    assert [end(1, 0), end(1, 1), end(0, 1), end(0, 0), end(2, 1), end(2, 0)] == [None] * 4 + [2, 2]
+
+
+@pytest.mark.parametrize("name", ["max(a)", "min(a)", "mean(a)", "b@max(a)", "b@min(a)", "a@max(a)"])
+def test_a_running_reduction_is_that_of_the_rows_so_far(name):
+    draw, reduction = random.Random(0), parse_reduction(name)
+    for _ in range(50):
+        running, rows = RunningMetric(name), {"a": [], "b": []}
+        for step in range(6):
+            settled = []
+            for key in draw.sample(["a", "b"], 2):
+                rows[key].append(value := draw.choice([0.0, 1.0, 2.0, 3.0, np.nan]))
+                settled += running.after(key, step, value)
+            curves = {key: {"step": np.arange(step + 1), "value": np.array(rows[key])} for key in rows}
+            np.testing.assert_equal(settled, [(step, reduction.of(curves))])
+
+
+def test_a_reduction_is_judged_by_its_value_so_far_also_after_a_resume(tmp_path):
+    pruning = Pruning("max(loss)", True, after=3, contest="c")
+    assert ending(tmp_path, pruning, "flat", level(1.0, range(9))) is None
+    assert ending(tmp_path, pruning, "peaked", enumerate([0, 2, 0, np.nan, 0])) is None
+    for name, peak, expected in [("kept", 1, None), ("after the checkpoint", 2, 3)]:
+        trial = Logger(tmp_path, pruning, name)
+        trial.pruner.resume({"loss": {"step": np.arange(3), "value": 3.0 * (np.arange(3) == peak)}})
+        assert trial.end(level(0.5, range(2, 9))) == expected
+    assert (trial.record["pruned"].metric, trial.record["pruned"].value) == ("max(loss)", 0.5)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "searched", "compete"),
+    [
+        ("task: a, lr: 1e-3, n: 1, seed: 0", "n: 2, lr: 0.1, task: a, seed: 1", None, True),
+        ("opt: {lr: 1, name: a}", "opt: {lr: 2, name: a}", None, True),
+        ("lr: 1", "lr: 1, momentum: 0.9", None, True),
+        ("task: a", "task: b", None, False),
+        ("opt: @sgd", "opt: @adam", None, False),
+        ("noisy: true", "noisy: false", None, False),
+        ("clip: null", "clip: 1", None, False),
+        ("gin_file: 1", "gin_file: 2", None, False),
+        ("act: relu, task: a", "act: tanh, task: a", ("act: relu", "act: tanh"), True),
+        ("act: relu, size: 1", "act: tanh, size: 2", ("act: relu", "act: tanh"), False),
+        ("gin_file: [a, x]", "gin_file: [b, x]", ("gin_file: a", "gin_file: b"), True),
+        ("gin_file: [a, x]", "gin_file: [a, y]", ("gin_file: a", "gin_file: a"), False),
+    ],
+)
+def test_which_trials_compete(first, second, searched, compete):
+    choices = map(as_typed, searched) if searched else (None, None)
+    one, other = (
+        in_group(Pruning("loss"), as_typed(text), chosen)
+        for text, chosen in zip((first, second), choices, strict=True)
+    )
+    assert (one == other) == compete
+
+
+def test_parents_are_kept_apart_and_numpys_numbers_are_not():
+    def group(point):
+        return in_group(Pruning("loss"), point)
+
+    first, second = ({PARENT_KEY: Parent(id, "", "", "", "", "", {}, ())} for id in "ab")
+    assert group(first) != group(second)
+    assert group({"lr": np.float32(1)}) == group({"lr": np.array(2)}) == group({"lr": 3})
+
+
+def test_each_task_of_a_points_file_or_a_per_group_keeps_its_best(project):
+    job = """
+        import launcher
+
+        def f(task, lr, opt="a"):
+            for step in range(9):
+                launcher.current_run().log(step=step, acc=-lr - 10 * (task in ("hard", 1)) - (opt == "b"))
+    """
+    project.write("job.py", job)
+    project.write("points.csv", "task,lr\neasy,1e-3\nhard,1e-3\neasy,0.1\nhard,0.1\n")
+    options = {"prune": True, "prune_after": 2, "maximize": "max(acc)", "workers": 1, "fuse": True}
+    runs = launcher.sweep("job.py:f", points="points.csv", **options)
+    assert [run.status for run in runs[:3]] == ["done", "done", "pruned"]
+    runs = launcher.sweep(
+        "job.py:f", None, "per", grid="task: [0, 1], opt: [a, b], lr: 0", per="task", **options
+    )
+    assert [run.status for run in runs[:3]] == ["done", "pruned", "done"]
+
+
+def test_the_summary_says_why_nothing_was_pruned():
+    done = dataclasses.replace(read_record(GOLDEN / "f4f60a82abb02b94"), status="done", last_step=0.9)
+    assert "the first mark is step 4, and loss was last logged at step 0.9" in pruning_summary(
+        [done], Pruning("loss", after=4)
+    )
+    assert "show their length" in pruning_summary([done], Pruning("loss"))
 
 
 def test_seeds_follow_one_that_has_finished_early_or_diverged(tmp_path):
@@ -108,10 +286,10 @@ def test_a_steps_files_stay_small_and_damaged_ones_stop_nothing(tmp_path):
     (tmp_path / "mark-0.json").write_text(
         json.dumps({"format": 1, "entries": dict.fromkeys(range(999), 0.0)})
     )
-    assert PruningState(tmp_path, pruning, "late").objection("id", 0, 1, 1.0, 1.0)
+    assert objection(PruningState(tmp_path, pruning, "late"), 1, 1.0)
     assert len(json.loads((tmp_path / "mark-0.json").read_text())["entries"]) == MOST_ENTRIES
     (tmp_path / "mark-0.json").write_text("{")
-    assert PruningState(tmp_path, pruning, "later").objection("id", 0, 1, 1.0, 1.0) is None
+    assert objection(PruningState(tmp_path, pruning, "later"), 1, 1.0) is None
 
 
 def test_a_grid_is_pruned_by_setting_resumed_shown_and_taken_to_its_end(project, record):
@@ -154,7 +332,7 @@ def test_a_grid_is_pruned_by_setting_resumed_shown_and_taken_to_its_end(project,
 
 def test_a_new_seed_is_taken_to_its_end_with_the_pruned_ones(project):
     project.write("job.py", JOB)
-    options = {"prune": True, "minimize": "val/loss", "workers": 1}
+    options = {"prune": True, "prune_after": 4, "minimize": "val/loss", "workers": 1}
     assert launcher.sweep("job.py:f", grid="x: [0, 1], seed: 0", **options)[1].status == "pruned"
     runs = launcher.sweep("job.py:f", grid="x: [0, 1], seed: [0, 1]", rerun="pruned", **options)
     assert {run.status for run in runs} == {"done"}
@@ -162,7 +340,9 @@ def test_a_new_seed_is_taken_to_its_end_with_the_pruned_ones(project):
 
 def test_verdicts_do_not_outlive_the_runs_that_they_came_from(project, capfd):
     def statuses(grid, **options):
-        runs = launcher.sweep("job.py:f", grid=grid, prune=True, minimize="loss", workers=1, **options)
+        runs = launcher.sweep(
+            "job.py:f", grid=grid, prune=True, prune_after=1, minimize="loss", workers=1, **options
+        )
         return [run.status for run in runs]
 
     job = """
@@ -207,7 +387,7 @@ def test_jax_values_are_judged_from_a_loop_a_callback_or_without_steps_also_when
         import jax, launcher
 
         def f(x, way):
-            log = launcher.current_run().log
+            log, way = launcher.current_run().log, ["loop", "callback", "no steps", "late steps"][way]
             if way == "callback":
                 def body(_, step):
                     jax.debug.callback(lambda step, loss: log(step=step, loss=loss), step, x / (step + 1), ordered=True)
@@ -220,12 +400,11 @@ def test_jax_values_are_judged_from_a_loop_a_callback_or_without_steps_also_when
                 log(step={"loop": step, "no steps": None, "late steps": after(loss, step)}[way], loss=loss)
     """
     project.write("job.py", job)
-    ways = ["loop", "callback", "no steps", "late steps"]
-    points = [{"x": 1.0, "way": "loop"}, *launcher.grid(x=[2.0], way=ways)]
+    points = [{"x": 1.0, "way": 0}, *launcher.grid(x=[2.0], way=range(4))]
     options = {"minimize": "loss", "prune": True, "prune_after": 4, "fuse": True, "workers": 1}
     runs = launcher.sweep("job.py:f", points, **options)
     assert [record(run).get("pruned", {}).get("step") for run in runs] == [None, 4, 4, 4, 4]
-    assert all(run.history["loss"]["step"][-1] == 4 for run in runs.where(way=["no steps", "late steps"]))
+    assert all(run.history["loss"]["step"][-1] == 4 for run in runs.where(way=[2, 3]))
     assert all(record(run)["fused"] for run in runs)
 
 
@@ -246,7 +425,7 @@ def test_nan_prunes_at_once_and_a_job_can_prune_itself(project, record):
     project.write("job.py", job)
     grid = {"way": ["nan", "-inf", "itself", "optuna", "fine"]}
     runs = launcher.sweep(
-        "job.py:f", grid=grid, prune=True, prune_after=99, minimize="loss", retries=1, workers=1
+        "job.py:f", grid=grid, prune=True, prune_after=1, minimize="loss", retries=1, workers=1
     )
     verdicts = [(each["step"], each["reason"]) for each in (record(run)["pruned"] for run in runs[:4])]
     assert verdicts == [(1, "loss was nan"), (1, "loss was -inf"), (2, "too slow"), (2, "no good")]
@@ -262,7 +441,7 @@ def test_nan_prunes_at_once_and_a_job_can_prune_itself(project, record):
 def test_trials_on_an_object_store_are_pruned(project, s3_url):
     project.write("job.py", JOB)
     runs = launcher.sweep(
-        "job.py:f", None, s3_url, grid="x: [0, 1]", prune=True, minimize="val/loss", workers=1
+        "job.py:f", None, s3_url, grid="x: [0, 1]", prune=True, prune_after=4, minimize="val/loss", workers=1
     )
     assert [run.status for run in runs] == ["done", "pruned"]
 
@@ -346,6 +525,12 @@ def test_a_pruned_run_and_its_contest_of_the_stored_formats_are_read(project):
     assert run.status == "pruned" and np.array_equal(run.history["val/loss"]["step"], range(5))
     assert "at step 4, with val/loss = 1.2: it was number 2 of 2" in project.launcher("show", run.id).stdout
     [folder] = Path("runs/.launcher/pruning").iterdir()
-    assert "number 3 of 3" in PruningState(folder, Pruning("val/loss", after=4), "new").objection(
-        "id", 0, 4, 9, 9
-    )
+    assert "number 3 of 3" in objection(PruningState(folder, Pruning("val/loss", after=4), "new"), 4, 9)
+
+
+def test_the_stored_files_of_a_default_mark_are_read(tmp_path):
+    shutil.copytree(GOLDEN.parent / "pruning_v2", folder := tmp_path / "files")
+    pruning = Pruning("loss", contest="c/g")
+    assert PruningState(folder, pruning, "s2").rests_on({"s0", "s1"})
+    state = PruningState(folder, pruning, "new", {"lr": 9, "seed": 0})
+    assert state.marks().step(0) == 2 and "number 4 of 4" in objection(state, 2, 9)

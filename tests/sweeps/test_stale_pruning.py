@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import launcher
+from launcher.job.pruning.curve import LossCurve
 from launcher.job.pruning.review import Review
 from launcher.job.pruning.state import Entrant, PruningFiles, PruningState
 from launcher.runs.record import read_record
@@ -57,6 +58,12 @@ def test_current_runs_keep_competing_after_an_edit_that_spares_them_or_is_accept
     assert latest("x: 12") == ["pruned"]
 
 
+def test_a_removed_run_does_not_compete_and_those_that_lost_to_it_go_on(project):
+    assert latest("x: [0, 10]") == ["done", "pruned"]
+    project.launcher("rm", "runs", "--where=x: 0", "--yes")
+    assert latest("x: [10, 11]") == ["done", "pruned"]
+
+
 def test_a_stale_seed_does_not_decide_for_a_new_one(project):
     assert latest("x: [0, 10], seed: 0") == ["done", "pruned"]
     project.write("large.py", "def loss(x, seed): return -x")
@@ -82,8 +89,10 @@ def test_a_review_reopens_the_verdicts_that_fall_and_remembers_them(tmp_path, ru
     def take_part(loss):
         state = PruningState(tmp_path, pruning, f"s{loss}")
         state.enter(Entrant(f"s{loss}", "id", str(loss)))
-        if not (reason := state.objection("id", 0, 1, loss, loss)):
-            state.finish(9, {0: loss})
+        (curve := LossCurve()).add(1, loss)
+        if not (reason := state.objection("id", state.marks(), 0, curve)):
+            curve.add(3, loss)
+            state.finish(curve)
         return reason
 
     def review(*stale):

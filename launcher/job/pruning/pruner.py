@@ -10,12 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from launcher.errors import UsageError
-from launcher.job.pruning.state import MARK_RATIOS, Entrant, PruningState
+from launcher.job.pruning.curve import LossCurve, RunningMetric
+from launcher.job.pruning.groups import contest_and_group
+from launcher.job.pruning.marks import marks_of
+from launcher.job.pruning.state import Entrant, PruningState
 from launcher.runs import folder
 from launcher.runs.record import Verdict
 from launcher.runs.spec import Trial
 from launcher.storage.files.primary_process import is_first_process
 from launcher.storage.metrics.run_log import RunLog
+
+_RATIO_BETWEEN_LOOKS = 2**0.5
 
 
 class Pruned(BaseException):
@@ -33,71 +38,80 @@ class Pruner:
     """Of one attempt, whose record it changes through `update`.
 
     Trials are compared at *marks*, which are steps that grow by a constant ratio. Only there does `log` wait for
-    the device or touch a file.
+    the device or touch a file. A trial that does not know its marks yet looks for them at steps that grow too.
     """
 
     def __init__(self, output_dir: Path, trial: Trial, log: RunLog, update: Callable[..., None]) -> None:
         self._trial, self._log, self._update = trial, log, update
         self._is_pruned = False
         self._pruning = pruning = trial.pruning if is_first_process() else None
-        self._rows: collections.deque[tuple[float, float]] = collections.deque()
+        self._rows: collections.deque[tuple[str, float, float]] = collections.deque()
+        self._earlier_rows: list[tuple[str, float, float]] = []
         self._lock = threading.RLock()
         self._step: float | None = None
         self._stride: float | None = None
         self._unheard = 0
-        self._least = math.inf
-        self._curve: dict[int, float] = {}
-        self._mark, self._due = -1, math.inf
+        self._curve, self._metric = LossCurve(), RunningMetric(pruning.metric if pruning else "")
+        self._marks = marks_of(pruning, None) if pruning else None
+        self._due = self._marks.step(0) if self._marks else -math.inf
         self._contest: PruningState | None = None
         if pruning is None:
             return
         update(prunable=True)
         log.on_row = self._hear
         if pruning.contest:
-            place = folder.contest_folder(output_dir, pruning.contest)
-            self._contest = PruningState(place, pruning, setting := trial.setting or trial.id)
+            place = folder.contest_folder(output_dir, contest_and_group(pruning)[0])
+            self._contest = PruningState(place, pruning, setting := trial.setting or trial.id, trial.point)
             with _sparing_the_job():
                 if (record := folder.earlier_record(output_dir / trial.id)) and record.attempt:
                     self._contest.enter(Entrant(setting, trial.id, record.attempt))
-        self._due = self._step_of(0)
-
-    def _step_of(self, mark: int) -> float:
-        assert self._pruning is not None
-        return round((self._pruning.after or 1) * MARK_RATIOS[self._pruning.rule] ** mark, 6)
-
-    def _mark_at(self, step: float, mark: int = -1) -> int:
-        while self._step_of(mark + 1) <= step:
-            mark += 1
-        return mark
-
-    def _loss(self, value: float) -> float:
-        return -value if self._pruning and self._pruning.maximize else value
 
     def resume(self, history: dict[str, dict[str, Any]]) -> None:
         """Takes up what an earlier attempt has logged."""
-        rows = history.get(self._pruning.metric) if self._pruning else None
-        if rows is not None and rows["value"].ndim == 1 and rows["value"].dtype.kind in "biuf":
-            mark = -1
-            for step, value in zip(rows["step"].tolist(), rows["value"].tolist(), strict=True):
-                self._step, mark = step, self._mark_at(step, mark)
-                if math.isfinite(value):
-                    self._least = min(self._least, self._loss(value))
-                    self._curve.setdefault(mark, self._loss(value))
+        for name in self._metric.names & history.keys():
+            steps, values = history[name]["step"], history[name]["value"]
+            if values.ndim == 1 and values.dtype.kind in "biuf":
+                self._earlier_rows += (
+                    (name, *row) for row in zip(steps.tolist(), values.tolist(), strict=True)
+                )
+
+    def _replay(self, until: float) -> None:
+        """The earlier attempt's rows from `until` on came after its checkpoint, and are being logged again."""
+        rows, self._earlier_rows = self._earlier_rows, []
+        for name, step, value in rows:
+            for row in self._metric.after(name, step, value) if step < until else ():
+                self._add(*row)
 
     def _hear(self, name: str, step: float, value: Any) -> None:
         """From any thread, as the value reaches the host."""
-        if self._pruning and name == self._pruning.metric and not value.shape and value.dtype.kind in "biuf":
-            self._rows.append((step, float(value)))
+        if name in self._metric.names and not value.shape and value.dtype.kind in "biuf":
+            self._rows.append((name, step, float(value)))
+
+    def _heard(self) -> Iterator[tuple[float, float]]:
+        """Adds the new steps and values of the metric to the curve, one at a time."""
+        while self._rows and not self._is_pruned:
+            name, step, value = self._rows.popleft()
+            self._unheard = max(self._unheard - 1, 0)
+            self._replay(step)
+            for row in self._metric.after(name, step, value):
+                self._add(*row)
+                yield row
+
+    def _add(self, step: float, value: float) -> None:
+        if self._step is not None and step > self._step:
+            self._stride = step - self._step
+        self._step = step
+        self._curve.add(step, -value if self._pruning and self._pruning.maximize else value)
 
     def after_log(self, step: Any, names: Collection[str]) -> None:
         """Raises `Pruned` if the job must end."""
         with self._lock:
-            if self._pruning and self._pruning.metric in names:
+            if self._pruning and not self._metric.names.isdisjoint(names):
                 self._unheard += 1
                 if self._may_decide_at(step):
                     self._log.fetch()
-            while self._rows and not self._is_pruned:
-                self._judge(*self._rows.popleft())
+            for row in self._heard():
+                self._judge(*row)
             if self._is_pruned:
                 raise Pruned
 
@@ -112,29 +126,35 @@ class Pruner:
 
     def _judge(self, step: float, value: float) -> None:
         assert self._pruning is not None
-        trial, rule, loss = self._trial, self._pruning.rule, self._loss(value)
-        if self._step is not None and step > self._step:
-            self._stride = step - self._step
-        self._step, self._unheard = step, max(self._unheard - 1, 0)
+        trial, rule, reason = self._trial, self._pruning.rule, None
+        if self._marks is None and step >= self._due:
+            self._look_for_marks(step)
         contest = self._contest if trial.ends_at is None and not trial.must_finish else None
-        if not math.isfinite(value):
+        has_ended = trial.ends_at is not None and step >= trial.ends_at
+        spared_until = self._marks.step(0) if self._marks else math.inf
+        if not math.isfinite(value) and (has_ended or self._pruning.after == 0 or step >= spared_until):
             cause = f"{self._pruning.metric} was {value}"
             if contest:
                 with _sparing_the_job():
                     contest.withdraw(trial.id, cause)
             return self._decide("non-finite", step, value, cause)
-        self._least = min(self._least, loss)
-        if trial.ends_at is not None and step >= trial.ends_at:
+        if has_ended:
             return self._decide(rule, step, value, "another run of its setting was pruned there")
-        if step < self._due:
+        if self._marks is None or step < self._due:
             return None
-        self._mark = self._mark_at(step, self._mark)
-        self._due, reason = self._step_of(self._mark + 1), None
-        self._curve.setdefault(self._mark, loss)
+        mark = max(self._marks.up_to(step), default=0)
+        self._due = self._marks.step(mark + 1)
         if contest:
             with _sparing_the_job():
-                reason = contest.objection(trial.id, self._mark, step, loss, self._least)
+                reason = contest.objection(trial.id, self._marks, mark, self._curve)
         return self._decide(rule, step, value, reason) if reason else None
+
+    def _look_for_marks(self, step: float) -> None:
+        if self._contest:
+            with _sparing_the_job():
+                self._marks = self._contest.marks()
+        start = span.start if (span := self._curve.span) and self._stride else step
+        self._due = self._marks.step(0) if self._marks else start + (step - start) * _RATIO_BETWEEN_LOOKS
 
     def _decide(self, rule: str, step: float | None, value: float | None, reason: str) -> None:
         if not self._is_pruned and (rule == "job" or not self._trial.must_finish):
@@ -156,10 +176,12 @@ class Pruner:
         """For a job that has run to its end, once the log is closed."""
         if self._pruning is None:
             return
-        self._update(last_step=(step := self._rows[-1][0] if self._rows else self._step))
-        if self._contest and step is not None:
+        collections.deque(self._heard(), maxlen=0)
+        self._replay(math.inf)
+        self._update(last_step=self._step)
+        if self._contest:
             with _sparing_the_job():
-                self._contest.finish(step, self._curve)
+                self._contest.finish(self._curve)
 
 
 @contextlib.contextmanager

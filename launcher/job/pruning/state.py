@@ -1,11 +1,14 @@
 """The files through which trials compare themselves, and the two rules. All values are losses: less is better.
 
-    mark-<k>.json         for `halving`, the settings' values at the kth mark
-    curves.json           for `median`, the finished settings' values at all marks
-    lengths.json          the steps at which trials have finished, each with a setting that did
-    setting-<name>.json   the last mark that a setting has passed, where it was pruned, or that it has finished
+    mark-<k>-<table>.json    for `halving`, the settings' readings at the kth mark
+    curves-<table>.json      for `median`, the finished settings' readings at all marks
+    spans-<group>.json       the finished settings' first and last steps, with digests of their hparams
+    setting-<name>.json      the last mark that a setting has passed, where it was pruned, or that it has finished
     entrants/<setting>.<id>.<attempt>    empty: the attempt has taken part
     reopened/<attempt>                   empty: if the attempt was pruned, it is to be judged again
+
+A table is for the trials of one group and one set of marks. It has each setting's first seed, and each seed has one
+more table of its own. Format 1 had one table, with a bare loss for a reading.
 
 Each JSON file keeps only its latest entries, so a decision costs the same however many trials there are.
 """
@@ -14,23 +17,24 @@ import contextlib
 import json
 import statistics
 import time
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from launcher.errors import UsageError
+from launcher.job.pruning.curve import LossCurve, Reading
+from launcher.job.pruning.groups import contest_and_group, flat, name_of, seeds_of, without_seeds
+from launcher.job.pruning.marks import Marks, Span, expected_span, marks_of
 from launcher.runs.spec import Pruning
 from launcher.storage.files.atomic import remove, write_bytes
 from launcher.storage.files.locks import try_lock
 from launcher.storage.files.paths import list_names
 from launcher.storage.files.stale_handles import retrying_stale
 
-FORMAT = 1
+FORMAT = 2
 MOST_ENTRIES = 256
-MARK_RATIOS = {"halving": 4.0, "median": 2**0.5}
 _KEPT_ONE_IN = 4
 _LEAST_FINISHED_FOR_MEDIAN = 5
-_SHARE_BEFORE_HALVING = 0.01
 _SECONDS_FOR_THE_LOCK = 30
 
 
@@ -86,14 +90,9 @@ class PruningFiles:
     def forget(self, settings: Collection[str], entrants: Iterable[Entrant]) -> None:
         """Removes all that is known of `settings`, and then `entrants`. The caller holds the lock."""
         for name in (name.removesuffix(".json") for name in list_names(self._folder)):
-            if name.startswith("mark-") or name == "curves":
-                self._write(
-                    name, {key: each for key, each in self._read(name).items() if key not in settings}
-                )
-            elif name == "lengths":
-                self._write(
-                    name, {key: each for key, each in self._read(name).items() if each not in settings}
-                )
+            if name.startswith(("mark-", "curves", "spans")):
+                if not (entries := self._read(name)).keys().isdisjoint(settings):
+                    self._write(name, {key: each for key, each in entries.items() if key not in settings})
             elif name.removeprefix("setting-") in settings:
                 remove(self._folder / f"{name}.json")
         for entrant in entrants:
@@ -101,47 +100,71 @@ class PruningFiles:
 
 
 class PruningState(PruningFiles):
-    """The part that the trials of one `setting` take in the contest."""
+    """The part that a `setting` takes in the contest, through its trial at `point`."""
 
-    def __init__(self, folder: Path, pruning: Pruning, setting: str) -> None:
+    def __init__(
+        self, folder: Path, pruning: Pruning, setting: str, point: Mapping[str, Any] | None = None
+    ) -> None:
         super().__init__(folder)
         self._pruning, self._setting, self._own = pruning, setting, f"setting-{setting}"
+        _, self._group = contest_and_group(pruning)
+        self._spans, self._seeds = f"spans-{self._group}", seeds_of(point or {})
+        self._hparams = {key: name_of(value) for key, value in flat(without_seeds(point or {})).items()}
 
-    def objection(self, trial: str, mark: int, step: float, loss: float, least: float) -> str | None:
-        """Why `trial` must end at this mark, if it must. `least` is its best loss so far.
+    def _finished(self) -> list[tuple[Span, Mapping[str, str]]]:
+        return [(Span(*each["span"]), each["hparams"]) for each in self._read(self._spans).values()]
+
+    def marks(self) -> Marks | None:
+        """The trial's, if they can be told yet."""
+        return marks_of(self._pruning, expected_span(self._hparams, self._finished()))
+
+    def _tables(self, marks: Marks, mark: int) -> list[str]:
+        """The files with the readings at `mark`: of each setting's first seed, and then of this trial's seed."""
+        name = "curves" if self._pruning.rule == "median" else f"mark-{mark}"
+        if self._group or marks.span:
+            name += f"-{name_of([self._group, marks.span and tuple(marks.span)])}"
+        return [name, f"{name}-{name_of(self._seeds)}"] if self._seeds else [name]
+
+    def _note(self, tables: Iterable[str], entry: Any) -> None:
+        for table in tables:
+            if self._setting not in (entries := self._read(table)):
+                self._write(table, {**entries, self._setting: entry})
+
+    def objection(self, trial: str, marks: Marks, mark: int, curve: LossCurve) -> str | None:
+        """Why `trial`, which has reached this mark, must end, if it must.
 
         The first of a setting's trials to reach a mark decides for all of them.
         """
+        is_median, tables = self._pruning.rule == "median", self._tables(marks, mark)
+        reading = curve.reading(marks.step(mark), of_best=is_median)
         with self.locked():
+            if reading and not is_median:
+                self._note(tables, reading)
             own = self._read(self._own)
             if "pruned" in own and mark >= own["pruned"]:
                 return own["reason"] if own["by"] == trial else f"{own['reason']}, in run {own['by']}"
-            if "finished" in own or mark <= own.get("passed", -1):
+            if not reading or "finished" in own or mark <= own.get("passed", -1):
                 return None
-            lengths = [float(length) for length in self._read("lengths")]
-            rivals, is_early = self._rivals(mark), False
-            if self._pruning.rule == "median":
-                loss = least
-            else:
-                self._write(f"mark-{mark}", {**rivals, self._setting: loss})
-                is_early = self._pruning.after is None and (
-                    not lengths or step < _SHARE_BEFORE_HALVING * max(lengths)
-                )
-            reason = None if is_early else self._why_behind(loss, rivals)
-            if reason is None or step in lengths:  # At its last step, there is nothing left to save.
+            reason = self._why_behind(reading, self._rivals(tables, mark, reading.step))
+            # At its last step, there is nothing left to save.
+            if reason is None or any(
+                curve.span and span.end == curve.span.end for span, _ in self._finished()
+            ):
                 self._write(self._own, {**own, "passed": mark})
                 return None
-            self._write(self._own, {**own, "pruned": mark, "reason": reason, "by": trial, "loss": loss})
+            verdict = {"pruned": mark, "reason": reason, "by": trial, "reading": reading, "tables": tables}
+            self._write(self._own, {**own, **verdict})
             return reason
 
     def rests_on(self, settings: Collection[str]) -> bool:
         """Whether one of `settings` has beaten this one, which would not have been pruned without them."""
-        if "loss" not in (own := self._read(self._own)):
+        if "reading" not in (own := self._read(self._own)):
             return False
-        loss, rivals = own["loss"], self._rivals(own["pruned"])
-        others = {name: value for name, value in rivals.items() if name not in settings}
-        has_lost = any(rivals[name] is not None and rivals[name] < loss for name in rivals.keys() - others)
-        return has_lost and not self._why_behind(loss, others)
+        reading = Reading(*own["reading"])
+        rivals = self._rivals(own["tables"], own["pruned"], reading.step)
+        others = {name: rival for name, rival in rivals.items() if name not in settings}
+        has_lost = any((reading.behind(rivals[name]) or 0) > 0 for name in rivals.keys() - others)
+        return has_lost and not self._why_behind(reading, others)
 
     def overturn(self) -> None:
         """The setting is judged again where it was pruned. The caller holds the lock."""
@@ -157,29 +180,37 @@ class PruningState(PruningFiles):
             if self._read(self._own).keys().isdisjoint(("pruned", "finished")):
                 self._write(self._own, outcome)
 
-    def _rivals(self, mark: int) -> dict[str, Any]:
-        """The loss at `mark` of each setting that counts there. A finished setting that lacks the mark has None."""
+    def _rivals(self, tables: Sequence[str], mark: int, step: float) -> dict[str, Reading]:
+        """The other settings' readings at `mark`. A bare loss is taken to be at `step`."""
+        entries = {name: entry for table in tables for name, entry in self._read(table).items()}
         if self._pruning.rule == "median":
-            return {setting: curve.get(str(mark)) for setting, curve in self._read("curves").items()}
-        return self._read(f"mark-{mark}")
+            entries = {name: curve.get(str(mark)) for name, curve in entries.items()}
+        return {
+            name: Reading(*entry) if isinstance(entry, list) else Reading(step, entry)
+            for name, entry in entries.items()
+            if entry is not None and name != self._setting
+        }
 
-    def _why_behind(self, loss: float, rivals: Mapping[str, Any]) -> str | None:
+    def _why_behind(self, reading: Reading, rivals: Mapping[str, Reading]) -> str | None:
+        gaps = [gap for gap in map(reading.behind, rivals.values()) if gap is not None]
         if self._pruning.rule == "median":
-            losses = [value for value in rivals.values() if value is not None]
-            if len(rivals) < _LEAST_FINISHED_FOR_MEDIAN or not losses or loss <= statistics.median(losses):
+            if len(gaps) < _LEAST_FINISHED_FOR_MEDIAN or statistics.median(gaps) <= 0:
                 return None
-            return f"its best was worse than the median of {len(losses)} finished settings"
-        losses = sorted({**rivals, self._setting: loss}.values())
-        kept = max(len(losses) // _KEPT_ONE_IN, 1)
-        if loss <= losses[kept - 1]:
-            return None
-        return f"it was number {losses.index(loss) + 1} of {len(losses)}, and only the best {kept} go on"
+            return f"its best was worse than the median of {len(gaps)} finished settings"
+        place, count = sum(gap > 0 for gap in gaps) + 1, len(gaps) + 1
+        kept = max(count // _KEPT_ONE_IN, 1)
+        return None if place <= kept else f"it was number {place} of {count}, and only the best {kept} go on"
 
-    def finish(self, last_step: float, curve: Mapping[int, float]) -> None:
-        """Enters a trial that has run to its end. `curve` has its loss at each mark."""
+    def finish(self, curve: LossCurve) -> None:
+        """Enters a trial that has run to its end, also at the marks that it passed before they were known."""
+        if not (span := curve.span) or not (marks := marks_of(self._pruning, span)):
+            return
         self._settle(finished=True)
+        readings = {mark: curve.reading(marks.step(mark)) for mark in marks.up_to(span.end)}
         with self.locked():
-            if (length := repr(float(last_step))) not in (lengths := self._read("lengths")):
-                self._write("lengths", {**lengths, length: self._setting})
-            if self._pruning.rule == "median" and self._setting not in (curves := self._read("curves")):
-                self._write("curves", {**curves, self._setting: curve})
+            if self._pruning.rule == "median":
+                self._note(self._tables(marks, 0), readings)
+            else:
+                for mark, reading in readings.items():
+                    self._note(self._tables(marks, mark) if reading else (), reading)
+            self._note([self._spans], {"span": span, "hparams": self._hparams})

@@ -1,6 +1,7 @@
 """The sampler of `--prune` for points that are known ahead."""
 
-from launcher.sweeps.planner import Planner, SweepPlan, without_seeds
+from launcher.job.pruning.groups import without_seeds
+from launcher.sweeps.planner import Planner, SweepPlan
 from launcher.sweeps.sampler import FixedSampler
 from launcher.sweeps.tuning.scores import Aim, Scores
 
