@@ -8,8 +8,10 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, overload
 
 from launcher.analysis.tables.export import flat_columns
-from launcher.analysis.tables.listing import Field, Listing, Query, list_runs
+from launcher.analysis.tables.fields import Field, Listing
+from launcher.analysis.tables.listing import Query, list_runs
 from launcher.analysis.tables.render import table_html, table_text
+from launcher.analysis.tables.table import TableOptions, make_table, text_in
 from launcher.errors import UsageError
 from launcher.extras import require
 from launcher.runs.run import Run
@@ -128,6 +130,42 @@ class Runs(Sequence[Run]):
         _warn(problems)
         return frame.runs[winner]
 
+    def table(
+        self,
+        format: str = "markdown",
+        *,
+        over: str | Sequence[str] = (),
+        across: str | None = None,
+        best: str | Sequence[str] | None = None,
+        spread: str = "std",
+        aggregate: str | None = None,
+        columns: str | Sequence[str] = (),
+        sort: str | Sequence[str] = (),
+        top: int | None = None,
+        rename: str | Mapping[Any, str] = "",
+        order: str | Sequence[Any] | Mapping[str, Sequence[Any]] = "",
+    ) -> str:
+        """The text that `launcher ls` prints with these flags. Several names are a list.
+
+        `rename` can be a dict such as `{'sgd': 'SGD'}`, and `order` a list of values or a dict of such lists.
+        """
+        options = TableOptions(
+            format=format,
+            over=_names(over),
+            across=across,
+            best=None if best is None else _names(best),
+            spread=spread,
+            aggregate=aggregate,
+            columns=_names(columns),
+            sort=_names(sort),
+            top=top,
+            rename=rename,
+            order=order,
+        )
+        table = make_table(self._frame, options)
+        _warn(list(table.no_winners))
+        return text_in(format, table)
+
     def to_dataframe(self, *reductions: str) -> "pandas.DataFrame":
         """A row for each run: id, status, stale, superseded, non_finite, job, hparams, metrics, seconds and error.
 
@@ -137,7 +175,7 @@ class Runs(Sequence[Run]):
         """
         frame = self._frame
         added = [frame.column(name, "to_dataframe", "metrics") for name in reductions if self]
-        table = list_runs(frame, Query([each.label for each in added], complete=True), range(len(self)))
+        table = list_runs(frame, Query(complete=True, also=[each.label for each in added]), range(len(self)))
         used = counted_runs(frame)
         metrics = {column.label for column in (*frame.metrics, *added) if column.kind == "metrics"}
         if len(used) < len(self) and (used or self._asked_for.isdisjoint(["status", "superseded"])):
@@ -213,6 +251,10 @@ class Runs(Sequence[Run]):
         runs = Runs(frame.runs)
         runs._frame, runs._asked_for = frame, self._asked_for.union(names)
         return runs
+
+
+def _names(given: str | Sequence[str]) -> Sequence[str]:
+    return [given] * bool(given) if isinstance(given, str) else given
 
 
 def _warn(problems: list[str]) -> None:

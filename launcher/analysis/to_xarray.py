@@ -8,12 +8,13 @@ import xarray
 
 from launcher.config.values import Text
 from launcher.errors import UsageError
+from launcher.runs.metrics.reduction import logged_names, parse_reduction
 from launcher.storage.results.leaves import EXACT_IN_FLOAT64
 from launcher.study.columns import Column, Frame
 from launcher.study.hparams.seeds import is_seed_name
 from launcher.study.ranking.pools import counted_runs
 from launcher.study.scan import Report
-from launcher.study.series import Series, collect, jobs_with, last_at_each_step, locate
+from launcher.study.series import Series, SeriesInfo, collect, jobs_with, last_at_each_step, locate
 from launcher.study.values import ABSENT, counted, is_number
 
 _MAX_PADDING = 2**28
@@ -25,10 +26,17 @@ def labelled_array(frame: Frame, name: str, report: Report) -> xarray.DataArray:
         raise UsageError(
             "to_xarray: all of these runs are superseded. Read one with run.results or run.history."
         )
-    frame = jobs_with(frame.in_force, [name])
-    info, used = locate(frame, name, "to_xarray")[0], counted_runs(frame)
+    frame = jobs_with(frame.in_force, logged_names(name))
+    used = counted_runs(frame)
     finished = [row for row, quality in enumerate(frame.qualities) if not quality.unfinished]
-    found = collect(frame, [row for row in finished if frame.runs[row] in used], info, report)
+    rows = [row for row in finished if frame.runs[row] in used]
+    if parse_reduction(name):
+        numbers = frame.column(name, "to_xarray", "metrics").values
+        info = SeriesInfo(name, False, (), True)
+        found = {row: Series(np.asarray(numbers[row])) for row in rows if numbers[row] is not ABSENT}
+    else:
+        info = locate(frame, name, "to_xarray")[0]
+        found = collect(frame, rows, info, report)
     if not found:
         raise UsageError(f"to_xarray: no finished run has '{name}'.")
     if stale := [row for row in found if frame.qualities[row].stale]:
@@ -44,7 +52,8 @@ def labelled_array(frame: Frame, name: str, report: Report) -> xarray.DataArray:
             "Choose runs of one kind with where()."
         )
 
-    axes = _axes(frame.varied)
+    following = [each for each in frame.tuned if each in frame.varied and each not in frame.telling_apart()]
+    axes = _axes([each for each in frame.varied if each not in following])
     dims = [axis[0].label for axis in axes]
     coords: dict[str, Any] = {}
     for first, *others in axes:
@@ -52,6 +61,17 @@ def labelled_array(frame: Frame, name: str, report: Report) -> xarray.DataArray:
         for other in others:
             places = dict(zip(first.codes, other.codes, strict=True))
             coords[other.label] = (first.label, _labels(other)[[places[code] for code in sorted(places)]])
+
+    for column in following:
+        labels = _labels(column)
+        tuned = np.full(
+            [len(axis[0].distinct) for axis in axes],
+            np.nan,
+            np.result_type(float, labels) if labels.dtype.kind in "iuf" else object,
+        )
+        for row, code in enumerate(column.codes):
+            tuned[tuple(axis[0].codes[row] for axis in axes)] = labels[code]
+        coords[column.label] = dims, tuned
 
     if stale:
         marks = np.zeros([len(axis[0].distinct) for axis in axes], bool)

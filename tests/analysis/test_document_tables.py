@@ -54,8 +54,8 @@ def test_two_keys_give_rows_by_columns_and_a_flawed_setting_is_marked_and_never_
         grid.add({"lr": lr, "opt": "adam", "seed": seed}, {"loss": 0.0}, status="pruned", pruned=verdict)
     rows, notes = markdown(grid, "--over=seed", "--columns=loss", "--best=loss")
     assert rows == [
-        ["lr", "opt = adam", "opt = sgd"],
-        ["1", "12.550 ± 0.071", "25.050 ± 0.071"],
+        ["lr", "adam", "sgd"],
+        ["1", "**12.550 ± 0.071**", "25.050 ± 0.071"],
         ["2", "-<sup>a</sup>", "1.050 ± 0.071"],
         ["3", "0.250<sup>b</sup>", "**0.550 ± 0.071**"],
     ]
@@ -116,7 +116,6 @@ def test_latex_tables_compile(study, project):
 
 def test_a_mistake_is_explained(grid):
     for args, message in [
-        ("--format=csv --best=loss", "Add --format markdown"),
         ("--best=los", "Did you mean 'loss'"),
         ("--best=lr", "metrics: loss, score"),
         ("--across=loss", "not an hparam"),

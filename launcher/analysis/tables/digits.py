@@ -4,6 +4,7 @@ import math
 import statistics
 from collections.abc import Sequence
 from decimal import Decimal
+from itertools import chain
 from typing import NamedTuple
 
 from launcher.study.ranking.spreads import Spread
@@ -17,16 +18,28 @@ class Rounded(NamedTuple):
     mean: str
     std: str = ""
     power: int = 0
-    """The power of ten that multiplies both."""
+    """The power of ten that multiplies all of the numbers."""
+    interval: tuple[str, ...] = ()
 
 
-def rounded(column: Sequence[Spread]) -> list[Rounded]:
-    """The means must be finite."""
-    if all(abs(each.mean) < 1e15 and each.mean % 1 == 0 and not _std(each) for each in column):
+def rounded(column: Sequence[Spread], beside: Sequence[Sequence[Spread]] = ()) -> list[Rounded]:
+    """The means must be finite. Columns of one metric, `beside`, share their decimals if that adds one at most."""
+    if all(
+        abs(each.mean) < 1e15 and each.mean % 1 == 0 and not _std(each) for each in chain(column, *beside)
+    ):
         return [_fixed(each, 0) for each in column]
-    plain = [each for each in column if _size(each) and _is_plain(each)]
-    decimals = _decimals(plain) if plain else 0
+    plain = ([each for each in one if _size(each) and _is_plain(each)] for one in (column, *beside))
+    own, *others = (_decimals(one) if one else None for one in plain)
+    needed = [each for each in (own, *others) if each is not None] or [0]
+    decimals = own if own is not None and max(needed) - min(needed) > 1 else max(needed)
     return [_fixed(each, decimals) if _is_plain(each) else _scientific(each) for each in column]
+
+
+def with_interval(number: Rounded, ends: Sequence[float]) -> Rounded:
+    """In place of the deviation, and with the same digits."""
+    decimals = len(number.mean.partition(".")[2])
+    texts = (_fixed(Spread(end, ABSENT, 1), decimals, number.power).mean for end in ends)
+    return number._replace(std="", interval=tuple(texts))
 
 
 def _decimals(column: Sequence[Spread]) -> int:

@@ -3,9 +3,10 @@
 import csv
 import json
 import types
+from collections.abc import Sequence
 from typing import Any
 
-from launcher.analysis.tables.listing import Listing
+from launcher.analysis.tables.fields import Field, Listing
 from launcher.config.values import Text, unmarked
 from launcher.runs.record import to_json
 from launcher.study.values import ABSENT
@@ -14,20 +15,33 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
 
 
 def flat_columns(table: Listing) -> dict[str, list[Any]]:
-    """Each field's values, with None for the absent ones. A spread takes three columns."""
+    """Each field's values, with None for the absent ones."""
     columns: dict[str, list[Any]] = {}
     for field in table.fields:
-        parts = {field.name: field.values}
-        if field.style == "spread":
-            names = (f"{field.name}_{part}" for part in ("mean", "std", "count"))
-            parts = {name: [spread[index] for spread in field.values] for index, name in enumerate(names)}
-        elif field.style == "setting" and {Text, list, tuple, dict} & set(map(type, field.values)):
-            parts = {field.name: list(map(unmarked, field.values))}
-        for name, values in parts.items():
+        stem = f"{field.above}[{field.name}]" if field.above else field.name
+        for suffix, values in _parts(field, table.spread).items():
+            name = stem + suffix
             while name in columns:
                 name += "_"
             columns[name] = [None if value is ABSENT else value for value in values]
     return columns
+
+
+def _parts(field: Field, spread: str) -> dict[str, Sequence[Any]]:
+    """The columns of one field, by the endings of their names."""
+    values, parts = field.values, {"": field.values}
+    if field.style in ("spread", "estimate"):
+        suffixes = ("_mean", "_std", "_count") if field.style == "spread" else ("", "_low", "_high")
+        parts = {suffix: [value[index] for value in values] for index, suffix in enumerate(suffixes)}
+    elif field.style == "setting" and {Text, list, tuple, dict} & set(map(type, values)):
+        parts = {"": list(map(unmarked, values))}
+    if field.style == "spread" and spread != "std":
+        parts[f"_{spread}"] = [value.half_width(spread) for value in values]
+    if field.best is not None:
+        parts["_best"] = list(map(field.winners.__contains__, range(len(values))))
+    if field.flaws:
+        parts["_notes"] = [flaw or ABSENT for flaw in field.flaws]
+    return parts
 
 
 def json_text(table: Listing) -> str:

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import textwrap
 import unicodedata
 
 from launcher.analysis.tables.document import Cell, DocumentColumn, DocumentTable
@@ -27,6 +28,7 @@ _ESCAPES = {
     **{char: f"$\\{unicodedata.name(char).split()[-1].lower()}$" for char in "αβγδεζηθικμνξπρστυφχψω"},
     **{char: f"$\\{unicodedata.name(char).split()[-1].title()}$" for char in "ΓΔΘΞΠΣΦΨΩ"},
 }
+_LEAST_NOTE_WIDTH = 45
 _ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0304\u0308\u030a\u030c\u0327", "`'^~=\"rvc", strict=True))
 
 
@@ -41,10 +43,25 @@ def latex_text(table: DocumentTable) -> str:
     lines = [r"% Needs \usepackage{booktabs}.", rf"\begin{{tabular}}{{{' '.join(kinds)}}}", r"\toprule"]
     lines += [*_shared_headings(columns, widths), heading, r"\midrule", *rows, r"\bottomrule"]
     for mark, text in table.notes:
-        note = rf"{_mark(mark)}{' ' * bool(mark)}{_escaped(text)}"
-        # A note has no width, or it would stretch the last column.
-        lines.append(rf"\multicolumn{{{sum(widths)}}}{{l}}{{\makebox[0pt][l]{{\footnotesize {note}}}}} \\")
+        for line in textwrap.wrap(text, _note_width(columns)):
+            note, mark = rf"{_mark(mark)}{' ' * bool(mark)}{_escaped(line)}", ""
+            # A note has no width, or it would stretch the last column.
+            box = rf"\makebox[0pt][l]{{\footnotesize {note}}}"
+            lines.append(rf"\multicolumn{{{sum(widths)}}}{{l}}{{{box}}} \\[-2pt]")
     return "\n".join([*lines, r"\end{tabular}"])
+
+
+def _note_width(columns: list[DocumentColumn]) -> int:
+    """About how many small letters fit under the table."""
+
+    def length(cell: Cell) -> int:
+        number = cell.content
+        return len(
+            number if isinstance(number, str) else "  ".join([number.mean, number.std, *number.interval])
+        )
+
+    width = sum(max(len(column.heading), *map(length, column.cells)) + 2 for column in columns)
+    return max(round(1.2 * width), _LEAST_NOTE_WIDTH)
 
 
 def _shared_headings(columns: list[DocumentColumn], widths: list[int]) -> list[str]:
@@ -72,6 +89,8 @@ def _parts(cell: Cell) -> tuple[str, str]:
     if isinstance(number := cell.content, str):
         return "--" if number == "-" else _escaped(number), _mark(cell.mark)
     mean, rest = number.mean.replace("-", "$-$"), rf"\,$\pm$\,{number.std}" if number.std else ""
+    if number.interval:
+        rest = rf"\ [{', '.join(number.interval).replace('-', '$-$')}]"
     if number.power:
         mean, rest = (f"({mean}", f"{rest})") if rest else (mean, rest)
         rest += rf"$\times$10\textsuperscript{{{str(number.power).replace('-', '$-$')}}}"

@@ -1,50 +1,20 @@
 """Builds the table of `launcher ls`, with a row for each run, or with --over for each setting."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
 
+from launcher.analysis.tables.fields import Field, Listing
 from launcher.errors import UsageError
 from launcher.runs.choice import GIN_FILE
-from launcher.study.columns import MARKS, Column, Frame
+from launcher.study.columns import MARKS, Column, Frame, NoSuchColumn
+from launcher.study.presentation import Presentation
 from launcher.study.quality import tally
-from launcher.study.ranking.order import LOST_RANK_LAST, Ranking, SettingRanking, sort_keys
+from launcher.study.ranking.order import LOST_RANK_LAST, Ranking, SettingRanking, SortKey, sort_keys
 from launcher.study.ranking.pools import outdated
+from launcher.study.ranking.spreads import spread_name
 from launcher.study.values import ABSENT, counted, is_finite, listing, printable
-
-
-@dataclass(frozen=True)
-class Field:
-    name: str
-    values: Sequence[Any]
-    style: Literal["id", "text", "setting", "result", "spread", "size"]
-    essential: bool = False
-    """Whether this column is among the last to be hidden on a narrow terminal."""
-    is_result: bool = False
-    """Whether it holds a metric's numbers, or the time taken."""
-    tells_flaws: bool = False
-    """Whether it says nothing while no row has a flaw."""
-    best: Any = ABSENT
-    """For a name in `Query.best`, the best value among the sound rows, before --top is applied."""
-    contenders: Collection[int] = ()
-    """The sound rows that are listed."""
-
-
-@dataclass(frozen=True)
-class Listing:
-    fields: list[Field]
-    total: int
-    """The number of rows before --top is applied."""
-    summary: str
-    flaws: Sequence[str] = ()
-    """For each row, what is wrong with its runs, if anything."""
-    unfinished: Collection[int] = ()
-    """The rows whose values are those of a run that has not finished."""
-    caption: str = ""
-    """What the numbers are."""
-    no_winners: Sequence[str] = ()
-    """For each result that was to have a best value and has none, the reason and the remedies."""
 
 
 @dataclass(frozen=True)
@@ -52,10 +22,40 @@ class Query:
     sort: Sequence[str] = ()
     top: int | None = None
     columns: Sequence[str] = ()
-    complete: bool = field(default=False, kw_only=True)
+    _: KW_ONLY
+    complete: bool = False
     """For export: include every hparam, and give each mark a column of its own."""
-    best: Sequence[str] = field(default=(), kw_only=True)
-    """The results whose best value is wanted: the lowest, or the highest for `-NAME`."""
+    also: Sequence[str] = ()
+    """Results to show unless `columns` are named. Reductions are not among the usual ones."""
+    only: bool = False
+    """Whether the results in `also` and `sort` take the place of the usual ones."""
+    compile_time: bool = True
+    """Whether the time spent compiling is a column beside `seconds`. Otherwise a caption tells it."""
+    across: str = ""
+    spread: str = "std"
+    presentation: Presentation = field(default_factory=Presentation)
+
+    def named(self, frame: Frame) -> list[Column]:
+        """Those of `columns`, where `tuned` stands for all that `--winners` has set."""
+        found = []
+        for name in self.columns:
+            try:
+                found.append(frame.column(name, "--columns"))
+            except NoSuchColumn:
+                if name != "tuned":
+                    raise
+                if not frame.tuned:
+                    raise UsageError(
+                        "--columns: these runs have no tuned hparams, which --winners sets."
+                    ) from None
+                found += frame.tuned
+        return found
+
+    def results(self, frame: Frame, usual: Sequence[Column]) -> list[Column]:
+        return [
+            *(() if self.only else usual),
+            *(frame.column(name, "--best", "metrics") for name in self.also),
+        ]
 
 
 def list_runs(frame: Frame, query: Query, rows: Sequence[int] | None = None) -> Listing:
@@ -66,16 +66,16 @@ def list_runs(frame: Frame, query: Query, rows: Sequence[int] | None = None) -> 
     rows = rows[: query.top]
     sorted_by = [key.column for key in keys]
     if query.columns:
-        columns = [frame.column(name, "--columns") for name in query.columns]
+        columns = query.named(frame)
     elif query.complete:
         settings = [
             frame.fact("job"),
             *(each for each in frame.telling_apart() if each.kind == "run"),
             *frame.hparams,
         ]
-        columns = [*settings, *frame.metrics, *map(frame.fact, ("seconds", "error"))]
+        columns = [*settings, *query.results(frame, [*frame.metrics, *map(frame.fact, ("seconds", "error"))])]
     else:
-        columns = [*frame.telling_apart(frame.tuned), *_step(frame), *frame.metrics]
+        columns = [*frame.telling_apart(frame.tuned), *_step(frame), *query.results(frame, frame.metrics)]
     if not query.columns:
         extra = ("parent", "tags", "note", "last_attempt") if query.complete else ("tags", "note")
         columns += [each for each in map(frame.fact, extra) if each.distinct not in ([], [ABSENT])] + _step(
@@ -83,7 +83,8 @@ def list_runs(frame: Frame, query: Query, rows: Sequence[int] | None = None) -> 
         )
     leading = ("id", "status", *MARKS) if query.complete else ("id", "status")
     facts = [frame.fact(name) for name in leading]
-    columns = _each_once([*facts, *columns, *(() if query.columns else sorted_by)])
+    columns = _with_compile_time(frame, [*facts, *columns, *(() if query.columns else sorted_by)], query)
+    following = _following(frame, frame.telling_apart())
 
     def field_of(column: Column) -> Field:
         if column is facts[1] and not query.complete:
@@ -93,15 +94,52 @@ def list_runs(frame: Frame, query: Query, rows: Sequence[int] | None = None) -> 
         style: Any = "id" if column is facts[0] else "setting" if column.is_setting else "result"
         style = "size" if (column.kind, column.key) == ("run", "size") else style
         essential, is_result = style == "id" or column in sorted_by, column.is_result and _is_numeric(column)
-        return Field(column.label, [values[row] for row in rows], style, essential, is_result)
+        listed = [values[row] for row in rows]
+        return Field(
+            column.label, listed, style, essential, is_result, follows=column in following, column=column
+        )
 
     summary = f"{counted(len(frame.runs), 'run')}: {_tally(frame)}" if frame.runs else "No runs"
     flaws = [", ".join(qualities[row].flaws) for row in rows]
-    unfinished = {place for place, row in enumerate(rows) if qualities[row].unfinished}
-    table = Listing(
-        list(map(field_of, columns)), len(frame.runs), summary, flaws=flaws, unfinished=unfinished
+    return Listing(
+        list(map(field_of, columns)),
+        len(frame.runs),
+        summary,
+        ranking,
+        rows,
+        flaws,
+        captions=_compile_caption(frame, columns),
+        no_winners=_no_winners(ranking, keys),
     )
-    return _with_best(table, ranking, query, rows)
+
+
+def _following(frame: Frame, naming: Sequence[Column]) -> list[Column]:
+    return [column for column in frame.tuned if column not in naming]
+
+
+def _with_compile_time(frame: Frame, columns: Sequence[Column], query: Query) -> list[Column]:
+    """A worker's first trial compiles what the later ones reuse, so `seconds` alone would mislead."""
+    columns, compiling = _each_once(columns), frame.fact("compile_seconds")
+    if query.compile_time and frame.fact("seconds") in columns and _has_compiled(frame):
+        columns.insert(columns.index(frame.fact("seconds")) + 1, compiling)
+    return _each_once(columns)
+
+
+def _has_compiled(frame: Frame) -> bool:
+    return any(value is not ABSENT and value > 0 for value in frame.fact("compile_seconds").values)
+
+
+def _compile_caption(frame: Frame, columns: Sequence[Column]) -> list[str]:
+    seconds, compiling = frame.fact("seconds"), frame.fact("compile_seconds")
+    if seconds not in columns or compiling in columns or not _has_compiled(frame):
+        return []
+    pairs = zip(compiling.values, seconds.values, strict=True)
+    share = max((part / whole for part, whole in pairs if ABSENT not in (part, whole) and whole), default=0)
+    return [f"Compiling took up to {min(share, 1):.0%} of a run's time."]
+
+
+def _no_winners(ranking: Ranking, keys: Sequence[SortKey]) -> list[str]:
+    return [reason] if keys and keys[0].column.is_result and (reason := ranking.why_no_winner(keys)) else []
 
 
 def _tally(frame: Frame) -> str:
@@ -117,30 +155,15 @@ def _step(frame: Frame) -> list[Column]:
     return [frame.fact("step")] if any(run._step is not None for run in frame.runs) else []
 
 
-def _with_best(table: Listing, ranking: Ranking, query: Query, rows: Sequence[int]) -> Listing:
-    fields, keys = list(table.fields), sort_keys(ranking.frame, query.sort)
-    places = {each.name: place for place, each in enumerate(fields) if each.is_result}
-    reasons = [ranking.why_no_winner(keys)] if keys and keys[0].column.is_result else []
-    for key in sort_keys(ranking.frame, query.best, "--best"):
-        if (place := places.get(key.column.label)) is None:
-            raise UsageError(f"--best: name one of the table's metrics: {listing(places) or 'none'}.")
-        values = ranking.competing(key, range(len(ranking.qualities)))
-        fields[place] = replace(
-            fields[place],
-            best=(max if key.descending else min)(values.values(), default=ABSENT),
-            contenders={place for place, row in enumerate(rows) if row in values},
-        )
-        reasons.append(ranking.why_no_winner([key]))
-    return replace(table, fields=fields, no_winners=list(dict.fromkeys(filter(None, reasons))))
-
-
 def list_settings(everything: Frame, over: Sequence[str], query: Query) -> Listing:
     """The mean and spread of each result over the hparams `over`, for each setting of the others."""
-    ranking = SettingRanking(everything, over)
+    ranking = SettingRanking(everything, over, query.across or "run.job")
     frame, found, keys = ranking.frame, ranking.groups, sort_keys(ranking.frame, query.sort)
-    names = ", ".join([column.label for column in ranking.over if column in frame.varied] or over)
+    labels = [column.label for column in ranking.over if column in frame.varied] or over
+    names = ", ".join(map(query.presentation.name, labels))
     sorted_by = [key.column for key in keys]
-    columns = _setting_columns(ranking, query, sorted_by)
+    columns = _with_compile_time(frame, _setting_columns(ranking, query, sorted_by), query)
+    following = _following(frame, ranking.by)
     cells = {column: _cells(ranking, column, names) for column in _each_once([*columns, *sorted_by])}
     results = [column for column in cells if not column.is_setting]
     rows, expected = ranking.order(keys)[: query.top], ranking.expected
@@ -149,7 +172,12 @@ def list_settings(everything: Frame, over: Sequence[str], query: Query) -> Listi
     for column in columns:
         style: Any = "setting" if column.is_setting else "spread"
         listed = [cells[column][row] for row in rows]
-        fields.append(Field(column.label, listed, style, column in sorted_by, not column.is_setting))
+        essential, follows = column in sorted_by, column in following
+        fields.append(
+            Field(
+                column.label, listed, style, essential, not column.is_setting, follows=follows, column=column
+            )
+        )
     counts = [_count(ranking, row, results) for row in rows]
     sizes = (
         counts
@@ -171,20 +199,35 @@ def list_settings(everything: Frame, over: Sequence[str], query: Query) -> Listi
     if keys and rows != ranking.order(keys, by_trust=False)[: query.top]:
         summary += f". {LOST_RANK_LAST}"
     full = " or ".join(map(str, sorted({expected[row] for row in rows})))
-    caption = f"Mean ± standard deviation over {names} (n = {full}{', unless noted' * any(notes)})."
-    return _with_best(Listing(fields, len(found), summary, notes, caption=caption), ranking, query, rows)
+    caption = f"Mean ± {spread_name(query.spread)} over {names} (n = {full}{', unless noted' * any(notes)})."
+    captions = [caption] * bool(rows and any(each.is_result for each in fields)) + _compile_caption(
+        frame, columns
+    )
+    return Listing(
+        fields, len(found), summary, ranking, rows, notes, query.spread, captions, _no_winners(ranking, keys)
+    )
 
 
 def _setting_columns(ranking: SettingRanking, query: Query, sorted_by: Sequence[Column]) -> list[Column]:
     frame, by = ranking.frame, ranking.by
-    constant = [column for column in (frame.fact("job"), *frame.hparams) if column not in frame.varied]
-    if query.complete and frame.fact(GIN_FILE) in by:
-        constant += frame.varied  # What the files decide is the same for a row's runs.
-    default = [*by, *(constant if query.complete else ()), *filter(_is_numeric, frame.metrics), *sorted_by]
-    columns = _each_once([frame.column(name, "--columns") for name in query.columns] or default)
-    columns = [column for column in columns if query.columns or column not in ranking.over]
-    # Without an id, only hparams identify a row.
-    return columns if any(column.is_setting for column in columns) else [*by, *columns]
+    following = _following(frame, by)
+    if columns := query.named(frame):
+        # Without an id, only hparams identify a row.
+        return (
+            columns if any(each.is_setting and each not in following for each in columns) else [*by, *columns]
+        )
+    # Averaged over the tasks, a row has no one value of what was tuned for each.
+    settings = [*by, *(each for each in following if _same_in_each_row(ranking, each))]
+    if query.complete:
+        settings += [column for column in (frame.fact("job"), *frame.hparams) if column not in frame.varied]
+        if frame.fact(GIN_FILE) in by:  # What the files decide is the same for a row's runs.
+            settings += [column for column in frame.varied if column not in following]
+    results = query.results(frame, list(filter(_is_numeric, frame.metrics)))
+    return [column for column in (*settings, *results, *sorted_by) if column not in ranking.over]
+
+
+def _same_in_each_row(ranking: SettingRanking, column: Column) -> bool:
+    return all(len({column.codes[row] for row in group.rows}) == 1 for group in ranking.groups)
 
 
 def _cells(ranking: SettingRanking, column: Column, over: str) -> Sequence[Any]:
@@ -192,7 +235,7 @@ def _cells(ranking: SettingRanking, column: Column, over: str) -> Sequence[Any]:
         return ranking.spreads(column)
     # A value may have applied to only some of a setting's runs.
     for each in (column, ranking.frame.as_bound(column)) if column.is_setting else ():
-        if all(len({each.codes[row] for row in group.rows}) == 1 for group in ranking.groups):
+        if _same_in_each_row(ranking, each):
             return ranking.values(each)
     raise UsageError(f"--over: '{column.label}' has no mean over {over}. Leave it out.")
 

@@ -32,8 +32,9 @@ def _cell(cell: Cell) -> str:
         text = _escaped(number)
     else:
         text = f"{number.mean} ± {number.std}" if number.std else number.mean
+        text += f" [{', '.join(number.interval)}]" if number.interval else ""
         if number.power:
-            text = f"({text})e{number.power}" if number.std else f"{text}e{number.power}"
+            text = f"({text})e{number.power}" if text != number.mean else f"{text}e{number.power}"
     text = (f"**{text}**" if cell.bold else text) + " (identical)" * cell.identical
     return text + (f"<sup>{cell.mark}</sup>" if cell.mark else "")
 

@@ -9,9 +9,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TextIO
 
-from launcher.analysis.tables.listing import Field, Listing, Query, list_runs
+from launcher.analysis.tables.fields import Field, Listing
+from launcher.analysis.tables.listing import Query, list_runs
 from launcher.runs.run import Run
 from launcher.study.columns import Frame
+from launcher.study.ranking.aggregates import Estimate
 from launcher.study.ranking.spreads import Spread
 from launcher.study.values import (
     ABSENT,
@@ -57,8 +59,8 @@ def table_text(table: Listing, width: int | None = None, when_cut: str = "") -> 
     shown = len(table.fields[0].values)
     if not shown:
         return f"{table.summary}."
-    columns = [_cells(field) for field in table.fields]
-    notes = [f"{table.summary}."]
+    columns = [_in_table(field, table) for field in table.fields]
+    notes = [f"{table.summary}.", *_explanations(table)]
     if shown < table.total:
         notes.append(f"Showing the first {shown:,} of {table.total:,}. {when_cut}".strip())
     if width:
@@ -72,6 +74,34 @@ def table_text(table: Listing, width: int | None = None, when_cut: str = "") -> 
         notes = [line for note in notes for line in textwrap.wrap(note, width)]
     lines = [_GAP.join(row).rstrip() for row in zip(*map(_padded, columns), strict=True)]
     return "\n".join([*lines, "", *notes])
+
+
+def _shared_headings(table: Listing) -> set[str]:
+    return {field.above for field in table.fields} - {""}
+
+
+def _in_table(field: Field, table: Listing) -> _Cells:
+    """With the marks of the best values and of flaws."""
+    cells = _cells(field, table.spread)
+    if not field.above and field.best is None:
+        return cells
+    (heading, *texts), winners, letters = cells.texts, field.winners, table.footnotes
+    if field.above and len(_shared_headings(table)) > 1:
+        heading = f"{printable(field.above)}, {heading}"
+    for row, text in enumerate(texts):
+        letter = letters.get(field.flaws[row]) if field.flaws else None
+        texts[row] = text + " *" * (row in winners) + (f" ({letter})" if letter else "")
+    return _Cells([heading, *texts], False, field)
+
+
+def _explanations(table: Listing) -> list[str]:
+    shared = _shared_headings(table)
+    notes = [f"Each cell is {printable(name)}." for name in shared if len(shared) == 1]
+    notes += map(printable, table.captions)
+    notes += ["* marks the best of its column."] * any(
+        field.winners for field in table.fields if field.contenders
+    )
+    return notes + [f"({letter}) {printable(flaw)}." for flaw, letter in table.footnotes.items()]
 
 
 def table_html(table: Listing) -> str:
@@ -95,7 +125,7 @@ def _terminal_width(file: TextIO) -> int | None:
         return 80
 
 
-def _cells(field: Field) -> _Cells:
+def _cells(field: Field, spread: str = "std") -> _Cells:
     values, kinds = field.values, set(map(type, field.values))
     if field.style == "setting":
         distinct, codes = factorize(values)
@@ -105,7 +135,10 @@ def _cells(field: Field) -> _Cells:
         texts = list(map(size_text, values))
     elif field.style == "spread":
         digits = result_digits(value.mean for value in values)
-        texts = [_spread_text(value, digits) for value in values]
+        texts = [_spread_text(value, digits, spread) for value in values]
+    elif field.style == "estimate":
+        digits = result_digits(field.centres)
+        texts = [_estimate_text(value, digits) for value in values]
     elif kinds == {str} and all(values) and "".join(values).isprintable():
         texts = list(values)
     else:
@@ -119,11 +152,16 @@ def field_texts(field: Field) -> list[str]:
     return _cells(field).texts[1:]
 
 
-def _spread_text(spread: Spread, digits: int) -> str:
+def _estimate_text(estimate: Estimate, digits: int) -> str:
+    value, low, high = (as_text(number, digits) for number in estimate)
+    return value if estimate.low is ABSENT else f"{value} [{low}, {high}]"
+
+
+def _spread_text(spread: Spread, digits: int, kind: str) -> str:
     mean = as_text(spread.mean, digits)
     if spread.is_identical:
         return f"{mean} (identical)"
-    return mean if spread.std is ABSENT else f"{mean} ± {as_text(spread.std, 2)}"
+    return mean if spread.std is ABSENT else f"{mean} ± {as_text(spread.half_width(kind), 2)}"
 
 
 def _fit(columns: list[_Cells], width: int) -> tuple[list[_Cells], list[str]]:
@@ -146,7 +184,7 @@ def _fit(columns: list[_Cells], width: int) -> tuple[list[_Cells], list[str]]:
     results = [
         index
         for index, column in enumerate(columns)
-        if column.field.style == "spread" or (column.field.style == "result" and column.numeric)
+        if column.field.style in ("spread", "estimate") or (column.field.style == "result" and column.numeric)
     ]
     first = min(results, key=lambda index: not columns[index].field.essential, default=None)
     leaving = sorted(kept[1:], key=lambda index: (columns[index].field.essential, index == first, -index))
