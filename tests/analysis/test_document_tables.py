@@ -83,7 +83,7 @@ def test_only_a_finite_finished_run_is_bold(flawed):
 )
 def test_digits_follow_the_spread(column, texts):
     spreads = [Spread(*(*each, ABSENT)[:2], 2) for each in column]
-    assert [" ".join(map(str, each)) for each in rounded(spreads)] == texts
+    assert [" ".join(map(str, each[:3])) for each in rounded(spreads)] == texts
 
 
 def test_users_text_is_text_in_markdown(study):

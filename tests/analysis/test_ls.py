@@ -16,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from launcher import load_runs
-from launcher.analysis.tables.listing import Field, Listing
+from launcher.analysis.tables.fields import Field, Listing
 from launcher.analysis.tables.render import print_summary, table_text
 from launcher.config.values import untyped
 from launcher.errors import UsageError

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from launcher.analysis.tables.best import contest, directions, marked
 from launcher.analysis.tables.fields import Field, Listing
@@ -39,6 +40,10 @@ class _Grid:
     lines: list[list[int | None]]
     """For each new row, the row of `table` that fills each column."""
 
+    @cached_property
+    def firsts(self) -> list[int]:
+        return [next(cell for cell in line if cell is not None) for line in self.lines]
+
     def ranked(self, cells: Sequence[int | None]) -> list[int | None]:
         return [None if cell is None else self.table.rows[cell] for cell in cells]
 
@@ -56,36 +61,28 @@ def laid_across(table: Listing, query: Query, best: Sequence[str], kind: str | N
     if kind and not any(field.is_result for field in contents):
         raise UsageError("--aggregate: the table has no metric. Name one with --columns.")
     left, captions = [key for key in keys if key is not top], list(table.captions)
-    if not query.columns:
-        _check_tuned(table, keys)
-        if of_columns := _set_by(top, left):
-            left = [key for key in left if key not in of_columns]
-            names = listing(query.presentation.name(key.name) for key in of_columns)
-            captions.append(f"The columns also differ in {names}.")
+    named = [column.label for column in query.named(table.ranking.frame)]
+    if of_columns := [key for key in _set_by(top, left) if key.name not in named]:
+        left = [key for key in left if key not in of_columns]
+        names = listing(query.presentation.name(key.name) for key in of_columns)
+        captions.append(f"The columns also differ in {names}.")
+    _check_tuned(table, [*left, top], [*named, top.name])
     grid, aims = _grid(table, top, left, query), directions(table, best)
-    firsts = [next(cell for cell in line if cell is not None) for line in grid.lines]
+    firsts = grid.firsts
     fields, reasons, order = [key.at(firsts) for key in left], list[str](), list(range(len(firsts)))
     first_key = next(iter(sort_keys(table.ranking.frame, query.sort)), None)
     for content in contents:
-        aim, own_reasons = aims.get(content.name), []
-        for place in range(len(grid.texts)):
-            field, cells = _column(grid, content, place, query), [line[place] for line in grid.lines]
-            if aim:
-                rows = grid.ranked(cells)
-                field, reason = contest(
-                    field, aim, table.ranking, rows, {row for row in rows if row is not None}
-                )
-                own_reasons.append(reason)
-            fields.append(field)
+        own = [_column(grid, content, place, query) for place in range(len(grid.texts))]
+        sound = set[int]()
         if kind and content.is_result:
-            field, sound = _aggregates(grid, content, kind, query)
-            if aim:
-                field, reason = _best_aggregate(grid, field, sound, aim, is_open=not any(own_reasons))
-                own_reasons.append(reason)
+            summed, sound = _aggregates(grid, content, kind, query)
+            own.append(summed)
             if first_key and first_key.column.label == content.name:
-                order = _by_aggregate(field, sound, first_key)
-            fields.append(field)
-        reasons += own_reasons
+                order = _by_aggregate(summed, sound, first_key)
+        if aim := aims.get(content.name):
+            own, refusals = _with_best(grid, own, sound, aim)
+            reasons += refusals
+        fields += own
     if kind:
         has_interval = any(
             each.low is not ABSENT for f in fields if f.style == "estimate" for each in f.values
@@ -105,9 +102,9 @@ def laid_across(table: Listing, query: Query, best: Sequence[str], kind: str | N
     ).at(order[: query.top])
 
 
-def _check_tuned(table: Listing, keys: Sequence[Field]) -> None:
+def _check_tuned(table: Listing, keys: Sequence[Field], named: Sequence[str]) -> None:
     """A tuned hparam is among the keys only if some group has several values of it, which must not share a cell."""
-    tuned = [key for key in keys if key.column in table.ranking.frame.tuned]
+    tuned = [key for key in keys if key.column in table.ranking.frame.tuned and key.name not in named]
     group = [key for key in keys if key not in tuned]
     seen: dict[str, int] = {}
     for row in range(len(table.rows) if tuned else 0):
@@ -192,17 +189,26 @@ def _aggregates(grid: _Grid, content: Field, kind: str, query: Query) -> tuple[F
     return Field(name, estimates, "estimate", True, True, above=content.name, flaws=flaws), sound
 
 
-def _best_aggregate(
-    grid: _Grid, field: Field, sound: set[int], aim: SortKey, *, is_open: bool
-) -> tuple[Field, str]:
-    """`is_open` is false if a stale result leaves some column without a winner."""
-    qualities, values = grid.table.ranking.qualities, field.centres
-    ages = {index: max(qualities[row or 0].age for row in grid.ranked(grid.lines[index])) for index in sound}
-    sign = -1 if aim.descending else 1
-    contenders = [Contender(sign * values[index], str(age or "")) for index, age in ages.items()]
-    reason = why_no_winner(aim.column.label, contenders) if is_open else ""
-    newest = {index: values[index] for index, age in ages.items() if age == min(ages.values())}
-    return marked(field, aim, newest if is_open and not reason else {}, range(len(values))), reason
+def _with_best(
+    grid: _Grid, own: Sequence[Field], sound: set[int], aim: SortKey
+) -> tuple[list[Field], list[str]]:
+    """`own` are the columns of one metric. None has a best if a stale result leaves one of them without a winner."""
+    ranking, fields, reasons = grid.table.ranking, [], []
+    for field, cells in zip(own, zip(*grid.lines, strict=True), strict=False):
+        rows = grid.ranked(cells)
+        field, reason = contest(field, aim, ranking, rows, {row for row in rows if row is not None})
+        fields.append(field)
+        reasons.append(reason)
+    for field in own[len(grid.texts) :]:
+        values, sign = field.centres, -1 if aim.descending else 1
+        ages = {line: ranking.qualities[grid.table.rows[grid.firsts[line]]].age for line in sound}
+        newest = {line: values[line] for line, age in ages.items() if age == min(ages.values())}
+        fields.append(marked(field, aim, newest, range(len(values))))
+        contenders = [Contender(sign * values[line], str(age or "")) for line, age in ages.items()]
+        reasons.append(why_no_winner(aim.column.label, contenders))
+    if refusals := list(filter(None, reasons)):
+        return [marked(field, aim, {}, ()) for field in own], refusals[:1]
+    return fields, []
 
 
 def _by_aggregate(field: Field, sound: set[int], key: SortKey) -> list[int]:

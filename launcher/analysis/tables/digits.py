@@ -23,15 +23,17 @@ class Rounded(NamedTuple):
 
 
 def rounded(column: Sequence[Spread], beside: Sequence[Sequence[Spread]] = ()) -> list[Rounded]:
-    """The means must be finite. Columns of one metric, `beside`, share their decimals if that adds one at most."""
+    """The means must be finite. The columns of one metric, `beside`, share their decimals if they nearly agree."""
     if all(
         abs(each.mean) < 1e15 and each.mean % 1 == 0 and not _std(each) for each in chain(column, *beside)
     ):
         return [_fixed(each, 0) for each in column]
-    plain = ([each for each in one if _size(each) and _is_plain(each)] for one in (column, *beside))
-    own, *others = (_decimals(one) if one else None for one in plain)
-    needed = [each for each in (own, *others) if each is not None] or [0]
-    decimals = own if own is not None and max(needed) - min(needed) > 1 else max(needed)
+    own, *others = ([each for each in one if _size(each) and _is_plain(each)] for one in (column, *beside))
+    shared = [_decimals(one) for one in others if one]
+    if own and not (shared and max(shared) - min(shared) <= 1):
+        decimals = _decimals(own)
+    else:
+        decimals = max(shared, default=0)
     return [_fixed(each, decimals) if _is_plain(each) else _scientific(each) for each in column]
 
 

@@ -73,7 +73,11 @@ def _finite(spreads: Sequence[Spread]) -> dict[int, Spread]:
 
 def _result_cells(field: Field, table: Listing) -> list[Cell]:
     """Those that round as the best does are bold too, since a reader cannot tell them from it."""
-    others = (each for each in table.fields if field.above and each.above == field.above and each.is_result)
+    others = (
+        each
+        for each in table.fields
+        if field.above and each.above == field.above and each.style != "estimate"
+    )
     beside = [list(_finite(_printed(each, table.spread)).values()) for each in others]
     finite, letters = _finite(_printed(field, table.spread)), table.footnotes
     numbers = dict(zip(finite, rounded(list(finite.values()), beside), strict=True))

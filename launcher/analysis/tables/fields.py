@@ -1,10 +1,10 @@
 """A table of values, which every format is written from."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from launcher.study.columns import Column
+from launcher.study.columns import Column, Frame
 from launcher.study.ranking.order import Ranking
 from launcher.study.values import ABSENT
 
@@ -59,10 +59,10 @@ class Listing:
     total: int
     """The number of rows before --top is applied."""
     summary: str
-    ranking: Ranking
-    rows: Sequence[int]
+    ranking: Ranking = field(default_factory=lambda: Ranking(Frame([])))
+    rows: Sequence[int] = ()
     """The listed rows of `ranking`. With `--across`, that of each row's first cell."""
-    flaws: Sequence[str]
+    flaws: Sequence[str] = ()
     """For each row, what is wrong with its runs, if anything."""
     spread: str = "std"
     captions: Sequence[str] = ()
@@ -73,7 +73,7 @@ class Listing:
     def at(self, rows: Sequence[int]) -> "Listing":
         return replace(
             self,
-            fields=[field.at(rows) for field in self.fields],
+            fields=[each.at(rows) for each in self.fields],
             rows=[self.rows[row] for row in rows],
             flaws=[self.flaws[row] for row in rows],
         )
@@ -81,6 +81,6 @@ class Listing:
     @property
     def footnotes(self) -> dict[str, str]:
         """The letter that marks each flaw of a cell."""
-        cells = zip(*(field.flaws for field in self.fields if field.flaws), strict=True)
+        cells = zip(*(each.flaws for each in self.fields if each.flaws), strict=True)
         flaws = dict.fromkeys(flaw for row in cells for flaw in row if flaw)
         return {flaw: chr(ord("a") + place % 26) * (place // 26 + 1) for place, flaw in enumerate(flaws)}

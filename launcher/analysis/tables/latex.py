@@ -2,7 +2,6 @@
 
 import itertools
 import re
-import textwrap
 import unicodedata
 
 from launcher.analysis.tables.document import Cell, DocumentColumn, DocumentTable
@@ -28,7 +27,7 @@ _ESCAPES = {
     **{char: f"$\\{unicodedata.name(char).split()[-1].lower()}$" for char in "αβγδεζηθικμνξπρστυφχψω"},
     **{char: f"$\\{unicodedata.name(char).split()[-1].title()}$" for char in "ΓΔΘΞΠΣΦΨΩ"},
 }
-_LEAST_NOTE_WIDTH = 45
+_LEAST_NOTE_EMS = 18
 _ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0304\u0308\u030a\u030c\u0327", "`'^~=\"rvc", strict=True))
 
 
@@ -42,17 +41,19 @@ def latex_text(table: DocumentTable) -> str:
     heading, *rows = (" & ".join(row) + r" \\" for row in zip(*texts, strict=True))
     lines = [r"% Needs \usepackage{booktabs}.", rf"\begin{{tabular}}{{{' '.join(kinds)}}}", r"\toprule"]
     lines += [*_shared_headings(columns, widths), heading, r"\midrule", *rows, r"\bottomrule"]
-    for mark, text in table.notes:
-        for line in textwrap.wrap(text, _note_width(columns)):
-            note, mark = rf"{_mark(mark)}{' ' * bool(mark)}{_escaped(line)}", ""
-            # A note has no width, or it would stretch the last column.
-            box = rf"\makebox[0pt][l]{{\footnotesize {note}}}"
-            lines.append(rf"\multicolumn{{{sum(widths)}}}{{l}}{{{box}}} \\[-2pt]")
+    if table.notes:
+        notes = (
+            rf"{_mark(mark)}{' ' * bool(mark)}{_escaped(text)}{'.' * bool(mark)}"
+            for mark, text in table.notes
+        )
+        # The notes take no width, or they would stretch the last column.
+        box = rf"\makebox[0pt][l]{{\parbox[t]{{{_ems(columns)}em}}{{\footnotesize\raggedright"
+        lines += [rf"\multicolumn{{{sum(widths)}}}{{l}}{{{box}", *notes, r"}}} \\"]
     return "\n".join([*lines, r"\end{tabular}"])
 
 
-def _note_width(columns: list[DocumentColumn]) -> int:
-    """About how many small letters fit under the table."""
+def _ems(columns: list[DocumentColumn]) -> int:
+    """About how wide the table is."""
 
     def length(cell: Cell) -> int:
         number = cell.content
@@ -61,7 +62,7 @@ def _note_width(columns: list[DocumentColumn]) -> int:
         )
 
     width = sum(max(len(column.heading), *map(length, column.cells)) + 2 for column in columns)
-    return max(round(1.2 * width), _LEAST_NOTE_WIDTH)
+    return max(round(0.45 * width), _LEAST_NOTE_EMS)
 
 
 def _shared_headings(columns: list[DocumentColumn], widths: list[int]) -> list[str]:

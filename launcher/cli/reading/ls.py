@@ -69,7 +69,7 @@ def define_study(flags: FlagValues) -> None:
 
 
 def main(args: list[str], flags: FlagValues) -> int:
-    options = TableOptions(**{each.name: flags[each.name].value for each in fields(TableOptions)})
+    options = TableOptions(**{each.name: getattr(flags, each.name) for each in fields(TableOptions)})
     with without_collections():
         table = _table(chosen_runs(args, flags), options)
         if options.format == "table":

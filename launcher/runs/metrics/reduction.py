@@ -70,9 +70,13 @@ def is_curve(values: "np.ndarray") -> bool:
 
 
 def _row_beside(curve: Curve, row: int, other: Curve) -> int | None:
-    """The row of `other` that belongs with `row` of `curve`. A step that was logged twice is no guide."""
+    """The row of `other` that belongs with `row` of `curve`. Without the log's stamps, only the steps tell."""
     import numpy as np
 
+    from launcher.storage.metrics.pairing import NO_ROW, partners
+
+    if "call" in curve and "call" in other:
+        return None if (found := int(partners(dict(curve), dict(other))[row])) == NO_ROW else found
     if np.array_equal(curve["step"], other["step"]):
         return row
     own, others = (np.flatnonzero(each["step"] == curve["step"][row]) for each in (curve, other))

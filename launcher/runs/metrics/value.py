@@ -16,17 +16,21 @@ def metric_value(place: Path, record: Record, name: str) -> Any:
     """
     if name in record.metrics or not (reduction := parse_reduction(name)):
         return record.metrics.get(name)
-    return reduction.of(read_curves(place, reduction.curves))
+    curves = _read_curves(place, reduction.curves)
+    # A returned vector has no steps, so it pairs only with another of its length.
+    if len({None if "call" in curve else len(curve["value"]) for curve in curves.values()}) > 1:
+        return None
+    return reduction.of(curves)
 
 
-def read_curves(place: Path, names: Iterable[str]) -> dict[str, Curve]:
+def _read_curves(place: Path, names: Iterable[str]) -> dict[str, Curve]:
     """Those of `names` that the run has logged, or else returned. A returned vector's steps are its indices."""
     import numpy as np
 
     from launcher.storage.metrics.run_log import read_history
     from launcher.storage.results.datasets import datasets_in
 
-    history, curves = read_history(place / METRICS), dict[str, Curve]()
+    history, curves = read_history(place / METRICS, stamps=True), dict[str, Curve]()
     for name in names:
         if logged := history.get(name) or history.get(name.removeprefix("history.")):
             curves[name] = logged
