@@ -165,14 +165,15 @@ def test_tuned_values_are_listed_for_an_appendix(final):
     assert "lr" in final.cli("ls").rows[0] and "lr" in final.cli("ls", "--over=seed").rows[0]
     assert final.listed("lr", "--over=seed", "--where=task: mid") == [0.7 / 10, 0.75 / 10]
     array = load_runs().to_xarray("test")
-    assert "lr" not in array.dims and array.sel(method="adam", task="hard", seed=0).lr == 0.05
+    assert "lr" not in array.dims and array.sel({"method": "adam", "task": "hard", "seed": 0}).lr == 0.05
 
 
 def test_runs_with_different_tuned_values_are_never_averaged(final):
     add(final, "sgd", "mid", 7, lr=5.0)
     assert final.listed("count", "--over=seed", "--where=task: mid, method: sgd") == [3, 1]
     assert "method = sgd, task = mid differ in the tuned lr" in final.cli("ls", *PAPER, status=2).err
-    add(final, "sgd", "mid", 7, lr=5.0, superseded="a newer winner")
+    add(final, "sgd", "mid", 7, lr=5.0, superseded="a newer search")
+    final.edit_code()
     assert len(markdown(final, *PAPER)[0]) == 3
 
 

@@ -179,7 +179,7 @@ def _aggregates(grid: _Grid, content: Field, kind: str, query: Query) -> tuple[F
         elif len(ages) > 1:
             flaw = "the results are of several versions"
         elif not whole.issuperset(rows):
-            flaw = "from fewer runs" + ", stale" * any(ages)
+            flaw = "some runs are lacking" + ", stale" * any(ages)
         else:
             flaw = "stale" * any(ages)
             sound.add(index)

@@ -30,10 +30,8 @@ def rounded(column: Sequence[Spread], beside: Sequence[Sequence[Spread]] = ()) -
         return [_fixed(each, 0) for each in column]
     own, *others = ([each for each in one if _size(each) and _is_plain(each)] for one in (column, *beside))
     shared = [_decimals(one) for one in others if one]
-    if own and not (shared and max(shared) - min(shared) <= 1):
-        decimals = _decimals(own)
-    else:
-        decimals = max(shared, default=0)
+    agree = shared and max(shared) - min(shared) <= 1
+    decimals = _decimals(own) if own and not agree else max(shared, default=0)
     return [_fixed(each, decimals) if _is_plain(each) else _scientific(each) for each in column]
 
 

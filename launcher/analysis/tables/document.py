@@ -38,6 +38,8 @@ class DocumentTable:
 
 def document_table(table: Listing) -> DocumentTable:
     notes = list(table.captions)
+    if any(field.above and field.winners for field in table.fields):
+        notes.append("The best of each column is bold.")
     if len(table.rows) < table.total:
         notes.append(f"The first {len(table.rows):,} of {table.total:,}.")
     notes += dict.fromkeys(reason.splitlines()[0] for reason in table.no_winners)

@@ -43,7 +43,7 @@ def latex_text(table: DocumentTable) -> str:
     lines += [*_shared_headings(columns, widths), heading, r"\midrule", *rows, r"\bottomrule"]
     if table.notes:
         notes = (
-            rf"{_mark(mark)}{' ' * bool(mark)}{_escaped(text)}{'.' * bool(mark)}"
+            rf"{_mark(mark)}{'~' * bool(mark)}{_escaped(text)}{'.' * bool(mark)}"
             for mark, text in table.notes
         )
         # The notes take no width, or they would stretch the last column.
@@ -55,14 +55,13 @@ def latex_text(table: DocumentTable) -> str:
 def _ems(columns: list[DocumentColumn]) -> int:
     """About how wide the table is."""
 
-    def length(cell: Cell) -> int:
-        number = cell.content
-        return len(
-            number if isinstance(number, str) else "  ".join([number.mean, number.std, *number.interval])
-        )
+    def length(cell: Cell) -> float:
+        if isinstance(number := cell.content, str):
+            return len(number)
+        return len(number.mean) + 0.7 * len("  ".join([number.std, *number.interval]))
 
     width = sum(max(len(column.heading), *map(length, column.cells)) + 2 for column in columns)
-    return max(round(0.45 * width), _LEAST_NOTE_EMS)
+    return max(round(0.48 * width), _LEAST_NOTE_EMS)
 
 
 def _shared_headings(columns: list[DocumentColumn], widths: list[int]) -> list[str]:
@@ -92,12 +91,14 @@ def _parts(cell: Cell) -> tuple[str, str]:
     mean, rest = number.mean.replace("-", "$-$"), rf"\,$\pm$\,{number.std}" if number.std else ""
     if number.interval:
         rest = rf"\ [{', '.join(number.interval).replace('-', '$-$')}]"
+    mean = rf"\textbf{{{mean}}}" if cell.bold else mean
+    rest = (
+        rest and rf"{{\scriptsize{rest}}}"
+    )  # In small type, the means stand out and more columns fit on a page.
     if number.power:
         mean, rest = (f"({mean}", f"{rest})") if rest else (mean, rest)
         rest += rf"$\times$10\textsuperscript{{{str(number.power).replace('-', '$-$')}}}"
-    if cell.bold:
-        mean, rest = rf"\textbf{{{mean}}}", rest and rf"\textbf{{{rest}}}"
-    return mean, rest + r"\,(identical)" * cell.identical + _mark(cell.mark)
+    return mean, rest + r"{\scriptsize\,(identical)}" * cell.identical + _mark(cell.mark)
 
 
 def _mark(mark: str) -> str:
