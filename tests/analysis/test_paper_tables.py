@@ -165,7 +165,10 @@ def test_tuned_values_are_listed_for_an_appendix(final):
     assert "lr" in final.cli("ls").rows[0] and "lr" in final.cli("ls", "--over=seed").rows[0]
     assert final.listed("lr", "--over=seed", "--where=task: mid") == [0.7 / 10, 0.75 / 10]
     array = load_runs().to_xarray("test")
-    assert "lr" not in array.dims and array.sel({"method": "adam", "task": "hard", "seed": 0}).lr == 0.05
+    assert (
+        "lr" not in array.dims
+        and array.sel({"method": "adam", "task": "hard", "epochs": 4, "seed": 0}).lr == 0.05
+    )
 
 
 def test_runs_with_different_tuned_values_are_never_averaged(final):

@@ -39,7 +39,13 @@ class DocumentTable:
 def document_table(table: Listing) -> DocumentTable:
     notes = list(table.captions)
     if any(field.above and field.winners for field in table.fields):
-        notes.append("The best of each column is bold.")
+        fewer = any(
+            flaw and row not in each.contenders
+            for each in table.fields
+            if each.winners
+            for row, flaw in enumerate(each.flaws)
+        )
+        notes.append(f"The best {'complete result ' * fewer}of each column is bold.")
     if len(table.rows) < table.total:
         notes.append(f"The first {len(table.rows):,} of {table.total:,}.")
     notes += dict.fromkeys(reason.splitlines()[0] for reason in table.no_winners)

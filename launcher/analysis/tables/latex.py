@@ -39,7 +39,11 @@ def latex_text(table: DocumentTable) -> str:
     ]
     texts = [_column(column, width) for column, width in zip(columns, widths, strict=True)]
     heading, *rows = (" & ".join(row) + r" \\" for row in zip(*texts, strict=True))
-    lines = [r"% Needs \usepackage{booktabs}.", rf"\begin{{tabular}}{{{' '.join(kinds)}}}", r"\toprule"]
+    lines = [
+        r"% Needs \usepackage{booktabs}.",
+        rf"\begin{{tabular}}{{@{{}}{' '.join(kinds)}@{{}}}}",
+        r"\toprule",
+    ]
     lines += [*_shared_headings(columns, widths), heading, r"\midrule", *rows, r"\bottomrule"]
     if table.notes:
         notes = (
@@ -48,7 +52,7 @@ def latex_text(table: DocumentTable) -> str:
         )
         # The notes take no width, or they would stretch the last column.
         box = rf"\makebox[0pt][l]{{\parbox[t]{{{_ems(columns)}em}}{{\footnotesize\raggedright"
-        lines += [rf"\multicolumn{{{sum(widths)}}}{{l}}{{{box}", *notes, r"}}} \\"]
+        lines += [rf"\multicolumn{{{sum(widths)}}}{{@{{}}l}}{{{box}", *notes, r"}}} \\"]
     return "\n".join([*lines, r"\end{tabular}"])
 
 
@@ -61,7 +65,7 @@ def _ems(columns: list[DocumentColumn]) -> int:
         return len(number.mean) + 0.7 * len("  ".join([number.std, *number.interval]))
 
     width = sum(max(len(column.heading), *map(length, column.cells)) + 2 for column in columns)
-    return max(round(0.48 * width), _LEAST_NOTE_EMS)
+    return max(round(0.5 * width), _LEAST_NOTE_EMS)
 
 
 def _shared_headings(columns: list[DocumentColumn], widths: list[int]) -> list[str]:
