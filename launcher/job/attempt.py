@@ -129,7 +129,7 @@ class Attempt:
         """Whether the job has asked for its folder, and so may have written files with the launcher's names."""
         self._updating, self._writing = threading.Lock(), threading.RLock()
         self._size_noted = loaded.sources.recording.size
-        self.record = _first_record(loaded, plan)
+        self.record = self._noted = _first_record(loaded, plan)
         with self.tolerating(folder.OPERATIVE_CONFIG):
             self.update(defaults={**(self.record.defaults or {}), **job_defaults(plan.configuration)})
 
@@ -186,20 +186,25 @@ class Attempt:
         """Sets the earlier attempt aside, and keeps its progress if the job may go on from that."""
         bases: list[Basis] = []
         if earlier and self.trial.resume and folder.is_resumable(earlier):
-            resolved = self.loaded.resolved
             with audit.unheard():
-                staleness = Staleness.at_launch(resolved)
-                changed = staleness.reasons_to_redo(self.folder, earlier, self.loaded.parent)
-                # Nobody is there to ask within a sweep, so a retried trial goes on. Its result will be stale.
-                if not changed or (PARENT not in changed and _is_of_this_sweep(earlier, resolved)):
+                staleness = Staleness.at_launch(self.loaded.resolved)
+                if not self.obstacles_to_resuming(staleness, self.folder, earlier):
                     bases = staleness.bases_of(self.folder, earlier)
         earlier = folder.set_aside(self.folder, resume=bool(bases))
         self.resumes = earlier is not None and folder.has_progress(self.folder)
         if earlier and self.resumes:  # The job may skip the set-up that used the defaults.
-            self.update(
-                defaults={**(earlier.defaults or {}), **(self.record.defaults or {})},
-                resumed=tuple(basis for index, basis in enumerate(bases) if basis not in bases[:index]),
-            )
+            self.update(defaults={**(earlier.defaults or {}), **(self.record.defaults or {})})
+            self.note_resumption(bases)
+
+    def obstacles_to_resuming(self, staleness: Staleness, place: Path, earlier: Record) -> list[str]:
+        """What has changed. Nobody can be asked within a sweep, so a retried trial goes on, and its result is stale."""
+        changed = staleness.reasons_to_redo(place, earlier, self.loaded.parent)
+        return [] if PARENT not in changed and _is_of_this_sweep(earlier, self.loaded.resolved) else changed
+
+    def note_resumption(self, bases: list[Basis]) -> None:
+        """The job goes on from an attempt that used `bases`."""
+        self.resumes, bases = True, [*self.record.resumed, *bases]
+        self.update(resumed=tuple(basis for index, basis in enumerate(bases) if basis not in bases[:index]))
 
     @contextlib.contextmanager
     def tolerating(self, name: str) -> Iterator[None]:
@@ -219,24 +224,27 @@ class Attempt:
         self.update(**process_facts(), code=self.loaded.sources.code().summary)
         self.loaded.basis.note_values(self.record.hparams, self.record.defaults)
         try:
-            self._note_basis(with_lines=has_ended)
+            self._note_basis(has_ended=has_ended)
         except OSError as error:  # No reason to lose a result.
             if has_ended:
                 self.note_unsaved(f"../{folder.HIDDEN}", error)
 
-    def _note_basis(self, *, with_lines: bool) -> None:
-        basis = self.loaded.basis.store(with_lines=with_lines)
+    def _note_basis(self, *, has_ended: bool) -> None:
+        basis = self.loaded.basis.store(with_lines=has_ended)
         self.update(code=basis.code, lines=basis.lines, inputs=basis.inputs)
+        self.loaded.basis.store_outputs(self.record, has_ended=has_ended)
 
     def note_progress(self) -> None:
         """Before the job saves something to resume from. After a kill, the record must say what that was made from."""
         with self._writing, audit.unheard(), contextlib.suppress(Exception):
-            size = self.loaded.sources.recording.size
-            if self.shared_folder and size != self._size_noted and self.record.status == "running":
-                self._size_noted, before = size, self.record
-                self._note_basis(with_lines=False)
-                if self.record != before:
-                    write_record(self.folder, self.record)
+            recording = self.loaded.sources.recording
+            may_resume = (self.shared_folder or recording.files.written) and self.record.status == "running"
+            if may_resume and (size := recording.size) != self._size_noted:
+                self._size_noted = size
+                self._note_basis(has_ended=False)
+                if self.record != self._noted:
+                    write_record(self.folder, noted := self.record)
+                    self._noted = noted
 
     def note_background(self, abandoned: list[str], failures: list[str]) -> None:
         save_again, self._save_again = self._save_again, lambda: None

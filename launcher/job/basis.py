@@ -12,9 +12,10 @@ from launcher.config.values import Text
 from launcher.job.code.user_code import UserCode
 from launcher.job.code.user_files import module_file
 from launcher.job.files import audit
-from launcher.job.used.recording import Used, kind_of
+from launcher.job.used.file_use import Kind, kind_of
+from launcher.job.used.recording import Used
 from launcher.runs.code import Code
-from launcher.runs.record import Basis
+from launcher.runs.record import Basis, Record
 from launcher.runs.spec import ResolvedJob
 from launcher.runs.stale.input_files import MOST_OF_A_KIND, InputFile, listing, split_pattern
 from launcher.runs.stale.inputs import mode_of_list
@@ -37,14 +38,14 @@ def _texts(value: Any) -> Iterator[str]:
 
 
 def _without_data_sets(files: Mapping[str, InputFile]) -> tuple[dict[str, InputFile], set[str]]:
-    """Keeps a sample of each kind that has too many files, and also returns those kinds."""
+    """Keeps a sample of each kind that has too many files, and also returns the suffixes of those kinds."""
     sampled = {kind for kind, count in Counter(map(kind_of, files)).items() if count > MOST_OF_A_KIND}
-    kept, counts = {}, Counter[str]()
+    kept, counts = {}, Counter[Kind]()
     for path, entry in files.items():
         counts[kind := kind_of(path)] += 1
         if kind not in sampled or counts[kind] <= _SAMPLE:
             kept[path] = entry
-    return kept, sampled
+    return kept, {suffix for *_, suffix in sampled}
 
 
 class BasisKeeper:
@@ -55,17 +56,20 @@ class BasisKeeper:
         self._root, self._study = resolved.job.under("").root, as_path(resolved.request.output_dir)
         self._storing = threading.RLock()
         self._named: set[str] = set()
+        self._declared: list[str] = []
         self._listings: dict[tuple[str, str], str] = {}
         self._last: tuple[Any, Basis] | None = None
         with audit.unheard():
             for base, pattern in map(split_pattern, resolved.request.inputs):
                 digest, files = listing(base, pattern)
-                self._listings |= {(self._name(base), pattern): digest} if digest else {}
-                self._recording.name(files, are_certain=True)
+                self._listings |= {(self.name_of(base), pattern): digest} if digest else {}
+                self._recording.files.name(files, are_certain=True)
+                self._declared += files if pattern else [base]
 
-    def _name(self, path: str) -> str:
+    def name_of(self, path: str) -> str:
         plain = Path(path.removeprefix(self._resolved.job.source_root))
-        return (plain.relative_to(self._root) if plain.is_relative_to(self._root) else plain).as_posix()
+        name = (plain.relative_to(self._root) if plain.is_relative_to(self._root) else plain).as_posix()
+        return f"{name}/" if path.endswith("/") else name
 
     def note_values(self, *values: Any) -> None:
         """Adds the files that hparams or defaults name."""
@@ -74,7 +78,18 @@ class BasisKeeper:
         paths = (
             os.path.join(os.getcwd(), os.path.expanduser(text)) for text in sorted(new) if "\0" not in text
         )
-        self._recording.name(paths, are_certain=False)
+        with audit.unheard():
+            self._recording.files.name(paths, are_certain=False)
+
+    def is_declared(self, path: str) -> bool:
+        """Whether `--inputs` names the file."""
+        return any(f"{path}/".startswith(f"{each}/") for each in self._declared)
+
+    def store_outputs(self, record: Record, *, has_ended: bool) -> None:
+        with self._storing, audit.unheard():
+            outputs = self._recording.files.outputs(has_ended=has_ended)
+            if outputs.written or outputs.changed:
+                store_outputs(self._study, record, outputs.renamed(self.name_of), mode_of_list(outputs.made))
 
     def store(self, *, with_lines: bool) -> Basis:
         """An attempt that is still running may execute any line. Raises `OSError` if the study cannot be written."""
@@ -84,7 +99,6 @@ class BasisKeeper:
                 return last[1]
             study = self._study
             code.keep(study)
-            store_outputs(study, self._resolved.job.name, list(map(self._name, used.written)))
             lines = store_lines(study, self._lines(used, code)) if with_lines else ""
             basis = Basis(code.summary, lines, self._store_inputs(used))
             self._last = (used, code, with_lines), basis
@@ -101,7 +115,7 @@ class BasisKeeper:
         files, sampled = _without_data_sets(used.files)
         for path in self._configuration_and_code(files, used):
             del files[path]
-        inputs = Inputs({self._name(path): entry for path, entry in files.items()}, self._listings, sampled)
+        inputs = Inputs({self.name_of(path): entry for path, entry in files.items()}, self._listings, sampled)
         return store_inputs(self._study, inputs, mode_of_list(files))
 
     def _configuration_and_code(self, paths: Iterable[str], used: Used) -> list[str]:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import sys
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
@@ -15,8 +16,10 @@ from launcher.job.code import tracebacks
 from launcher.job.code.importing import imported_module
 from launcher.job.code.user_files import is_user_file
 from launcher.job.current import RunContext, running
+from launcher.job.files import audit
 from launcher.job.files.read_back import own_files_checked
 from launcher.job.group.shared_attempt import SharedAttempt
+from launcher.job.outside_state import OutsideState
 from launcher.job.process import compile_clock, cpu_fallback, signals
 from launcher.job.process.buffers import failed_effects, job_buffers
 from launcher.job.process.output import captured
@@ -29,6 +32,8 @@ from launcher.runs.run import Run
 from launcher.seeds import seed_generators
 from launcher.storage.metrics.run_log import read_history
 from launcher.storage.run_outputs import RunOutputs
+
+_WRITES_TO_NOTE, _SECONDS_BETWEEN_NOTES = 50, 1.0
 
 Guard = Callable[[], contextlib.AbstractContextManager[Any]]
 Tell = Callable[[Notice | Listening | Saving], None]
@@ -91,10 +96,22 @@ def _call(
             attempt.shared_folder = True
             attempt.note_progress()
 
-    def on_news(written: str) -> None:
-        if not written or written.startswith(f"{attempt.folder}/"):
-            attempt.note_progress()
+    writes, last = 0, 0.0
 
+    def on_news(written: str) -> None:
+        """A burst of new files outside the run's folder, as from an archive, is not noted one by one."""
+        nonlocal writes, last
+        if written in sources.recording.files.written:
+            if (writes := writes + 1) > _WRITES_TO_NOTE and time.monotonic() < last + _SECONDS_BETWEEN_NOTES:
+                return
+            last = time.monotonic()
+        elif written and not written.startswith(f"{attempt.folder}/"):
+            return
+        attempt.note_progress()
+
+    state = OutsideState(
+        attempt.loaded, attempt.folder, attempt.obstacles_to_resuming, attempt.note_resumption
+    )
     outputs, background = RunOutputs(attempt.folder), BackgroundWork(sources.owns, sources.runs_in)
     stopping = attempt.stopping if isinstance(attempt, SharedAttempt) else signals.stopping
     pruner = Pruner(attempt.loaded.output_dir, attempt.trial, outputs, attempt.update)
@@ -115,6 +132,7 @@ def _call(
             own_files_checked(attempt.loaded.output_dir, attempt.folder, str(attempt.record.attempt)),
             background.watching(),
             sources.recording.telling(on_news),
+            audit.listening(state.hear),
         ):
             try:
                 with guard(), signals.held(False):

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -124,19 +125,107 @@ def test_a_module_that_is_loaded_by_its_path_is_code(project, job):
     assert changes(run) == ["settings.py"]
 
 
-def test_a_file_that_an_hparam_or_a_default_names_is_an_input_unless_the_run_writes_it(project, job):
-    def write(name, value):
-        with h5py.File(name, "w") as file:
-            file["x"] = value
+def write_h5(name, value):
+    with h5py.File(f"{name}.new", "w") as file:
+        file["x"] = value
+    os.replace(f"{name}.new", name)
 
-    for name in ("a.h5", "b.h5", "out.h5"):
-        write(name, 1)
-    body = "import h5py\nwith h5py.File(out, 'w') as file: file['y'] = 2\nreturn h5py.File(data['train'][0])['x'][()]"
-    run = launcher.run(job(body, "data=None, test='b.h5', out='out.h5'"), "data: {train: [a.h5]}")
+
+def test_a_file_that_an_hparam_or_a_default_names_is_an_input(project, job):
+    for name in ("a.h5", "b.h5"):
+        write_h5(name, 1)
+    body = "return h5py.File(data['train'][0])['x'][()]"
+    run = launcher.run(job(body, "data=None, test='b.h5'", "import h5py"), "data: {train: [a.h5]}")
     assert (inputs(run), changes(run)) == (["a.h5", "b.h5"], [])
-    write("new.h5", 2)
-    os.replace("new.h5", "a.h5")
+    write_h5("a.h5", 2)
     assert changes(run) == ["a.h5"]
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_a_named_file_that_native_code_writes_is_no_input(project, job, exists):
+    if exists:
+        write_h5("out.h5", 0)
+    name = job("with h5py.File(out, 'w') as file: file['x'] = x // 2", "x=0, out='out.h5'", "import h5py")
+    runs = [launcher.run(name, {"x": x}) for x in range(3)]
+    assert [changes(run) for run in runs] == [[]] * 3
+
+
+def test_a_named_file_that_is_made_anew_during_one_run_makes_it_stale(project, job):
+    write_h5("a.h5", 1)
+    write_h5("b.h5", 2)
+    run = launcher.run(job("os.system('mv b.h5 a.h5')", "data='a.h5'"))
+    assert changes(run) == ["a.h5"]
+
+
+def test_data_behind_a_link_that_the_job_makes_is_an_input(project, job):
+    project.write("real/data.txt", "1")
+    run = launcher.run(job("os.symlink('real', 'link')\nreturn open('link/data.txt').read()"))
+    assert inputs(run) == ["link/data.txt"]
+
+
+def test_a_file_that_is_touched_before_the_job_reads_it_is_an_input(project, job):
+    project.write("data.txt", "1")
+    run = launcher.run(
+        job("time.sleep(0.02)\nos.utime('data.txt')\nreturn open('data.txt').read()", top="import time")
+    )
+    assert inputs(run) == ["data.txt"]
+
+
+def test_the_readers_of_a_file_that_a_stale_trial_made_are_stale_once_it_is_gone(project, job):
+    project.write("raw.txt", "1")
+    body = """
+if not os.path.exists('made.txt'): Path('made.txt').write_text(open('raw.txt').read())
+return {'y': x * int(open('made.txt').read())}"""
+    name = job(body, "x=0")
+    runs = [launcher.run(name, {"x": x}) for x in (1, 2)]
+    os.remove("made.txt")
+    assert [changes(run) for run in runs] == [[], []]
+    project.write("raw.txt", "5")
+    assert [changes(run) for run in runs] == [["raw.txt"], ["made.txt"]]
+    assert changes(launcher.run(name, "x: 1")) == [] and changes(runs[1]) == ["made.txt"]
+    assert changes(again := launcher.run(name, "x: 2")) == [] and again.metrics["y"] == 10
+
+
+OUTSIDE = """
+file = Path(f'state_{x}/w')
+w = int(file.read_text()) if file.exists() else 0
+for _ in range(2 if w else 1):
+    w += STEP
+    os.makedirs('new')
+    Path('new/w').write_text(str(w))
+    shutil.rmtree(file.parent, ignore_errors=True)
+    os.rename('new', file.parent)
+    os.makedirs('old')
+    shutil.rmtree('old')
+    if os.path.exists('kill'): os.kill(os.getpid(), 9)
+return {'w': w}"""
+
+
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_state_outside_the_runs_folder_is_not_read_after_an_edit(project, job, is_killed):
+    if is_killed:
+        project.write("kill", "")
+    project.launcher("run", job(OUTSIDE, "x=0", "import shutil\nSTEP = 1"), status=None)
+    Path("kill").unlink(missing_ok=True)
+    name = job(OUTSIDE, "x=0", "import shutil\nSTEP = 100")
+    for _ in range(2):
+        with pytest.raises(UsageError, match=r"saved before job\.py changed\. Delete state_0/ "):
+            launcher.run(name)
+    shutil.rmtree("state_0")
+    assert launcher.run(name).metrics["w"] == 100
+    again = launcher.run(name)
+    assert (again.metrics["w"], len(again._record.resumed), changes(again)) == (300, 1, [])
+
+
+def test_a_download_a_shared_log_and_a_declared_file_are_read_after_an_edit(project, job):
+    body = """
+if not os.path.exists('data/a'): os.mkdir('data'); Path('data/a').write_text('a'); Path('data/b').write_text('b')
+text = Path('data/a').read_text() + (Path('data/b').read_text() if EDITED else '')
+for file in (Path('log'), Path(f'own{x}')): file.write_text((file.read_text() if file.exists() else '') + text)
+return {'text': text}"""
+    for x in (0, 1):
+        launcher.run(job(body, "x=0", "EDITED = False"), {"x": x})
+    assert launcher.run(job(body, "x=0", "EDITED = True"), "x: 0", inputs="own0").metrics["text"] == "ab"
 
 
 def test_a_file_that_the_launchers_own_reader_opens_is_an_input(project, job):
@@ -184,12 +273,14 @@ def test_the_option_adds_files_patterns_and_listings(project, job):
 
 def test_a_data_set_is_sampled_and_does_not_crowd_out_other_files(project, job):
     names = [project.write(f"images/{index}.png", "1") for index in range(1200)]
-    project.write("labels.csv", "1")
+    project.write("images/labels.png", "1")
     run = launcher.run(
-        job("for file in Path('images').iterdir(): file.read_text()\nreturn open('labels.csv').read()")
+        job(
+            "for file in Path('images').glob('[0-9]*'): file.read_text()\nreturn open('images/labels.png').read()"
+        )
     )
     stored = read_inputs(run.dir.parent, run._record.inputs)
-    assert (len(stored.files), stored.sampled, "labels.csv" in stored.files) == (101, [".png"], True)
+    assert (len(stored.files), stored.sampled, "images/labels.png" in stored.files) == (101, [".png"], True)
     for name in names:
         name.write_text("2")
     assert len(changes(run)) == 100

@@ -114,7 +114,7 @@ def test_a_stored_record_loses_nothing_when_it_is_written_again(file):
     assert Record.from_json(record.to_json()) == record
     written = json.loads(record.to_json())
     if "swept" in stored:
-        assert list(written["point"]) == stored.pop("swept")
+        assert list(written["point"]) == [key.replace("%seed", "seed") for key in stored.pop("swept")]
     assert {name: written.get(name) for name in stored} == stored | {"format": 3}
 
 

@@ -55,7 +55,7 @@ class UserCode:
         assert self._job is not None
         self._recorded.close()
         self.recording = self._recorded.enter_context(recordings.recording(is_user_file))
-        self.recording.foreign.exempt(self._job.under("").root)
+        self.recording.files.foreign.exempt(self._job.under("").root)
 
     def use(self, job: Job) -> None:
         self._job = job

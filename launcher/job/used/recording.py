@@ -1,15 +1,12 @@
 """Notes the modules that are imported, the lines that are executed and the files that are used, while it is open."""
 
 import contextlib
-import functools
 import importlib.util
 import multiprocessing
 import os
 import sys
 import threading
-import time
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,14 +14,12 @@ from launcher.config.children.report_file import ReportFile
 from launcher.job.files import audit
 from launcher.job.files.audit import Access
 from launcher.job.used import lines
-from launcher.job.used.foreign_files import ForeignFiles
-from launcher.runs.stale.input_files import MOST_OF_A_KIND, InputFile, describe, has_changed, regular_file
+from launcher.job.used.file_use import FileUse
+from launcher.runs.stale.input_files import InputFile, has_changed, holder
 
 IsOwn = Callable[[str], bool]
 """Whether a source file is the user's."""
 
-_MOST_WHOLE_BYTES = 2**30
-"""How much of a run's inputs is read for their digests. The larger files beyond that are sampled."""
 _FIRST_OF_A_KIND = 3
 _CLUSTERS = ("distributed", "ray")
 """These libraries can run a function in a process that the job has not started."""
@@ -56,40 +51,14 @@ class Used:
             return not any(has_changed(path, then) for path, then in self.files.items())
 
 
-def kind_of(path: str) -> str:
-    """A file's suffix, without the digits that number the shards of a data set."""
-    name = path[path.rfind("/") + 2 :]
-    return _kind(name[name.rfind(".") :] if "." in name else "")
-
-
-@functools.lru_cache(maxsize=1024)
-def _kind(suffix: str) -> str:
-    return "".join(letter for letter in suffix.lower() if not letter.isdigit())
-
-
-def _normal(path: str) -> str:
-    """Keeps symbolic links, since to point one at other data is a change. Only the disk knows where `..` leads."""
-    before, up, after = path.rpartition("/../")
-    return os.path.normpath(f"{os.path.realpath(before + up)}/{after}" if up else path)
-
-
 class Recording:
     def __init__(self, is_own: IsOwn, executed: Callable[[], Mapping[str, frozenset[int]] | None]) -> None:
         self.modules: set[str] = set()
         """The user's files that were imported, also for a cached value or in a child process."""
-        self.foreign = ForeignFiles()
+        self.files = FileUse()
+        self.files.foreign.exempt(os.getcwd())
         self._on_news: Callable[[str], None] = lambda written: None
-        self._is_own = is_own
-        self._executed, self._start = executed, time.time()
-        self._files: dict[str, InputFile] = {}
-        self._written: set[str] = set()
-        self._updated: set[str] = set()
-        """Inputs that were also opened for writing, as by `np.memmap`. They are outputs only if they change."""
-        self._named: set[str] = set()
-        """Inputs that were not seen to be read. If they change, native code has written them."""
-        self._read_kinds, self._written_kinds = Counter[str](), Counter[str]()
-        self._whole_bytes = 0
-        self._has_children = False
+        self._is_own, self._executed = is_own, executed
         self._of_children: ReportFile | None = None
         self._to_parents: Sequence[ReportFile] = ()
 
@@ -103,63 +72,24 @@ class Recording:
             self._on_news = before
 
     def hear(self, access: Access, path: str, target: str) -> None:
-        if access is Access.READ:
-            self._hear_read(path)
-            return
-        path = _normal(target or path)
-        if access is Access.UPDATE and path in self._files:
-            self._updated.add(path)
-        elif self._written_kinds[kind_of(path)] < MOST_OF_A_KIND and not self.foreign.holds(path):
-            self._add(Used(written=frozenset([path])))
-        self._on_news(path)
-
-    def _hear_read(self, path: str) -> None:
-        if self._to_parents and path.endswith(".pyc"):  # A spawned process imports in the ordinary way.
+        if access is not Access.READ:
+            if new := self.files.hear_write(
+                access, target or path, is_folder=bool(target) and os.path.isdir(path)
+            ):
+                self._add(Used(written=frozenset([new])))
+            self._on_news(new or target or path)
+        elif self._to_parents and path.endswith(".pyc"):  # A spawned process imports in the ordinary way.
             with contextlib.suppress(ValueError):
                 if self._is_own(source := importlib.util.source_from_cache(path)):
                     self._add(Used(modules=frozenset([source])))
-        elif self._read_kinds[kind := kind_of(path)] <= MOST_OF_A_KIND:
-            if (path := _normal(path)) in self._named:
-                self._named.remove(path)
-                del self._files[path]
-            if (
-                not self.foreign.holds(path)
-                and self._note(path)
-                and self._read_kinds[kind] <= _FIRST_OF_A_KIND
-            ):
+        elif new := self.files.hear_read(path):
+            self._add(Used(files={new: self.files.read[new]}))
+            if self.files.count_like(new) <= _FIRST_OF_A_KIND:
                 self._on_news("")
-
-    def _note(self, path: str, *, may_be_new: bool = False) -> bool:
-        """A file that has appeared since the start was made by the job, if need be through another program."""
-        if path in self._files or path in self._written or not (status := regular_file(path)):
-            return False
-        if self._start < status.st_ctime <= time.time() and not may_be_new:
-            return False
-        entry = describe(path, status, whole=self._whole_bytes + status.st_size <= _MOST_WHOLE_BYTES)
-        self._add(Used(files={path: entry} if entry else {}))
-        return True
-
-    def name(self, paths: Iterable[str], *, are_certain: bool) -> None:
-        """Adds files that native code may read. Those of `--inputs` are certain, and those of hparams are not."""
-        with audit.unheard():
-            for path in paths:
-                if self._read_kinds[kind_of(path)] > MOST_OF_A_KIND:
-                    continue
-                path = _normal(path)
-                if are_certain:
-                    self._note(path, may_be_new=True)
-                elif not self.foreign.holds(path) and self._note(path):
-                    self._named.add(path)
 
     def _add(self, used: Used) -> None:
         self.modules.update(used.modules)
-        for path, entry in used.files.items():
-            if path not in self._files and self._read_kinds[kind := kind_of(path)] <= MOST_OF_A_KIND:
-                self._files[path] = entry
-                self._read_kinds[kind] += 1
-                self._whole_bytes += entry.size * entry.is_whole
-        self._written_kinds.update(map(kind_of, used.written - self._written))
-        self._written.update(used.written)
+        self.files.add(used.files, used.written)
         for reports in self._to_parents:
             reports.write(used)
 
@@ -167,28 +97,25 @@ class Recording:
     def size(self) -> tuple[int, ...]:
         """Changes whenever more than a line is added."""
         reported = os.fstat(self._of_children.descriptor).st_size if self._of_children else 0
-        return len(self.modules), len(self._files), len(self._written), reported
+        return len(self.modules), *self.files.size, reported
 
     def used(self) -> Used:
         """Everything so far."""
         for report in self._of_children.read() if self._of_children and not self._to_parents else ():
             self._add(report)
-        files = dict(self._files)
         with audit.unheard():
-            doubtful = (self._updated | self._named) & files.keys()
-            changed = {path for path in doubtful if has_changed(path, files[path])}
-        written = frozenset(self._written | (changed & self._updated))
-        is_unseen = self._has_children or any(name in sys.modules for name in _CLUSTERS)
+            written = self.files.all_written()
+        is_unseen = self.files.has_children or any(name in sys.modules for name in _CLUSTERS)
         return Used(
             frozenset(self.modules),
             None if is_unseen else self._executed(),
-            {path: entry for path, entry in files.items() if path not in written and path not in changed},
+            {path: entry for path, entry in self.files.read.copy().items() if not holder(path, written)},
             written,
         )
 
     def _reports(self) -> ReportFile:
         """For a child process that is starting."""
-        self._has_children = True
+        self.files.has_children = True
         with audit.unheard():
             self._of_children = self._of_children or ReportFile.create()
         return self._of_children
@@ -204,7 +131,6 @@ def recording(is_own: IsOwn) -> Iterator[Recording]:
     multiprocessing.current_process()._config["launcher-used"] = _Carrier()  # type: ignore[attr-defined]
     with lines.recording(is_own) as executed:
         new = Recording(is_own, executed.found)
-        new.foreign.exempt(os.getcwd())
         _open.append(new)
         try:
             with audit.listening(new.hear, on_program=_note_program):
@@ -226,7 +152,9 @@ def note_import(file: str) -> None:
 def used_so_far() -> Used:
     """By the oldest open recording, without the files that are only named, which may turn out to be outputs."""
     used = (oldest := _open[0]).used()
-    return replace(used, files={path: each for path, each in used.files.items() if path not in oldest._named})
+    return replace(
+        used, files={path: each for path, each in used.files.items() if path not in oldest.files.named}
+    )
 
 
 def receive(used: Used) -> None:
@@ -251,7 +179,7 @@ def library_import() -> Iterator[None]:
 
 def _note_program() -> None:
     for each in list(_open):
-        each._has_children |= not getattr(_importing, "is_library", False)
+        each.files.has_children |= not getattr(_importing, "is_library", False)
 
 
 def _before_fork() -> None:
@@ -277,7 +205,6 @@ def _listen_in_child(files: list[ReportFile], is_own: IsOwn) -> _Carrier:
     if files:
         _open.append(new := Recording(is_own, lambda: None))
         new._to_parents = files
-        new.foreign.exempt(os.getcwd())
         _until_exit.enter_context(audit.listening(new.hear))
     return _Carrier()
 

@@ -8,7 +8,7 @@ import os
 import re
 import stat
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -90,6 +90,15 @@ def has_changed(path: str, then: InputFile) -> bool:
     if status.st_size != then.size:
         return True
     return (now := describe(path, status, whole=then.is_whole)) is not None and now.digest != then.digest
+
+
+def holder(path: str, paths: Collection[str]) -> str | None:
+    """The one of `paths` that is `path`, or a folder above it. A folder that was moved into place ends in a slash."""
+    while paths and path:
+        if path in paths:
+            return path
+        path = path[: path.rfind("/", 0, -1) + 1]
+    return None
 
 
 def is_run_folder(folder: str) -> bool:

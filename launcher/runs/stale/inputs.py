@@ -2,12 +2,13 @@
 
 import functools
 import os
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from launcher.runs.project import Project
-from launcher.runs.stale.input_files import describe, has_changed, listing, regular_file
-from launcher.runs.stale.stored_use import Inputs, read_inputs, read_outputs, store_inputs
+from launcher.runs.stale.input_files import describe, has_changed, holder, listing, regular_file
+from launcher.runs.stale.stored_use import Inputs, all_outputs, read_inputs, store_inputs
 from launcher.storage.files.permissions import allowed_mode
 
 
@@ -15,15 +16,26 @@ class InputCheck:
     """Looks at each file once."""
 
     def __init__(self) -> None:
-        self._read, self._outputs = functools.cache(read_inputs), functools.cache(read_outputs)
-        self._has_changed = functools.cache(has_changed)
+        self._read, self._outputs = functools.cache(read_inputs), functools.cache(all_outputs)
+        self._written = functools.cache(self._find_written)
+        self._has_changed, self._exists = functools.cache(has_changed), functools.cache(os.path.exists)
         self._listing = functools.cache(lambda base, pattern: listing(base, pattern)[0])
         self._path = functools.cache(lambda project, name: os.fspath(project.file(name)))
 
+    def _find_written(self, study: Path, job: str) -> set[str]:
+        """The user may have changed a file under one trial. If that happened twice, the job writes it."""
+        lists = self._outputs(study, job).values()
+        changes = Counter(
+            name for name, _ in {change for outputs in lists for change in outputs.changed.items()}
+        )
+        return {name for outputs in lists for name in outputs.written} | {
+            name for name in changes if changes[name] > 1
+        }
+
     def inputs(self, study: Path, job: str, name: str) -> Inputs:
         """The stored list `name`, without what the trials of `job` write, and the listings that they write into."""
-        stored, outputs = self._read(study, name), self._outputs(study, job) if name else set[str]()
-        files = {file: entry for file, entry in stored.files.items() if file not in outputs}
+        stored, outputs = self._read(study, name), self._written(study, job) if name else set[str]()
+        files = {file: entry for file, entry in stored.files.items() if not holder(file, outputs)}
         listings = {
             key: digest
             for key, digest in stored.listings.items()
@@ -31,11 +43,26 @@ class InputCheck:
         }
         return Inputs(files, listings, stored.sampled)
 
-    def changes(self, study: Path, job: str, name: str, project: Project) -> list[str]:
-        # The outputs can be many lists, so they are read only if something has changed.
-        if not self._changes(self._read(study, name), project):
+    def changes(
+        self, study: Path, job: str, name: str, project: Project, is_stale: Callable[[str, str], bool]
+    ) -> list[str]:
+        """A file that an attempt has made counts only if it is gone or made anew, and that attempt `is_stale`."""
+        stored = self._read(study, name)
+        changed = self._changes(stored, project)
+        differing = [
+            file for file in stored.files if file in changed or not self._exists(self._path(project, file))
+        ]
+        if not changed and not differing:  # The outputs can be many lists.
             return []
-        return self._changes(self.inputs(study, job, name), project)
+        return self._changes(self.inputs(study, job, name), project) + [
+            file
+            for file in differing
+            if file in self._written(study, job)
+            and any(
+                outputs.made.get(file) == stored.files[file].digest and is_stale(*attempt)
+                for attempt, outputs in self._outputs(study, job).items()
+            )
+        ]
 
     def _changes(self, inputs: Inputs, project: Project) -> list[str]:
         changed = [

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from launcher.runs.code import OLDER_CODE, SENT, SESSION, digest, stored_source
-from launcher.runs.folder import earlier_record, result_of, run_folder, study_of
+from launcher.runs.folder import earlier_record, place_of, result_of, run_folder, study_of
 from launcher.runs.parent_links import parent_folder
 from launcher.runs.project import Project, project_at, project_of
 from launcher.runs.record import Basis, CodeSummary, DamagedRecord, Record
@@ -173,8 +173,14 @@ class Staleness:
                 changed = self._changed_files(study, record, basis, project)
                 self._changed[of_code] = changed + self._changed_globals(study, record, code)
             if of_inputs not in self._changed:
-                self._changed[of_inputs] = self._inputs.changes(study, name, basis.inputs, project)
+                self._changed[of_inputs] = []  # For an attempt that has read what it made.
+                is_stale = functools.partial(self._is_stale_attempt, study)
+                self._changed[of_inputs] = self._inputs.changes(study, name, basis.inputs, project, is_stale)
         return self._changed[of_code] + self._changed[of_inputs]
+
+    def _is_stale_attempt(self, study: Path, id: str, attempt: str) -> bool:
+        record = earlier_record(place := place_of(study / id, attempt))
+        return record is not None and record.attempt == attempt and bool(self.own_changes(place, record))
 
     def _present_text(self, file: str) -> bytes | None:
         try:

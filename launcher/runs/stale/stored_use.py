@@ -1,17 +1,20 @@
-"""The lists of a run's executed lines and of its inputs, in `OUTPUT_DIR/.launcher/used/`.
+"""The lists of a run's executed lines, of its inputs and of its outputs, in `OUTPUT_DIR/.launcher/used/`.
 
-A list is named by its digest, so the runs that used the same things share one file.
+A list of lines or inputs is named by its digest, so the runs that used the same things share one file.
 """
 
+import contextlib
 import itertools
 import json
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from launcher.runs.code import digest
 from launcher.runs.folder import HIDDEN
+from launcher.runs.record import Record
 from launcher.runs.stale.input_files import InputFile
 from launcher.storage.files.atomic import write_bytes
 from launcher.storage.files.paths import list_names
@@ -33,6 +36,24 @@ class Inputs:
         """Equal contents have equal digests. The name of a listing ends with its pattern, or with a slash."""
         listings = {f"{base}/{pattern}": digest for (base, pattern), digest in self.listings.items()}
         return {**listings, **{name: entry.digest for name, entry in self.files.items()}}
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """What one attempt has written outside the studies."""
+
+    written: Collection[str] = ()
+    made: Mapping[str, str] = field(default_factory=dict)
+    """The digests of the files that it wrote anew, without having read them."""
+    state: Collection[str] = ()
+    """What it replaced and did not read back."""
+    changed: Mapping[str, int] = field(default_factory=dict)
+    """The files that its hparams name and that changed while it ran, with their earlier times."""
+
+    def renamed(self, name_of: Callable[[str], str]) -> "Outputs":
+        made = {name_of(path): digest for path, digest in self.made.items()}
+        changed = {name_of(path): time for path, time in self.changed.items()}
+        return Outputs(list(map(name_of, self.written)), made, list(map(name_of, self.state)), changed)
 
 
 def _folder(study: Path) -> Path:
@@ -95,13 +116,29 @@ def _folder_of_outputs(study: Path, job: str) -> Path:
     return _folder(study) / f"written-{digest(job.encode(errors='backslashreplace'))}"
 
 
-def store_outputs(study: Path, job: str, names: Collection[str]) -> None:
-    """Notes that a trial of `job` has written these files, which are therefore no inputs of its other trials."""
-    if names:
-        _store(_folder_of_outputs(study, job), written=sorted(names))
+def store_outputs(study: Path, record: Record, outputs: Outputs, mode: int) -> None:
+    path = _folder_of_outputs(study, record.job.name) / f"{record.id}-{record.attempt}.json"
+    write_bytes(path, json.dumps({"format": FORMAT, **vars(outputs)}).encode(), mode)
 
 
-def read_outputs(study: Path, job: str) -> set[str]:
+def _outputs_in(path: Path) -> Outputs:
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        if (stored := json.loads(path.read_bytes())).pop("format") == FORMAT:
+            return Outputs(**stored)
+    return Outputs()
+
+
+def read_outputs(study: Path, record: Record) -> Outputs:
+    name = f"{record.id}-{record.attempt}"
+    return (
+        _outputs_in(_folder_of_outputs(study, record.job.name) / f"{name}.json")
+        if "/" not in name
+        else Outputs()
+    )
+
+
+def all_outputs(study: Path, job: str) -> dict[tuple[str, str], Outputs]:
+    """By the run and the attempt."""
     folder = _folder_of_outputs(study, job)
-    lists = (_read(folder, name.removesuffix(".json")) for name in list_names(folder))
-    return {name for stored in lists for name in stored.get("written", ())}
+    matches = (re.fullmatch(r"(\w+)-(\w+)\.json", name) for name in list_names(folder))
+    return {(match[1], match[2]): _outputs_in(folder / match[0]) for match in matches if match}

@@ -1,0 +1,66 @@
+"""Keeps a job from resuming, unseen, from state that an earlier attempt saved outside the run's folder.
+
+The launcher cannot set such a file aside, since it is the user's. It counts as state if that attempt replaced it, did
+not read it back as one does a download, and no other run has written it as they do a log.
+"""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from launcher.errors import UsageError
+from launcher.job.files import audit
+from launcher.job.files.audit import Access
+from launcher.job.loaded_job import LoadedJob
+from launcher.job.used.file_use import normal
+from launcher.runs.folder import earlier_attempts
+from launcher.runs.record import Basis, Record
+from launcher.runs.stale.input_files import holder
+from launcher.runs.stale.staleness import Staleness
+from launcher.runs.stale.stored_use import all_outputs, read_outputs
+from launcher.study.values import listing
+
+
+class OutsideState:
+    """If the job reads an attempt's state and `obstacles` names no change, `on_resume` gets what that attempt used."""
+
+    def __init__(
+        self,
+        loaded: LoadedJob,
+        folder: Path,
+        obstacles: Callable[[Staleness, Path, Record], list[str]],
+        on_resume: Callable[[list[Basis]], None],
+    ) -> None:
+        self._loaded, self._folder, self._obstacles, self._on_resume = loaded, folder, obstacles, on_resume
+        self._writers: dict[str, tuple[Path, Record]] = {}
+        with audit.unheard():
+            for place, record in earlier_attempts(folder):
+                for name in read_outputs(loaded.output_dir, record).state:
+                    self._writers.setdefault(name, (place, record))
+
+    def hear(self, access: Access, path: str, target: str) -> None:
+        if not self._writers:
+            return
+        path = normal(target or path)
+        name = self._loaded.basis.name_of(path)
+        saved = holder(name, self._writers)
+        if saved and access is Access.READ and os.path.isfile(path) and not self._is_shared(saved, path):
+            staleness, (place, record) = Staleness.at_launch(self._loaded.resolved), self._writers[saved]
+            if changes := self._obstacles(staleness, place, record):
+                raise UsageError(
+                    f"The job reads {path}, which an earlier attempt of this run saved before {listing(changes, 5)} "
+                    f"changed. Delete {saved} to start from the beginning, and keep such state in "
+                    "launcher.current_run().dir. If the file is still good, name it with --inputs."
+                )
+            self._on_resume(staleness.bases_of(place, record))
+        if saved and (saved == name or access is Access.READ):
+            self._writers.pop(saved, None)
+
+    def _is_shared(self, name: str, path: str) -> bool:
+        loaded = self._loaded
+        others = (
+            outputs
+            for (run, _), outputs in all_outputs(loaded.output_dir, loaded.job.name).items()
+            if run != self._folder.name
+        )
+        return loaded.basis.is_declared(path) or any(name in outputs.written for outputs in others)
