@@ -49,8 +49,9 @@ class OutsideState:
             if changes := self._obstacles(staleness, place, record):
                 raise UsageError(
                     f"The job reads {path}, which an earlier attempt of this run saved before {listing(changes, 5)} "
-                    f"changed. Delete {saved} to start from the beginning, and keep such state in "
-                    "launcher.current_run().dir. If the file is still good, name it with --inputs."
+                    f"changed. To start from the beginning, delete {path.removesuffix(name)}{saved} and any older "
+                    "checkpoint. Keep such state in launcher.current_run().dir. If the file is still good, name it "
+                    "with --inputs."
                 )
             self._on_resume(staleness.bases_of(place, record))
         if saved and (saved == name or access is Access.READ):

@@ -209,7 +209,9 @@ def test_state_outside_the_runs_folder_is_not_read_after_an_edit(project, job, i
     Path("kill").unlink(missing_ok=True)
     name = job(OUTSIDE, "x=0", "import shutil\nSTEP = 100")
     for _ in range(2):
-        with pytest.raises(UsageError, match=r"saved before job\.py changed\. Delete state_0/ "):
+        with pytest.raises(
+            UsageError, match=r"saved before job\.py changed\. .* delete /\S+/project/state_0/ "
+        ):
             launcher.run(name)
     shutil.rmtree("state_0")
     assert launcher.run(name).metrics["w"] == 100
