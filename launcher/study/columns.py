@@ -256,13 +256,14 @@ class Frame:
         named = {self.listed_column(column) for column in columns if is_part_of(column.key, keys)}
         return [column for column in (self.fact(GIN_FILE), *self.hparams) if column in named]
 
-    def telling_apart(self, given: Sequence[Column] = ()) -> list[Column]:
+    def telling_apart(self, given: Sequence[Column] = (), over: Sequence[Column] = ()) -> list[Column]:
         """The columns that name a setting: `varied`, without those that follow from the others and are not `given`.
 
         A tuned hparam follows from its group, such as the task and the method, if each group has one value of it.
+        The columns `over` will be averaged, and so are no part of a group.
         """
         columns = self._with_gin_file(given)
-        group = [each for each in columns if each not in self.tuned and not is_seed_name(each.key)]
+        group = [each for each in columns if each not in (*self.tuned, *over) and not is_seed_name(each.key)]
         return [
             each
             for each in columns

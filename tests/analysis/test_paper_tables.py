@@ -106,6 +106,10 @@ def test_a_row_for_each_method_a_column_for_each_task_and_the_best_of_each_in_bo
     assert "The columns also differ in epochs" in notes
 
 
+def test_one_task_is_one_column(final):
+    assert markdown(final, *PAPER, "--where=task: mid")[0][0] == ["method", "mid", "IQM"]
+
+
 def test_every_format_has_the_same_table(final):
     adam, sgd = final.cli("ls", *PAPER, "--format=json").json
     assert (adam["method"], adam["test[task=hard]_mean"], adam["test[task=hard]_count"]) == ("adam", 0.5, 3)
@@ -127,7 +131,7 @@ def test_a_row_without_a_task_has_no_aggregate_and_does_not_lead(final):
     rows, notes = markdown(final, *PAPER, "--sort=-test")
     assert bold(rows) == [["easy", "hard", "IQM"], ["mid"]]
     assert rows[2][-1] == "-<sup>a</sup>" and "no result for hard" in notes
-    rows, _ = markdown(final, "--over=seed,task,epochs", "--sort=-test")
+    rows, _ = markdown(final, "--over=seed,task,epochs,lr", "--sort=-test")
     assert [row[0] for row in rows[1:]] == ["adam", "sgd"] and bold(rows) == [["test"], []]
     assert "task = hard" in rows[2][-1]
 
@@ -159,7 +163,7 @@ def test_an_aggregate_never_mixes_versions_and_a_stale_leader_leaves_no_bold(fin
 
 
 def test_tuned_values_are_listed_for_an_appendix(final):
-    rows, _ = markdown(final, "--over=seed", "--across=task", "--columns=method,task,tuned")
+    rows, _ = markdown(final, "--over=seed", "--across=task", "--columns=method,tuned")
     assert rows[1:] == [["adam", "0.09", "0.05", "0.07"], ["sgd", "0.085", "0.03", "0.075"]]
     assert markdown(final, "--over=seed", "--across=task", "--columns=tuned")[0] == rows
     assert "lr" in final.cli("ls").rows[0] and "lr" in final.cli("ls", "--over=seed").rows[0]
@@ -172,6 +176,7 @@ def test_tuned_values_are_listed_for_an_appendix(final):
 
 
 def test_runs_with_different_tuned_values_are_never_averaged(final):
+    assert final.listed("count", "--over=seed,task,epochs") == [3] * 6
     add(final, "sgd", "mid", 7, lr=5.0)
     assert final.listed("count", "--over=seed", "--where=task: mid, method: sgd") == [3, 1]
     assert "method = sgd, task = mid differ in the tuned lr" in final.cli("ls", *PAPER, status=2).err

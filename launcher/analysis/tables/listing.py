@@ -51,6 +51,10 @@ class Query:
                 found += frame.tuned
         return found
 
+    def top_key(self, frame: Frame) -> list[Column]:
+        """The column of `across`, which is listed even if it has one value or `columns` leave it out."""
+        return [frame.setting(self.across, "--across")] if self.across else []
+
     def results(self, frame: Frame, usual: Sequence[Column]) -> list[Column]:
         return [
             *(() if self.only else usual),
@@ -83,7 +87,9 @@ def list_runs(frame: Frame, query: Query, rows: Sequence[int] | None = None) -> 
         )
     leading = ("id", "status", *MARKS) if query.complete else ("id", "status")
     facts = [frame.fact(name) for name in leading]
-    columns = _with_compile_time(frame, [*facts, *columns, *(() if query.columns else sorted_by)], query)
+    columns = _with_compile_time(
+        frame, [*facts, *columns, *query.top_key(frame), *(() if query.columns else sorted_by)], query
+    )
     following = _following(frame, frame.telling_apart())
 
     def field_of(column: Column) -> Field:
@@ -162,7 +168,8 @@ def list_settings(everything: Frame, over: Sequence[str], query: Query) -> Listi
     labels = [column.label for column in ranking.over if column in frame.varied] or over
     names = ", ".join(map(query.presentation.name, labels))
     sorted_by = [key.column for key in keys]
-    columns = _with_compile_time(frame, _setting_columns(ranking, query, sorted_by), query)
+    top = [column for column in query.top_key(frame) if column not in ranking.over]
+    columns = _with_compile_time(frame, [*_setting_columns(ranking, query, sorted_by), *top], query)
     following = _following(frame, ranking.by)
     cells = {column: _cells(ranking, column, names) for column in _each_once([*columns, *sorted_by])}
     results = [column for column in cells if not column.is_setting]
@@ -216,8 +223,7 @@ def _setting_columns(ranking: SettingRanking, query: Query, sorted_by: Sequence[
         return (
             columns if any(each.is_setting and each not in following for each in columns) else [*by, *columns]
         )
-    # Averaged over the tasks, a row has no one value of what was tuned for each.
-    settings = [*by, *(each for each in following if _same_in_each_row(ranking, each))]
+    settings = [*by, *following]
     if query.complete:
         settings += [column for column in (frame.fact("job"), *frame.hparams) if column not in frame.varied]
         if frame.fact(GIN_FILE) in by:  # What the files decide is the same for a row's runs.
@@ -226,16 +232,12 @@ def _setting_columns(ranking: SettingRanking, query: Query, sorted_by: Sequence[
     return [column for column in (*settings, *results, *sorted_by) if column not in ranking.over]
 
 
-def _same_in_each_row(ranking: SettingRanking, column: Column) -> bool:
-    return all(len({column.codes[row] for row in group.rows}) == 1 for group in ranking.groups)
-
-
 def _cells(ranking: SettingRanking, column: Column, over: str) -> Sequence[Any]:
     if not column.is_setting and _is_numeric(column):
         return ranking.spreads(column)
     # A value may have applied to only some of a setting's runs.
     for each in (column, ranking.frame.as_bound(column)) if column.is_setting else ():
-        if _same_in_each_row(ranking, each):
+        if all(len({each.codes[row] for row in group.rows}) == 1 for group in ranking.groups):
             return ranking.values(each)
     raise UsageError(f"--over: '{column.label}' has no mean over {over}. Leave it out.")
 

@@ -155,7 +155,7 @@ class SettingRanking(Ranking):
         """A setting should have as many runs as the fullest one with the same value of the hparam `peers`."""
         self.frame = frame = frame.in_force
         self.over = pooled_columns(frame, over)
-        self.by = [column for column in frame.telling_apart(self.over) if column not in self.over]
+        self.by = [column for column in frame.telling_apart(self.over, self.over) if column not in self.over]
         self.groups = groups(frame, self.by, distinct_runs(frame))
         self.qualities = [frame.qualities[group.pooled[0]] for group in self.groups]
         self.averaged = [
@@ -204,7 +204,7 @@ class SettingRanking(Ranking):
     @cached_property
     def uncovered(self) -> list[list[str]]:
         """For each setting, the values averaged over that only its peers have, such as `task = hard`. Not seeds."""
-        columns = [column for column in self.over if not is_seed_name(column.key)]
+        columns = [each for each in self.over if not is_seed_name(each.key) and each not in self.frame.tuned]
         own = [
             {
                 f"{each.label} = {each.texts[each.codes[run]]}"
