@@ -91,6 +91,7 @@ def _first_record(loaded: LoadedJob, plan: Plan) -> Record:
         hparams={**parent.hparams, **hparams} if parent else hparams,
         defaults=parent.defaults if parent else {},
         point=point_of(plan.swept, hparams, loaded.gin_choice),
+        tuned=plan.tuned,
         by_field=sorted({*parent.by_field, *fields}) if parent else fields,
         gin_files=[*request.gin_files, *loaded.gin_choice],
         parent=parent_links.parent_link(loaded.output_dir, parent) if parent else None,

@@ -30,6 +30,7 @@ from launcher.job.code.user_code import UserCode
 from launcher.job.code.user_files import module_file
 from launcher.job.naming import in_study
 from launcher.job.process.absl_logging import set_up_logging
+from launcher.job.seed_check import check_seeds
 from launcher.runs.choice import GIN_FILE, PARENT_KEY, chosen_files
 from launcher.runs.options import RunOptions
 from launcher.runs.spec import Job, Parent, Request, ResolvedJob, run_id
@@ -44,6 +45,8 @@ class Plan:
     configuration: Configuration
     swept: tuple[str, ...] = ()
     """The keys that the point sets."""
+    tuned: tuple[str, ...] = ()
+    """Those that `--winners` has set. A field is spelled out."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,7 +120,21 @@ class LoadedJob:
         lines += [f"{PARENT_KEY} {self.parent.id}"] if self.parent else []
         bindings = configuration.bindings
         swept += [configuration.names.spell(key) for key in bindings if bindings[key].origin == SWEEP]
-        return Plan(run_id(self.job.name, configuration.seed, lines), configuration, tuple(swept))
+        tuned, parent = self.resolved.request.tuned, self.parent
+        check_seeds(configuration, tuned, parent if parent and parent.job == self.job.name else None)
+        chosen = _full_keys(configuration, {key: hparams[key] for key in hparams if key in tuned.keys})
+        chosen += tuned.keys.intersection(swept, [GIN_FILE])
+        id = run_id(self.job.name, configuration.seed, lines)
+        return Plan(id, configuration, tuple(swept), tuple(sorted(chosen)))
+
+
+def _full_keys(configuration: Configuration, hparams: Mapping[str, Any]) -> list[str]:
+    """Of the parameters and fields that `hparams` has set in `configuration`."""
+    if not hparams:
+        return []
+    others = {key: replace(each, typed=frozenset()) for key, each in configuration.bindings.items()}
+    bindings = configuration.resolver.resolve(hparams, configuration.macros, SWEEP, others)
+    return [configuration.spell_field(key, path) for key, each in bindings.items() for path in each.typed]
 
 
 def _chooses_files(selector: str) -> bool:

@@ -98,6 +98,8 @@ class Parent:
     older_configs: tuple[str, ...] = ()
     """Those of its own ancestors, oldest first. They may bind what it did not know."""
     defaults: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    keeps_seed: bool = False
+    """Whether a child of the same job must have its seed, since the child goes on from its checkpoint."""
 
     def __repr__(self) -> str:
         return self.id
@@ -111,6 +113,16 @@ class Pruning:
     after: float | None = None
     contest: str = ""
     """Names the files that the trials share. Without it, no trial is compared with another."""
+
+
+@dataclass(frozen=True)
+class Tuned:
+    """What the runs of `--winners` take from their tuning, beside the values."""
+
+    keys: frozenset[str] = frozenset()
+    """Those of the points that follow from the group."""
+    seeds: frozenset[int] = frozenset()
+    """The tuning's own, which are refused."""
 
 
 @dataclass(frozen=True)
@@ -130,6 +142,7 @@ class Request:
     gin_skip_unknown: bool = False
     inputs: tuple[str, ...] = ()
     """The patterns of `--inputs`."""
+    tuned: Tuned = Tuned()
 
 
 @dataclass(frozen=True, repr=False)

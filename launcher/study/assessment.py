@@ -66,6 +66,8 @@ class Assessment:
 
     def why_superseded(self, run: Run) -> str:
         """Empty for a run that counts."""
+        if self.staleness.is_former_winner(run.dir, run._record):
+            return "the tuning has a new winner"
         if self.staleness.is_superseded(run.dir, run._record):
             return f"replaced by {run._record.superseded}"
         if field := self._seeds.field(run._record):

@@ -14,6 +14,7 @@ from launcher.runs.project import Project, project_at, project_of
 from launcher.runs.record import Basis, CodeSummary, DamagedRecord, Record
 from launcher.runs.spec import Job, Parent, ResolvedJob
 from launcher.runs.stale.edits import touches
+from launcher.runs.stale.former_winners import former_winners
 from launcher.runs.stale.inputs import InputCheck
 from launcher.runs.stale.stored_use import Inputs, read_lines
 from launcher.runs.stale.versions import Versions, digests_of_globals, lacks_digests
@@ -44,6 +45,7 @@ class Staleness:
         self._job, self._sources, self._peers = job, sources or {}, peers
         self._settings: Mapping[str, str] | None = None
         self._inputs, self._lines = InputCheck(), functools.cache(read_lines)
+        self._former_winners = functools.cache(former_winners)
         self._text = functools.cache(self._present_text)
         self._projects: dict[tuple[str | None, ...], Project] = {}
         self._changed: dict[tuple[str, ...], list[str]] = {}
@@ -78,8 +80,13 @@ class Staleness:
         """Empty for a current run. Equal for the stale runs that have the same sources and inputs."""
         return str(self._versions.number(folder, record)) if self.changes(folder, record) else ""
 
+    def is_former_winner(self, folder: Path, record: Record) -> bool:
+        return record.id in self._former_winners(study_of(folder))
+
     def is_superseded(self, folder: Path, record: Record) -> bool:
         """A run that is current again, because the edit was accepted or taken back, counts again."""
+        if self.is_former_winner(folder, record):
+            return True
         if not self.changes(folder, record):
             return False
         if record.superseded or (place := run_folder(folder)) == folder:
