@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from launcher.errors import UsageError, warn
 from launcher.runs.folder import CONFIG, study_of
@@ -12,6 +12,10 @@ from launcher.runs.record import DamagedRecord
 from launcher.runs.run import Run
 from launcher.runs.spec import Parent
 from launcher.storage.files.paths import Location, absolute, read_text
+
+if TYPE_CHECKING:
+    from launcher.study.columns import Frame
+    from launcher.study.ranking.order import Ranking
 
 
 def _older_configs(run: Run) -> tuple[str, ...]:
@@ -49,6 +53,8 @@ def read_parents(
     where: Sequence[str] = (),
     sort: Sequence[str] = (),
     top: int | None = None,
+    *,
+    branch: bool = False,
 ) -> list[Parent]:
     """A run that is named by itself may have ended in any way. Of several, only those whose results count are taken."""
     if given is None:
@@ -56,17 +62,21 @@ def read_parents(
             raise UsageError(
                 "--where, --sort and --top choose among the runs of --parent. Add it, or leave them out."
             )
+        if branch:
+            raise UsageError(
+                "--branch goes on from the checkpoint of a --parent. Add it, or leave --branch out."
+            )
         return []
     from launcher.job.naming import job_name_in
     from launcher.study.named_runs import choose, is_study
-    from launcher.study.ranking.order import Ranking, sort_keys
+    from launcher.study.ranking.order import Ranking, SettingRanking, sort_keys
     from launcher.study.values import counted
     from launcher.study.where import parse_conditions
 
     if top and not sort:
         raise UsageError("--top needs an order. Add --sort METRIC, or --sort=-METRIC for the highest first.")
     frame = choose(given, warn, where, output_dir)
-    count = len(frame.runs)
+    named, count = frame, len(frame.runs)
     if is_study(given) or not isinstance(given, Run | str) and not hasattr(given, "__fspath__"):
         # Children that share their parents' folder must not become parents when the command is repeated.
         is_shared = is_study(given) and absolute(given) == absolute(output_dir)
@@ -85,14 +95,20 @@ def read_parents(
         raise UsageError(
             f"--parent: {'none of those runs has finished' if count else 'there is no such run'}."
         )
-    ranking, keys = Ranking(frame), sort_keys(frame, sort)
+    keys = sort_keys(frame, sort)
+    ranking = Ranking(frame)
+    if keys and keys[0].column.is_result and frame.in_force is frame:
+        # A seed that crashed counts against its setting.
+        taken = set(frame.runs)
+        rows = [row for row, run in enumerate(named.runs) if run in taken or run.status != "done"]
+        ranking = SettingRanking(named.subset(rows), ["seed"])
     if top:
-        if reason := ranking.why_no_winner(keys):
+        if reason := ranking.why_no_winner(sort_keys(ranking.frame, sort)):
             raise UsageError(f"--top: {reason}")
-        if not (rows := ranking.top(keys, top)):
+        if not (rows := _by_settings(ranking, sort, frame, Ranking(frame).top(keys, len(frame.runs)))[:top]):
             raise UsageError(f"--top: no run has a finite value to sort by ({', '.join(sort)}).")
     else:
-        rows = ranking.order(keys)
+        rows = _by_settings(ranking, sort, frame, Ranking(frame).order(keys))
     runs = [frame.runs[row] for row in rows]
     if inside := next((run for run in runs if absolute(output_dir).is_relative_to(run._folder)), None):
         raise UsageError(
@@ -108,7 +124,18 @@ def read_parents(
     # A child goes on from its parent if the job is the same, and two studies may name one script differently.
     one_of = {run._record.job: run for run in runs}
     names = {job: job_name_in(run, output_dir) for job, run in one_of.items()}
-    return [replace(as_parent(run), job=names[run._record.job]) for run in runs]
+    return [replace(as_parent(run), job=names[run._record.job], keeps_seed=not branch) for run in runs]
+
+
+def _by_settings(ranking: "Ranking", sort: Sequence[str], frame: "Frame", rows: list[int]) -> list[int]:
+    """The `rows` of `frame` in the order of their settings, so that a lucky seed does not put a worse one first."""
+    from launcher.study.ranking.order import sort_keys
+
+    order = ranking.order(sort_keys(ranking.frame, sort))
+    places = {
+        ranking.frame.runs[run]: place for place, row in enumerate(order) for run in ranking.runs_of(row)
+    }
+    return sorted(rows, key=lambda row: places.get(frame.runs[row], len(order)))
 
 
 def _is_beside_its_parent(run: Run) -> bool:

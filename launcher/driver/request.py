@@ -26,7 +26,7 @@ def _texts(keyword: str, items: Locations | None) -> tuple[str, ...]:
         raise UsageError(f"{keyword}={items!r:.80}: give text or a path, or a list of them.") from None
 
 
-def _input_pattern(text: str) -> str:
+def input_pattern(text: str) -> str:
     base, pattern = split_pattern(os.path.expanduser(text))
     is_found = any(glob.iglob(pattern, root_dir=base, recursive=True)) if pattern else os.path.exists(base)
     if not text or not is_found:
@@ -54,5 +54,5 @@ def make_request(job: Job | str, output_dir: Location, keywords: Mapping[str, An
         gin_bindings=_texts("gin_bindings", given.gin_bindings),
         gin_search_paths=_texts("gin_search_paths", given.gin_search_paths),
         gin_skip_unknown=given.gin_skip_unknown,
-        inputs=tuple(map(_input_pattern, _texts("inputs", given.inputs))),
+        inputs=tuple(map(input_pattern, _texts("inputs", given.inputs))),
     )

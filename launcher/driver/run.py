@@ -126,6 +126,7 @@ def run(
     output_dir: Location = "runs",
     *,
     parent: Any = None,
+    branch: bool = False,
     rerun: str | None = None,
     **keywords: Any,
 ) -> Run:
@@ -139,7 +140,7 @@ def run(
     function = None if isinstance(job, str) else job
     keywords.update(hparams=hparams, gin_files=gin_files)
     request = make_request(job if isinstance(job, str) else job_of(job)[0], output_dir, keywords)
-    parent = one_parent(read_parents(parent, output_dir))
+    parent = one_parent(read_parents(parent, output_dir, branch=branch))
     result, error = run_once(request, warnings.warn, function, parent=parent, may_have_run=True, rerun=rerun)
     if error is not None:
         raise error

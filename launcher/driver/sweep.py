@@ -15,6 +15,7 @@ from launcher.backends.machine import warn_if_held
 from launcher.driver.parents import read_parents
 from launcher.driver.request import make_request
 from launcher.driver.sweep_arguments import SweepRequest, pruning_of, read_sweep
+from launcher.driver.winners import with_winners
 from launcher.errors import say, warn
 from launcher.job.process import signals
 from launcher.runs.folder import earlier_record, writable_output_dir
@@ -25,13 +26,18 @@ from launcher.storage.files.paths import Location, as_path, list_names
 from launcher.sweeps.announce import announce, confirm
 from launcher.sweeps.backend import Backend
 from launcher.sweeps.loop import SweepLoop
-from launcher.sweeps.options import SpaceOptions, SweepOptions
-from launcher.sweeps.planner import Planner, by_batch
+from launcher.sweeps.options import SpaceOptions, SweepOptions, parse_shard
+from launcher.sweeps.planner import Planner, Points, by_batch
 from launcher.sweeps.progress import Progress
 from launcher.sweeps.repeated_trials import remark_on_repeats
 from launcher.sweeps.sampler import FixedSampler, Sampler
+from launcher.sweeps.tuning.candidates import TunedGroup
+from launcher.sweeps.tuning.earlier_tuning import EarlierTuning
+from launcher.sweeps.tuning.group_search import split_search
 from launcher.sweeps.tuning.pruned_sampler import PrunedSampler
 from launcher.sweeps.tuning.search import Search
+from launcher.sweeps.tuning.stored_tuning import store
+from launcher.sweeps.tuning.summary import summary
 
 if TYPE_CHECKING:
     from launcher.analysis.study import Runs
@@ -58,11 +64,7 @@ def _cluster(request: Request, options: SweepOptions, search: Search | None) -> 
     return None
 
 
-def _sampler(planner: Planner, sweep: SweepRequest, ids: list[str], local: LocalBackend) -> Sampler:
-    if sweep.search:
-        from launcher.sweeps.tuning.search_sampler import SearchSampler
-
-        return SearchSampler(planner, sweep.search, sweep.points)
+def _fixed_sampler(planner: Planner, sweep: SweepRequest, ids: list[str], local: LocalBackend) -> Sampler:
     planner.add(sweep.points, ids)
     plan = planner.plan(ids)
     options, batches = sweep.options, by_batch(plan.trials)
@@ -72,9 +74,27 @@ def _sampler(planner: Planner, sweep: SweepRequest, ids: list[str], local: Local
             local.check_tracing([trial.point for trial in batch])
     announce(plan, planner)
     confirm(planner, plan.redone, of_other_shards=plan.of_other_shards)
-    if sweep.aim:
+    if sweep.aim and options.prune:
         return PrunedSampler(planner, plan, sweep.aim)
     return FixedSampler(planner, plan.trials, list(plan.points))
+
+
+def _sampler(
+    planner: Planner, sweep: SweepRequest, examples: Points, ids: list[str], local: LocalBackend
+) -> tuple[Sampler, Callable[[bool], list[TunedGroup]] | None]:
+    """With an aim, also a function that gives the groups as they stand, when it is told whether the sweep is over."""
+    if sweep.aim is None:
+        return _fixed_sampler(planner, sweep, ids, local), None
+    earlier = EarlierTuning(local.resolved, planner)
+    if sweep.search:
+        from launcher.sweeps.tuning.search_sampler import SearchSampler
+
+        earlier.check_seed(sweep.search.seed, examples)
+        searching = SearchSampler(planner, sweep.search, sweep.points)
+        return searching, searching.groups
+    sampler, groups = _fixed_sampler(planner, sweep, ids, local), earlier.grid(sweep.aim, sweep.ranges)
+    is_whole = parse_shard(sweep.options.shard)[1] == 1
+    return sampler, lambda ended: [replace(group, ended=ended and is_whole) for group in groups]
 
 
 def _close(backend: Backend) -> None:
@@ -84,15 +104,17 @@ def _close(backend: Backend) -> None:
 
 def run_sweep(request: Request, sweep: SweepRequest) -> SweepResult:
     """Runs what is left of the sweep."""
+    winners = None if sweep.winners is None else with_winners(request, sweep.points, sweep.winners)
+    if winners:
+        request, sweep = winners.request, replace(sweep, points=winners.points)
     points, options, search = sweep.points, sweep.options, sweep.search
     to_check, most, said = points, len(points), set()
     if search:
         from launcher.sweeps.tuning.search_sampler import check_search
 
-        to_check, most = (
-            check_search(search, points, options),
-            int(min(search.samples * len(points), sys.maxsize)),
-        )
+        to_check = check_search(search, points, options, sweep.per)
+        trials = sum(len(members) for _, members in split_search(search, points, sweep.per))
+        most = int(min(search.samples * trials, sys.maxsize))
 
     def warn_once(text: str) -> None:
         if text not in said:
@@ -112,14 +134,21 @@ def run_sweep(request: Request, sweep: SweepRequest) -> SweepResult:
         checked, backend = local.check(to_check), cluster or local
         pruning = pruning_of(local.resolved, sweep)
         planner = Planner(local.resolved, options, local.check, backend, pruning, sweep.deadline, sweep.per)
-        sampler = _sampler(planner, sweep, planner.note(checked), local)
+        if winners:
+            winners.check_files(local.resolved)
+        sampler, groups = _sampler(planner, sweep, to_check, ids := planner.note(checked), local)
         if cluster and not search:
             _close(local)
         if options.dry_run:
             return SweepResult(sampler.ids, True, "")
         failed, is_over = set[str](), not options.detach
-        if sampler.trials_to_come:
+        if sampler.trials_to_come or winners:
             writable_output_dir(request.output_dir)
+        if winners:
+            winners.note(ids)
+        if sampler.trials_to_come:
+            if groups:
+                store(local.resolved, sweep.per, groups(False))
             # A shard redoes only some of the runs that have competed.
             planner.prepare_pruning(afresh=options.rerun == "all" and options.shard is None)
             backend.start(local.resolved)
@@ -131,7 +160,20 @@ def run_sweep(request: Request, sweep: SweepRequest) -> SweepResult:
                 loop = _run_loop(again, planner, said)
                 failed = failed.difference(again.ids) | loop.failed
             is_over &= not loop.has_stopped
-        return SweepResult(sampler.ids, not failed, sampler.conclusion() if is_over else "")
+        if groups:
+            store(local.resolved, sweep.per, tuned := groups(is_over))
+        return SweepResult(
+            sampler.ids, not failed, _conclusion(sampler, planner, tuned) if groups and is_over else ""
+        )
+
+
+def _conclusion(sampler: Sampler, planner: Planner, groups: list[TunedGroup]) -> str:
+    if (
+        len(sampler.ids) < len(planner.points) and planner.options.shard
+    ):  # It has only some of the settings' seeds.
+        return "When all shards have ended, the same command without --shard names the best setting."
+    sampler.say_why_short()
+    return summary(groups, planner)
 
 
 def _run_loop(
@@ -184,6 +226,7 @@ def sweep(
     output_dir: Location = "runs",
     *,
     parent: Any = None,
+    branch: bool = False,
     **keywords: Any,
 ) -> "Runs":
     """Runs `job` at each point of `space` in worker processes, skipping finished trials, and returns the runs.
@@ -192,14 +235,14 @@ def sweep(
 
     `space` is any iterable of dicts. Each keyword is the flag of `launcher sweep` with the same name. A trial
     that fails is reported and comes back with its status; it raises nothing. `scheduler` may also be a
-    `distributed.Client`. With `detach`, only the runs that have begun come back.
+    `distributed.Client`, and `per` a list. With `detach`, only the runs that have begun come back.
     """
     from launcher.driver.for_workers import for_workers
     from launcher.job.code.importing import stop_if_importing
 
     stop_if_importing()
     request = make_request("", output_dir, keywords)
-    asked = read_sweep(space, keywords, read_parents(parent, output_dir))
+    asked = read_sweep(space, keywords, read_parents(parent, output_dir, branch=branch))
     # The choices of a search travel to the workers as the values of points do.
     choices = asked.search.options if asked.search else []
     request, fit = for_workers(request, job, [*choices, *asked.points])

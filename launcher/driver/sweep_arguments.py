@@ -3,18 +3,21 @@
 import hashlib
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from launcher.config.values import untyped
 from launcher.errors import UsageError
 from launcher.runs.choice import PARENT_KEY
+from launcher.runs.metrics.reduction import parse_reduction
 from launcher.runs.spec import Parent, Pruning, ResolvedJob
-from launcher.sweeps.groups import check_per, read_per
+from launcher.storage.files.paths import Location
+from launcher.sweeps.groups import check_per, find_key, read_per
 from launcher.sweeps.options import SpaceOptions, SweepOptions
 from launcher.sweeps.planner import Points
 from launcher.sweeps.spaces.axes import MAX_POINTS, too_many
-from launcher.sweeps.spaces.space import collect_points
+from launcher.sweeps.spaces.distributions import Distribution, parse_distributions
+from launcher.sweeps.spaces.space import as_items, collect_points
 from launcher.sweeps.tuning.scores import Aim
 from launcher.sweeps.tuning.search import Search, parse_search
 
@@ -29,6 +32,9 @@ class SweepRequest:
     aim: Aim | None
     deadline: float | None
     per: tuple[str, ...] = ()
+    ranges: Mapping[str, Distribution] = field(default_factory=dict)
+    """What `--random` has drawn from."""
+    winners: Location | None = None
 
 
 def _aim(minimize: Any, maximize: Any) -> Aim | None:
@@ -37,6 +43,7 @@ def _aim(minimize: Any, maximize: Any) -> Aim | None:
     metric = minimize if maximize is None else maximize
     if (minimize is not None and maximize is not None) or not isinstance(metric, str) or not metric:
         raise UsageError("A sweep needs one aim. Give either --minimize METRIC or --maximize METRIC.")
+    parse_reduction(metric)
     return Aim(metric, maximize is not None)
 
 
@@ -54,21 +61,33 @@ def read_sweep(
         raise UsageError(
             "--prune needs a logged metric to go by. Add --minimize METRIC or --maximize METRIC."
         )
-    flags = {"samples": given.samples, "random": given.random, "case": given.case}
-    search = parse_search(given.search, aim, sampler=given.sampler, has_budget=bool(deadline), **flags)
-    if aim and not search and not options.prune:
+    per, seed = read_per(given.per), given.search_seed or 0
+    if given.winners is not None and (aim or per or as_items(given.search)):
         raise UsageError(
-            f"{str(aim).split()[0]} is the aim of a search or of --prune. Add --prune or "
-            "--search 'lr: loguniform(1e-5, 1e-1)', or drop it."
+            "--winners goes by the metric and the --per that the tuning has recorded, and chooses nothing anew. "
+            "Leave out --minimize, --maximize, --per and --search."
         )
+    if per and aim is None:
+        raise UsageError(
+            "--per finds a best setting for each group. Add --minimize METRIC or --maximize METRIC."
+        )
+    flags = {"samples": given.samples, "random": given.random, "case": given.case, "seed": seed}
+    search = parse_search(given.search, aim, sampler=given.sampler, has_budget=bool(deadline), **flags)
+    if given.search_seed is not None and not (search or as_items(given.random)):
+        raise UsageError("--search_seed changes the draws of --search or --random. Add one, or leave it out.")
+    if not 0 <= seed < 2**32:
+        raise UsageError(f"--search_seed {seed}: give a whole number from 0 to {2**32 - 1}.")
     if search:
         flags.update(samples=None, case=() if any(search.cases) else given.case)
     points = collect_points(space, **flags, grid=given.grid, zip=given.zip, points=given.points)
     if len(parents) * len(points) > MAX_POINTS:
         raise too_many("The space, times the parents,", len(parents) * len(points))
     points = [{PARENT_KEY: parent, **point} for parent in parents for point in points] or points
-    check_per(per := read_per(given.per), points)
-    return SweepRequest(points, options, search, aim, deadline, per)
+    check_per(per, points, search.keys if search else ())
+    ranges = {key: each for item in as_items(given.random) for key, each in parse_distributions(item).items()}
+    if drawn := [key for key in per if find_key(key, ranges)]:
+        raise UsageError(f"--per {drawn[0]}: --random draws that key. Move it to a --grid.")
+    return SweepRequest(points, options, search, aim, deadline, per, ranges, given.winners)
 
 
 def pruning_of(resolved: ResolvedJob, sweep: SweepRequest) -> Pruning | None:

@@ -1,7 +1,7 @@
 """The groups of `--per`, each of which is tuned by itself."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from launcher.config.values import entries_of, untyped
@@ -75,11 +75,18 @@ def read_per(given: Any) -> tuple[str, ...]:
     return keys
 
 
-def check_per(per: Sequence[str], points: Sequence[Point]) -> None:
+def check_per(per: Sequence[str], points: Sequence[Point], searched: Collection[str]) -> None:
     for key in per:
-        if not any(group_values(point, [key]) for point in points):
+        if not any(is_spelling_of(key, name) for name in searched) and not any(
+            group_values(point, [key]) for point in points
+        ):
             known = sorted(
-                {name.removeprefix("--") for point in points for name in point if not is_seed(name)}
+                {
+                    name.removeprefix("--")
+                    for point in (*points, searched)
+                    for name in point
+                    if not is_seed(name)
+                }
             )
             raise UsageError(
                 f"--per {key}: no --grid, --case or parent has that key.{did_you_mean(key, known)} "

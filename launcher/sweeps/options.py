@@ -37,9 +37,18 @@ class SpaceOptions(Options):
     )
     points: Any = option((), "A file of trials: a YAML list, JSON Lines, CSV or TSV. - is stdin.")
     search: Any = option((), "As --random, but each draw learns from the results so far.")
-    minimize: str | None = option(None, "The metric that --search or --prune is to make small.")
-    maximize: str | None = option(None, "The metric that --search or --prune is to make large.")
+    minimize: str | None = option(
+        None, "The metric to make small. The sweep ends by naming the best setting."
+    )
+    maximize: str | None = option(None, "The metric to make large, such as val/acc or max(val/acc).")
     per: Any = option((), "Tune each value of these keys separately, such as task,method.")
+    search_seed: int | None = option(
+        None, "Another number than 0 gives --search or --random other, independent draws.", int
+    )
+    winners: Any = option(
+        None,
+        "A tuning's folder. Runs each group's best setting from the start, with the seeds that you give.",
+    )
     sampler: str | None = option(None, "How --search chooses: tpe (the default), gp, cmaes or qmc.")
 
 
@@ -49,7 +58,9 @@ class SweepOptions(Options):
 
     prune: bool = option(False, "End the trials whose logged metric falls behind the others'.")
     pruner: str | None = option(None, "The rule of --prune: halving (the default) or median.")
-    prune_after: float | None = option(None, "The first step at which --prune compares trials.", float)
+    prune_after: float | None = option(
+        None, "The first step at which --prune compares trials. By default a quarter of their length.", float
+    )
     budget: str | float | None = option(None, "Start no new trial after this time, such as 2h or 1h30m.")
     workers: int | None = option(
         None,

@@ -10,7 +10,6 @@ from launcher.job.pruning.groups import in_group, without_seeds
 from launcher.job.pruning.marks import MARK_RATIOS
 from launcher.job.pruning.review import Review
 from launcher.runs.choice import PARENT_KEY
-from launcher.runs.code import digest
 from launcher.runs.events import Task
 from launcher.runs.folder import contest_folder
 from launcher.runs.record import SETTLED
@@ -20,7 +19,7 @@ from launcher.storage.files.atomic import remove
 from launcher.storage.files.paths import as_path, list_names
 from launcher.sweeps.backend import Backend
 from launcher.sweeps.earlier_work import EarlierWork, earlier_work, is_current_attempt
-from launcher.sweeps.groups import group_name
+from launcher.sweeps.groups import group_name, name_of
 from launcher.sweeps.options import MOST_IN_A_BATCH, SweepOptions, parse_shard
 
 Points = Sequence[Mapping[str, Any]]
@@ -53,7 +52,10 @@ class SweepPlan:
 
 
 def setting_name(point: Mapping[str, Any]) -> str:
-    return digest(repr(sorted(untyped(without_seeds(point)).items())).encode(errors="backslashreplace"))[:16]
+    """Parents that differ only in their seed are one setting too."""
+    if parent := point.get(PARENT_KEY):
+        point = {**point, PARENT_KEY: (parent.job, without_seeds(parent.hparams))}
+    return name_of(without_seeds(point))
 
 
 class Planner:

@@ -26,9 +26,9 @@ class Sampler(Protocol):
         """Hears that a trial has ended for good. Its results are in its folder."""
         return None
 
-    def conclusion(self) -> str:
-        """What to print after the closing table."""
-        return ""
+    def say_why_short(self) -> None:
+        """After the sweep, if it has had fewer points than were asked for."""
+        return None
 
 
 class FixedSampler(Sampler):

@@ -157,7 +157,7 @@ def test_a_mistyped_metric_stops_the_search_early_and_loses_nothing(project, cap
     [
         ({"minimize": None}, "needs one aim"),
         ({"maximize": "accuracy"}, "needs one aim"),
-        ({"search": ()}, "--minimize is the aim of a search"),
+        ({"search": ()}, "--samples counts the draws"),
         ({"samples": None}, "Add --samples"),
         ({"random": "depth: randint(1, 3)"}, "both count by --samples"),
         ({"grid": "lr: [1, 2]"}, "lr is in --search and in another space"),

@@ -24,12 +24,20 @@ def define_parent(values: flags.FlagValues) -> None:
     define_where(values, "the parents")
     define_names("sort", [], "Names to sort the parents by; --sort=-NAME for highest first.", values)
     flags.DEFINE_integer("top", None, "Takes only the first N parents.", lower_bound=1, flag_values=values)
+    flags.DEFINE_bool(
+        "branch",
+        False,
+        "Go on from the parent's checkpoint although the seed is another.",
+        flag_values=values,
+    )
 
 
 def parents(values: flags.FlagValues) -> "list[Parent]":
     from launcher.driver.parents import read_parents
 
-    return read_parents(values.parent, values.output_dir, values.where, values.sort, values.top)
+    return read_parents(
+        values.parent, values.output_dir, values.where, values.sort, values.top, branch=values.branch
+    )
 
 
 def named_runs(args: list[str], values: flags.FlagValues, command: str) -> "Sequence[Run]":

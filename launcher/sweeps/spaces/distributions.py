@@ -88,9 +88,10 @@ class Choice:
 Distribution = Uniform | LogUniform | RandInt | LogRandInt | Steps | Choice
 
 
-def draw(distribution: Distribution, key: str, index: int) -> Any:
+def draw(distribution: Distribution, key: str, index: int, seed: int = 0) -> Any:
     """The value of `key` in sample `index`. It depends on no other key and no other sample."""
-    digest = hashlib.sha256(f"{key}\0{index}".encode(errors="backslashreplace")).digest()
+    text = f"{key}\0{index}\0{seed}" if seed else f"{key}\0{index}"
+    digest = hashlib.sha256(text.encode(errors="backslashreplace")).digest()
     return distribution.at(Fraction(int.from_bytes(digest[:16], "big"), 2**128))
 
 

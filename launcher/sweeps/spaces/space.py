@@ -132,6 +132,7 @@ def collect_points(
     random: Entries | Sequence[Entries] | None = (),
     samples: int | None = None,
     points: Any = (),
+    seed: int = 0,
 ) -> list[Point]:
     """The product of `space` and of every space flag. Values that were typed stay `Typed`.
 
@@ -148,7 +149,7 @@ def collect_points(
         *([reduce(_sum, cases)] if cases else []),
         *(_grid(item, "--grid") for item in as_items(grid)),
         *(_zipped(item, "--zip") for item in as_items(zip)),
-        *(_sampled(item, samples, "--random") for item in as_items(random)),
+        *(_sampled(item, samples, "--random", seed) for item in as_items(random)),
     ]
     # An iterator may be endless, so read it only as far as the factors of known size leave room for.
     if listed := [item for item in as_items(points) if not isinstance(item, str | os.PathLike)]:
@@ -204,12 +205,14 @@ def _zipped(given: Entries, flag: str) -> Space:
     return _from_axes(axes)
 
 
-def _sampled(given: Entries, samples: Any, flag: str) -> Space:
+def _sampled(given: Entries, samples: Any, flag: str, seed: int = 0) -> Space:
     if isinstance(samples, bool) or not hasattr(samples, "__index__") or samples < 1:
         raise UsageError(f"{flag}: the number of samples must be a whole number above 0, not {samples!r}.")
     count = operator.index(samples)
     distributions = parse_distributions(given, flag)
-    return _from_axes({key: Axis(partial(draw, each, key), count) for key, each in distributions.items()})
+    return _from_axes(
+        {key: Axis(partial(draw, each, key, seed=seed), count) for key, each in distributions.items()}
+    )
 
 
 def _as_space(given: Any, limit: int = MAX_POINTS) -> Space:

@@ -43,8 +43,19 @@ class OptunaProposer:
         finally:
             log.set_verbosity(verbosity)
 
+    def _seed(self, own: int) -> int:
+        """For the next proposal."""
+        return int(draw(RandInt(0, 2**32), _CASE, len(self._trials), own)) if own else len(self._trials)
+
     def _sampler(self) -> Any:
-        samplers, name, seed = self._optuna.samplers, self._search.sampler, len(self._trials)
+        samplers, name, own = self._optuna.samplers, self._search.sampler, self._search.seed
+        if (
+            name == "qmc" and own
+        ):  # Only scrambling changes the sequence, and it must stay the same throughout.
+            return samplers.QMCSampler(
+                scramble=True, seed=own, independent_sampler=samplers.RandomSampler(self._seed(own))
+            )
+        seed = self._seed(own)
         if name == "tpe":
             group = {"group": True} if len(self._search.cases) > 1 else {}
             return samplers.TPESampler(seed=seed, multivariate=True, constant_liar=True, **group)
@@ -89,9 +100,9 @@ class OptunaProposer:
                 self._study.tell(trial, state=self._optuna.trial.TrialState.FAIL)
         # In a small space Optuna keeps proposing the best setting again, so draw a new one at random.
         for index in range(_MOST_DRAWS):
-            case = draw(RandInt(0, len(self._search.cases)), _CASE, index)
+            case = draw(RandInt(0, len(self._search.cases)), _CASE, index, self._search.seed)
             pairs = self._search.space(case).items()
-            setting = case, *(draw(as_numbers(each), key, index) for key, each in pairs)
+            setting = case, *(draw(as_numbers(each), key, index, self._search.seed) for key, each in pairs)
             if setting not in self._trials:
                 self.add(setting)
                 return setting

@@ -14,6 +14,7 @@ from typing import Any
 from launcher.config.values import Typed, blurred, untyped
 from launcher.errors import UsageError, did_you_mean
 from launcher.extras import require
+from launcher.sweeps.groups import is_spelling_of, last_part
 from launcher.sweeps.spaces.distributions import (
     Choice,
     Distribution,
@@ -45,6 +46,7 @@ class Search:
     cases: Sequence[Mapping[str, Distribution]] = ({},)
     """The further keys of each `--case`, of which a setting has one."""
     sampler: str = "tpe"
+    seed: int = 0
 
     def space(self, case: int) -> Mapping[str, Distribution]:
         return {**self.distributions, **self.cases[case]}
@@ -87,7 +89,7 @@ class Search:
                 else [as_numbers(each).at(Fraction(part, 1009)) for part in (0, 337, 1008)]
                 for each in self.space(case).values()
             ]
-            for row in range(max(map(len, columns))):
+            for row in range(max(map(len, columns), default=1)):
                 yield case, *(column[row % len(column)] for column in columns)
 
     def readings(self, hparams: Mapping[str, Any]) -> Iterator[Setting]:
@@ -95,8 +97,8 @@ class Search:
         for case in range(len(self.cases)):
             columns = []
             for key, each in self.space(case).items():
-                names = [name for name in hparams if _last_part(name) == _last_part(key)]
-                names = [name for name in names if _is_spelling_of(key, name)] or names
+                names = [name for name in hparams if last_part(name) == last_part(key)]
+                names = [name for name in names if is_spelling_of(key, name)] or names
                 columns.append(
                     dict.fromkeys(n for name in names for n in _possible_numbers(each, hparams[name]))
                 )
@@ -121,17 +123,7 @@ def _count(distribution: Distribution) -> float:
     return each.high - each.low if isinstance(each, RandInt | LogRandInt) else math.inf
 
 
-def _last_part(key: str) -> str:
-    return re.split(r"[./%]", key)[-1]
-
-
-def _is_spelling_of(key: str, name: str) -> bool:
-    """Whether the scopes are equal, and one selector is a shorter form of the other."""
-    (scope, _, selector), (other_scope, _, other) = (text.lstrip("%").rpartition("/") for text in (key, name))
-    return scope == other_scope and (f".{selector}".endswith(f".{other}") or other.endswith(f".{selector}"))
-
-
-def _is_recorded_as(option: Any, value: Any) -> bool:
+def is_recorded_as(option: Any, value: Any) -> bool:
     # Imported here because it imports Gin, which a sweep's own process does not otherwise need.
     from launcher.config.literals import Unstorable, recorded_value
 
@@ -145,7 +137,7 @@ def _is_recorded_as(option: Any, value: Any) -> bool:
 
 def _possible_numbers(distribution: Distribution, value: Any) -> list[Any]:
     if isinstance(distribution, Choice):
-        matches = [i for i, option in enumerate(distribution.options) if _is_recorded_as(option, value)]
+        matches = [i for i, option in enumerate(distribution.options) if is_recorded_as(option, value)]
         # Conversion to the parameter's type may have changed the option, and then any of them is possible.
         return matches or list(range(len(distribution.options)))
     if isinstance(value, str) and re.fullmatch(r"-?[0-9]{1,30}", value):
@@ -185,6 +177,7 @@ def parse_search(
     case: Any = (),
     sampler: str | None = None,
     has_budget: bool = False,
+    seed: int = 0,
 ) -> Search | None:
     """The search that these flags ask for, if they ask for one. It has the cases if one of them has a distribution."""
     parsed = [parse_case(item) for item in as_items(case)]
@@ -215,4 +208,4 @@ def parse_search(
         raise UsageError(f"{', '.join(sorted(twice))} is in --search and in a --case. Keep it in one.")
     _check_sampler(sampler := "tpe" if sampler is None else sampler)
     count = math.inf if is_endless else operator.index(samples)
-    return Search(distributions, aim, count, cases or [{}], sampler)
+    return Search(distributions, aim, count, cases or [{}], sampler, seed)
