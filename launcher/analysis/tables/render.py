@@ -60,7 +60,7 @@ def table_text(table: Listing, width: int | None = None, when_cut: str = "") -> 
     if not shown:
         return f"{table.summary}."
     columns = [_in_table(field, table) for field in table.fields]
-    notes = [f"{table.summary}.", *_explanations(table)]
+    notes = [*_explanations(table), f"{table.summary}."]
     if shown < table.total:
         notes.append(f"Showing the first {shown:,} of {table.total:,}. {when_cut}".strip())
     if width:
