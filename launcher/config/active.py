@@ -14,7 +14,8 @@ from launcher.config import registry
 from launcher.config.configuration import Configuration
 from launcher.config.gin_files import DYNAMIC, Statement
 from launcher.config.literals import Unstorable, stored
-from launcher.config.objects.parameter_types import ParameterType, parameter_type
+from launcher.config.objects.constructed import plain_fields
+from launcher.config.objects.parameter_types import ParameterType, Path, parameter_type
 from launcher.config.registry import Key
 from launcher.config.values import DEFAULT, Macro, Reference, leaves, map_leaves
 from launcher.errors import UsageError
@@ -45,9 +46,14 @@ class Unbuilt:
 
     shape: ParameterType
     value: Any
+    held: dict[Path, Any] = field(default_factory=dict)
+    """The plain fields of the first object, as its constructor left them."""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return self.shape.build(copy.deepcopy(self.value, memo))
+        built = self.shape.build(copy.deepcopy(self.value, memo))
+        if not self.held and self.value is not DEFAULT:
+            self.held.update(plain_fields(built))
+        return built
 
     def __repr__(self) -> str:
         return repr(self.value)
@@ -161,8 +167,9 @@ class Usage:
     """The bindings that a call has received, even if the job has bound other values since."""
     called_before: frozenset[str] = frozenset()
     """The configurables that were called before the run had bindings, as at import."""
-    took_key: bool = False
-    """Whether the job has asked for `current_run().key`."""
+    configuration: Configuration | None = field(default=None, compare=False, repr=False)
+    held: dict[Key, dict[Path, Any]] = field(default_factory=dict)
+    """The plain fields of the objects that were made for the bindings of `configuration`."""
     defaults: dict[str, dict[str, Any]] = field(default_factory=dict)
     """By selector: the defaults before its first call, since a function can change them in place."""
     catch_up: Callable[[], None] = field(default=lambda: None, compare=False, repr=False)
@@ -231,11 +238,6 @@ class WatchedTable(dict[Call, Any]):
     def __contains__(self, call: Any) -> bool:
         _tell(call)
         return super().__contains__(call)
-
-
-def note_key_taken() -> None:
-    if isinstance(table := internals._CONFIG, WatchedTable):
-        table.usage.took_key = True
 
 
 def _tell(call: Call) -> None:
@@ -308,6 +310,8 @@ def activated(configuration: Configuration) -> Iterator[Usage]:
     values.update({key: binding.value for key, binding in configuration.bindings.items()})
     for key, value in values.items():
         table.put(key, installed_value(key, value))
+    usage.configuration = configuration
+    usage.held = {key: each.held for key, each in table.installed.items() if isinstance(each, Unbuilt)}
     imports = [statement for context in configuration.names.dynamic for statement in context.imports]
     operative: dict[Call, dict[str, Any]] = {}
 

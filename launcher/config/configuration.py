@@ -1,9 +1,10 @@
 """A job's merged bindings, as a value that does not touch Gin's global state."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import takewhile
 from typing import Any
 
 from launcher.config import registry
@@ -23,11 +24,13 @@ from launcher.config.names import Names, links
 from launcher.config.objects.constructed import Constructed, with_given_fields
 from launcher.config.objects.parameter_types import Path, parameter_type
 from launcher.config.registry import Key
-from launcher.config.secrets import Secrets
 from launcher.config.text.gin_syntax import MAX_NESTING
 from launcher.config.values import DEFAULT, Macro, Reference, is_plain, map_leaves
 from launcher.errors import UsageError, did_you_mean
 from launcher.seeds import check_seed
+
+Layer = list[tuple[Key, Binding]]
+_GIN_PARAM = "--gin_param"
 
 
 def _leaves_out_seed(binding: Binding) -> bool:
@@ -92,12 +95,29 @@ class Configuration:
             self, bindings=bindings, displaced=displaced, cut_off=self.cut_off | (typed & displaced)
         )
 
-    def with_statements(self, statements: Iterable[Statement]) -> "Configuration":
+    def _with_layer(self, bind: Callable[["Configuration"], Layer], *, is_typed: bool) -> "Configuration":
+        """Adds the bindings that `bind` makes. A typed seed among them overrides the `seed` fields bound so far."""
+        base, later = self, bind(self)
+        gives_seed = is_typed and any(
+            key in (SEED, Key("", self.names.job or "", "seed")) for key, _ in later
+        )
+        if gives_seed and (fields := self._seed_fields(dict(later), self._has_other_seed)):
+            base = self._overridden(fields.items())
+            later = bind(base)
+        return base._overridden(later)
+
+    def with_statements(self, statements: Sequence[Statement]) -> "Configuration":
+        """Those from the first `--gin_param` on are a later layer than the files."""
+        files = list(takewhile(lambda each: not each.origin.startswith(_GIN_PARAM), statements))
+        base = self._with_layer(lambda each: each._bindings(files), is_typed=False)
+        return base._with_layer(lambda each: each._bindings(statements[len(files) :]), is_typed=True)
+
+    def _bindings(self, statements: Iterable[Statement]) -> Layer:
         latest, later = dict(self.bindings), []
         for each in statements:
             latest[each.key] = self._binding(each, latest.get(each.key))
             later.append((each.key, latest[each.key]))
-        return self._overridden(later)
+        return later
 
     def _binding(self, statement: Statement, before: Binding | None) -> Binding:
         key, path, value, origin = statement.key, statement.path, statement.value, statement.origin
@@ -111,17 +131,20 @@ class Configuration:
             raise UsageError(f"{origin}: {error}") from None
 
     def with_hparams(self, hparams: Mapping[str, Any], origin: str) -> "Configuration":
-        return self._overridden(self.resolver.resolve(hparams, self.macros, origin, self.bindings).items())
+        def bind(base: Configuration) -> Layer:
+            return list(self.resolver.resolve(hparams, base.macros, origin, base.bindings).items())
 
-    def _macro_value(self, value: Any) -> Any:
-        """`value`, or if it is a macro its value, through any chain of macros."""
+        return self._with_layer(bind, is_typed=True)
+
+    def _macro_chain(self, value: Any) -> Iterator[Any]:
+        """`value`, and for as long as that is a macro, the macro's value."""
+        yield value
         for _ in self.bindings:
             if not isinstance(value, Macro) or (binding := self.bindings.get(Key.macro(value.name))) is None:
                 break
-            value = binding.value
-        return value
+            yield (value := binding.value)
 
-    def _followed(self, value: Any) -> Any:
+    def followed(self, value: Any) -> Any:
         """`value` with what its macros and references stand for. None if that takes a call, or a macro has no value."""
 
         def follow(leaf: Any) -> Any:
@@ -141,7 +164,8 @@ class Configuration:
 
     def settled(self) -> "Configuration":
         """The final configuration, with converted macros, one seed, and the fields that default objects were given."""
-        bindings = self.resolver.with_outer_fields({**self.bindings, **self._seed_fields()})
+        fields = self._seed_fields(self.bindings, self._lacks_seed)
+        bindings = self.resolver.with_outer_fields({**self.bindings, **fields})
         for macro, uses in uses_of_macros(bindings).items():
             binding = bindings[macro]
             try:
@@ -154,31 +178,44 @@ class Configuration:
     def _with_given_fields(self) -> "Configuration":
         values = {
             key: with_given_fields(
-                parameter_type(key), each.value, self._followed(each.value), self.names.spell(key)
+                parameter_type(key), each.value, self.followed(each.value), self.names.spell(key)
             )
             for key, each in self.bindings.items()
             if not each.is_recorded and parameter_type(key).holds_objects
         }
         return self.with_values(values) if values else self
 
-    def _seed_fields(self) -> dict[Key, Binding]:
-        """A typed seed also binds the `seed` field of each of the job's parameters, unless that field is bound.
+    def _lacks_seed(self, key: Key) -> bool:
+        shape, before = parameter_type(key), self.bindings.get(key)
+        if before is None or before.value is DEFAULT:
+            return shape.default is not None
+        # A dict that was bound whole has only the entries that it was given.
+        return type(before.value) is dict and bool(
+            (shape.kind and "seed" not in before.value)
+            or (before.whole is DEFAULT and _leaves_out_seed(before))
+        )
 
-        A Gin file's seed does not: the `config.gin` of every run has one, typed or not.
+    def _has_other_seed(self, key: Key) -> bool:
+        """Whether the parameter's `seed` field is bound, and does not follow the run's seed."""
+        value = self.bindings[key].value if key in self.bindings else None
+        if type(value) is not dict or "seed" not in value:
+            return False
+        return not any(
+            type(each) is Macro and each.name == "seed" for each in self._macro_chain(value["seed"])
+        )
+
+    def _seed_fields(self, given: Mapping[Key, Binding], takes: Callable[[Key], bool]) -> dict[Key, Binding]:
+        """If `given` has a typed seed: its bindings for the `seed` field of each parameter of the job that `takes` it.
+
+        A Gin file's seed does not count: the `config.gin` of every run has one, typed or not.
         """
-        seeds = [each for key, each in self.bindings.items() if key in (SEED, Key("", self.job, "seed"))]
-        if not any(each.typed or each.origin.startswith("--gin_param") for each in seeds):
+        seeds = [each for key, each in given.items() if key in (SEED, Key("", self.job, "seed"))]
+        if not any(each.typed or each.origin.startswith(_GIN_PARAM) for each in seeds):
             return {}
         bindings, seed = {}, None if seeds[-1].value is None else Macro("seed")
         for key in (Key("", self.job, name) for name in registry.parameters(self.job)):
-            shape, before = parameter_type(key), self.bindings.get(key)
-            field, value = shape.fields.get("seed"), before.value if before else DEFAULT
-            if type(value) is dict:  # A dict that was bound whole has only the entries that it was given.
-                is_unbound = shape.kind and "seed" not in value
-                is_unbound = is_unbound or (before and before.whole is DEFAULT and _leaves_out_seed(before))
-            else:
-                is_unbound = value is DEFAULT and shape.default is not None
-            if field and not field.fields and is_unbound:
+            field, before = parameter_type(key).fields.get("seed"), self.bindings.get(key)
+            if field and not field.fields and takes(key):
                 origin = before.origin if before and not before.is_inherited else "the seed"
                 try:
                     binding = self.resolver.with_fields(key, ("seed",), seed, origin, before)
@@ -190,7 +227,7 @@ class Configuration:
     def _seed_in(self, key: Key) -> int | None:
         """The seed that `key` is bound to, if any. The job's `seed` parameter may hold a non-seed, such as None."""
         binding = self.bindings.get(key)
-        value = self._macro_value(binding.value) if binding else None
+        *_, value = self._macro_chain(binding.value if binding else None)
         if type(value) is float and value.is_integer():
             value = int(value)
         is_seed = type(value) is int or (key == SEED and value is not None and not isinstance(value, Macro))
@@ -249,34 +286,16 @@ class Configuration:
                         "which is a global and never gets the bound value. Pass the parameter on to that code. If it "
                         "is meant to read the default, give the parameter an object of its own."
                     )
-        for key, path, is_lost in self.changed_fields:
-            name = self.spell_field(key, path)
-            if not is_lost:
-                self.resolver.warn(
-                    f"The constructor changes the number in {name}. Tables show it as it was given."
-                )
-            elif self.bindings[key].is_typed(path):
-                held = Secrets().mask(name, self.objects[key].held(path))
-                raise UsageError(
-                    f"{name} would be {held!r:.60}, and not the value that is given: the constructor overwrites it. "
-                    "Leave it out, or have __post_init__ compute it only if it is None."
-                )
 
     def spell_field(self, key: Key, path: Path) -> str:
         return ".".join([self.names.spell(key), *map(str, path)])
 
     @cached_property
     def objects(self) -> dict[Key, Constructed]:
-        """The config objects that are bound, as far as they can be made before the run."""
+        """The config objects that are bound, where their values are known before the run. None is made yet."""
         shapes = {key: shape for key in self.bindings if (shape := parameter_type(key)).holds_objects}
-        values = {key: self._followed(self.bindings[key].value) for key in shapes}
-        made = {key: Constructed.of(shapes[key], value) for key, value in values.items() if value is not None}
-        return {key: each for key, each in made.items() if each}
-
-    @cached_property
-    def changed_fields(self) -> list[tuple[Key, Path, bool]]:
-        """The bound fields that a constructor changes, and for each whether its value is lost."""
-        return [(key, *change) for key, each in self.objects.items() for change in each.changed()]
+        values = {key: self.followed(self.bindings[key].value) for key in shapes}
+        return {key: Constructed(shapes[key], value) for key, value in values.items() if value is not None}
 
     def _check_required(self) -> None:
         """One error lists all missing values, before the job can fail on the first."""

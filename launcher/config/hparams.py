@@ -59,9 +59,6 @@ class Binding:
             value = value.get(name) if type(value) is dict else None
         return value
 
-    def is_typed(self, path: Path) -> bool:
-        return any(path[: len(each)] == each for each in self.typed)
-
 
 def applying(bindings: Collection[Key], key: Key) -> Key | None:
     """The key of the binding that applies to a call in the scope of `key`. As in Gin, the longest scope wins."""

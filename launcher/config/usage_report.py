@@ -8,6 +8,8 @@ from launcher.config import registry
 from launcher.config.active import Usage, as_it_is_now, outline
 from launcher.config.configuration import Configuration
 from launcher.config.literals import Unstorable, gin_text, recorded_value, stored
+from launcher.config.objects.constructed import plain_fields
+from launcher.config.objects.instances import is_same
 from launcher.config.objects.parameter_types import EMPTY, parameter_type
 from launcher.config.registry import Key
 from launcher.config.render import gin_file
@@ -15,7 +17,7 @@ from launcher.config.secrets import Secrets
 from launcher.config.values import DEFAULT, is_plain, marked, without_addresses
 
 
-def unbound_fields(configuration: Configuration, usage: Usage) -> dict[str, Any]:
+def _unbound_fields(configuration: Configuration, usage: Usage) -> dict[str, Any]:
     """The fields that kept their defaults, in the job's parameters and in other bound ones."""
     values: dict[Key, Any] = {
         Key("", configuration.job, name): DEFAULT for name in usage.defaults[configuration.job]
@@ -29,6 +31,30 @@ def unbound_fields(configuration: Configuration, usage: Usage) -> dict[str, Any]
         for path, field, bound in shape.leaves(value)
         if path and bound is DEFAULT and field.default is not EMPTY
     }
+
+
+def _is_equal(one: Any, other: Any) -> bool:
+    """A constructor may turn a list into a tuple, or an int into a float."""
+    if isinstance(one, list | tuple) and isinstance(other, list | tuple):
+        return len(one) == len(other) and all(map(_is_equal, one, other))
+    return is_same(one, other) or ({type(one), type(other)} <= {int, float, bool} and one == other)
+
+
+def held_fields(configuration: Configuration, usage: Usage) -> dict[str, Any]:
+    """The fields that a constructor gave another value than the bound one or the default. Secrets are masked."""
+    secrets, changed = Secrets(), {}
+    for key in sorted(usage.used() & usage.held.keys() & configuration.bindings.keys()):
+        held = usage.held[key]
+        if usage.configuration is not configuration:  # One object has served a whole batch of `--vmap`.
+            held = plain_fields(made.built) if (made := configuration.objects.get(key)) else {}
+        for path, field, bound in parameter_type(key).leaves(configuration.bindings[key].value):
+            given = field.default if bound is DEFAULT else configuration.followed(bound)
+            is_known = given is not None or bound is None or bound is DEFAULT
+            if path and path in held and is_known and not _is_equal(held[path], given):
+                name = configuration.spell_field(key, path)
+                with contextlib.suppress(Unstorable):
+                    changed[name] = recorded_value(secrets.mask(name, held[path]), configuration.names.short)
+    return changed
 
 
 def _description(default: Any) -> str:
@@ -72,7 +98,7 @@ def _used_values(configuration: Configuration, usage: Usage) -> tuple[dict[Key, 
 def operative_text(configuration: Configuration, usage: Usage) -> str:
     """What the job really used, defaults included, as a Gin file."""
     values, uncertain = _used_values(configuration, usage)
-    secrets, noted = Secrets(), unbound_fields(configuration, usage)
+    secrets, noted = Secrets(), _unbound_fields(configuration, usage)
     for key in [key for key in values if not key.is_macro and not configuration.applying(*key)]:
         name, default = configuration.names.spell(key), outline(values[key])
         if secrets.mask(name, default) is not default:  # As a binding, the mask would reach the job.
@@ -95,7 +121,7 @@ def used_defaults(configuration: Configuration, usage: Usage) -> dict[str, Any]:
             with contextlib.suppress(Unstorable):
                 name = names.spell(key)
                 defaults[name] = recorded_value(secrets.mask(name, stored(value)), names.short)
-    for name, default in unbound_fields(configuration, usage).items():
+    for name, default in _unbound_fields(configuration, usage).items():
         default = secrets.mask(name, outline(default))
         try:
             defaults[name] = recorded_value(default, names.short)

@@ -88,9 +88,6 @@ class CurrentRun:
         """`jax.random.key(seed)`: the same key each time, to be split."""
         import jax
 
-        from launcher.config.active import note_key_taken
-
-        note_key_taken()
         return jax.random.key(self._use("key").seed)
 
     @property

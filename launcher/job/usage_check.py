@@ -1,21 +1,26 @@
 """Whether the bindings reached a job that has returned: what the user should hear, and what fails the run."""
 
+import ast
+import contextlib
+import difflib
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from launcher.config import registry
 from launcher.config.active import Usage
 from launcher.config.configuration import Configuration
-from launcher.config.hparams import SEED, macros_in
-from launcher.config.objects.parameter_types import parameter_type
+from launcher.config.hparams import macros_in
+from launcher.config.names import links
 from launcher.config.registry import Key
-from launcher.config.usage_report import unbound_fields
-from launcher.config.values import DEFAULT, is_plain
+from launcher.config.usage_report import held_fields
+from launcher.config.values import is_plain
 from launcher.errors import did_you_mean
 from launcher.job.loaded_job import LoadedJob, Plan
 from launcher.runs.record import RecordedError
 
 _OVERRIDDEN = "another binding took its place in every call"
+_WORD = re.compile("[A-Za-z]+")
 
 
 @dataclass(frozen=True)
@@ -70,8 +75,25 @@ def _received(configuration: Configuration, usage: Usage) -> set[Key]:
     return used - (doubtful - sure - usage.queried - _through_macros(configuration, macros_in(supplied)))
 
 
-def _why_unused(configuration: Configuration, usage: Usage, key: Key) -> tuple[str, bool]:
-    """The reason for a parameter's binding, and whether its function was called."""
+def _is_mistyped(loaded: LoadedJob, configuration: Configuration, scope: str, entered: Iterable[str]) -> bool:
+    """Whether no string or reference in the job is the name of `scope`, while one is that of a like, entered scope.
+
+    Any other scope may be one that another trial enters. Digits are ignored, since a job may number its scopes.
+    """
+    names = [
+        link.name.rpartition("/")[0] for each in configuration.bindings.values() for link in links(each.value)
+    ]
+    for text in (*loaded.sources.texts().values(), (loaded.job.notebook_source or "").encode()):
+        with contextlib.suppress(SyntaxError, ValueError):
+            names += (str(each.value) for each in ast.walk(ast.parse(text)) if isinstance(each, ast.Constant))
+    written = {word for name in names if re.fullmatch(r"[\w/]+", name) for word in _WORD.findall(name)}
+    alike = difflib.get_close_matches(scope, list(entered))
+    is_written = [written.issuperset(_WORD.findall(each)) for each in (scope, *alike)]
+    return not is_written[0] and any(is_written[1:])
+
+
+def _why_unused(loaded: LoadedJob, configuration: Configuration, usage: Usage, key: Key) -> tuple[str, bool]:
+    """The reason for a parameter's binding, and whether a call that it was meant for went without it."""
     name = configuration.names.short(key.selector)
     scopes = [scope for scope, selector in usage.calls if selector == key.selector]
     within = [scope for scope in scopes if not key.scope or f"{scope}/".startswith(f"{key.scope}/")]
@@ -81,16 +103,19 @@ def _why_unused(configuration: Configuration, usage: Usage, key: Key) -> tuple[s
         return f"{name} was never called through Gin", False
     if not within:
         hint = did_you_mean(key.scope, filter(None, scopes)).replace("Did", "did")
-        return f"{name} was never called in the scope '{key.scope}'{hint and ';'}{hint}", True
+        reason = f"{name} was never called in the scope '{key.scope}'{hint and ';'}{hint}"
+        return reason, bool(hint) and _is_mistyped(loaded, configuration, key.scope, scopes)
     if any(key.parameter in usage.calls[scope, key.selector] for scope in within):
         return _OVERRIDDEN, True
     return f"the caller passed {key.parameter} itself", True
 
 
-def _unused(configuration: Configuration, usage: Usage, received: set[Key]) -> Iterator[_Unused]:
+def _unused(
+    loaded: LoadedJob, configuration: Configuration, usage: Usage, received: set[Key]
+) -> Iterator[_Unused]:
     bindings, spell = configuration.bindings, configuration.names.spell
     reasons = {
-        key: _why_unused(configuration, usage, key)
+        key: _why_unused(loaded, configuration, usage, key)
         for key in bindings
         if key not in received and not key.is_macro
     }
@@ -120,11 +145,6 @@ def _unused_fields(configuration: Configuration, usage: Usage, received: set[Key
                 yield _Unused(
                     configuration.spell_field(key, path), _OVERRIDDEN, bindings[key].origin, is_missed=True
                 )
-    for key, path, is_lost in configuration.changed_fields:
-        if is_lost and key in received and not bindings[key].is_inherited:
-            yield _Unused(
-                configuration.spell_field(key, path), "the constructor overwrites it", bindings[key].origin
-            )
 
 
 def _lost_bindings(configuration: Configuration, usage: Usage, inherited: Iterable[str]) -> list[str]:
@@ -146,52 +166,33 @@ def _lost_bindings(configuration: Configuration, usage: Usage, inherited: Iterab
     return list(dict.fromkeys(lost))
 
 
-def _other_seeds(configuration: Configuration, usage: Usage) -> list[str]:
-    """The parameters and fields called `seed` that had another seed than the run's, because nothing binds them."""
-    job, spell = configuration.job, configuration.names.spell
-    seeds = {
-        name: value for name, value in unbound_fields(configuration, usage).items() if name.endswith(".seed")
+def _changed_by_constructors(configuration: Configuration, usage: Usage) -> Iterator[str]:
+    typed = {
+        configuration.spell_field(key, path)
+        for key, binding in configuration.bindings.items()
+        for path in binding.typed
+        if binding.part(path) is not None  # None asks the constructor to decide.
     }
-    for call, arguments in usage.calls.items():
-        if "seed" in arguments and not configuration.applying(*call, "seed"):
-            seeds[spell(Key(*call, "seed"))] = arguments["seed"]
-    for key in (
-        Key("", job, name) for name in registry.parameters(job) if not configuration.applying("", job, name)
-    ):
-        shape = parameter_type(key)  # The job may make the object itself, or `seed` may be no field of it.
-        if (
-            type(value := getattr(shape.kind if shape.default is None else shape.default, "seed", DEFAULT))
-            is int
-        ):
-            seeds[f"{spell(key)}.seed"] = value
-    return [name for name, value in seeds.items() if type(value) is int and value != configuration.seed]
-
-
-def _missed_seed(configuration: Configuration, usage: Usage, received: set[Key]) -> Iterator[_Unused]:
-    """The run's seed, if it was given and nothing took it, while the job went by another."""
-    binding = configuration.bindings.get(SEED)
-    if binding is None or usage.took_key or received & {SEED, Key("", configuration.job, "seed")}:
-        return
-    # The config.gin of a run has a seed of 0 if none was given.
-    if (binding.typed or configuration.seed) and (others := _other_seeds(configuration, usage)):
-        reason = f"it did not reach {', '.join(others)}: bind '{others[0]}: %seed', or a number that is to stay fixed"
-        yield _Unused("seed", reason, binding.origin, is_missed=not binding.is_recorded)
+    for name, value in held_fields(configuration, usage).items():
+        if name in typed:
+            yield f"The constructor changed {name} to {value!r:.60}."
 
 
 def check_usage(loaded: LoadedJob, plan: Plan, usage: Usage, *, resumes: bool) -> UsageCheck:
     """A resumed job may have skipped its set-up, so it is not known which bindings its result rests on."""
     configuration = plan.configuration
     received = _received(configuration, usage)
-    unused = [*_unused(configuration, usage, received), *_unused_fields(configuration, usage, received)]
-    # The seed is in no record's `unused`, since it has seeded the global generators.
+    unused = [
+        *_unused(loaded, configuration, usage, received),
+        *_unused_fields(configuration, usage, received),
+    ]
     listed = tuple(
         {"key": each.key, "reason": each.reason, "origin": each.origin} for each in unused if not resumes
     )
-    unused = [
-        each for each in (*unused, *_missed_seed(configuration, usage, received)) if not each.is_expected
-    ]
+    unused = [each for each in unused if not each.is_expected]
     since = " since the run was resumed" if resumes else ""
     remarks = tuple(f"Unused binding {each.key} ({each.origin}){since}: {each.reason}" for each in unused)
+    remarks += tuple(_changed_by_constructors(configuration, usage))
     failing = [] if resumes else [each for each in unused if each.is_missed or loaded.options.strict]
     error = None
     if loaded.parent and (lost := _lost_bindings(configuration, usage, loaded.parent.hparams)):
@@ -202,9 +203,6 @@ def check_usage(loaded: LoadedJob, plan: Plan, usage: Usage, *, resumes: bool) -
         error = RecordedError("LostBindings", message)
     elif failing:
         message = "the job ran without " + " and ".join(f"{each.key} ({each.reason})" for each in failing)
-        if any(each.key != "seed" for each in failing):
-            message += (
-                ". Let the value through, or leave it out. If only some trials use it, give those a --case"
-            )
+        message += ". Let the value through, or leave it out. If only some trials use it, give those a --case"
         error = RecordedError("UnusedBindings", message)
     return UsageCheck(listed, remarks, error)

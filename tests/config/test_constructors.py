@@ -47,25 +47,38 @@ def train(project):
 
 
 @pytest.mark.parametrize(
-    ("post_init", "hparams"),
+    ("post_init", "hparams", "held"),
     [
-        ("self.warmup = self.steps // 10", "warmup: 50"),
-        ("self.warmup = self.steps // 10", "warmup: 0"),
-        ("self.warmup = self.steps // 10", "warmup: -1"),
-        ("self.warmup = self.steps // 10", "warmup: %W, steps: 300"),
-        ("self.warmup = self.warmup or self.steps // 10", "warmup: 0"),
-        ("self.batch = min(self.batch, 128)", "batch: 512"),
-        ("self.title = f'run of {self.steps}'", "title: mine"),
-        ("self.amp = False", "amp: true"),
-        ("self.sizes = [self.batch]", "sizes: [3, 4]"),
-        ("self.opt.lr = 1 / self.steps", "opt.lr: 0.5"),
+        ("self.warmup = self.steps // 10", "warmup: 50", 20),
+        ("self.warmup = self.steps // 10", "warmup: %W, steps: 300", 30),
+        ("self.batch = -(-self.batch // 64) * 64", "batch: 50257", 50304),
+        ("self.batch = __import__('numpy').ceil(self.batch / 4)", "batch: 9", 3.0),
+        ("if self.workers < 0: self.workers = 4", "workers: -1", 4),
+        ("if self.name == 'adam': self.old = None", "old: 5", None),
+        ("self.title = f'run of {self.steps}'", "title: mine", "run of 200"),
+        ("self.sizes = [self.batch]", "sizes: [3, 4]", [8]),
+        ("self.opt.lr = 1 / self.steps", "opt.lr: 0.5", 0.005),
     ],
 )
-def test_a_typed_field_that_is_overwritten_is_refused(train, project, post_init, hparams):
-    layers = [f"args: {{{hparams}}}", "%W: 50"]
-    with pytest.raises(UsageError, match=f"train.args.{hparams.partition(':')[0]} would be .* overwrites it"):
-        train(post_init, layers)
-    assert not (project.path / "runs").exists()
+def test_a_typed_field_that_the_constructor_changes_is_pointed_out(train, capsys, post_init, hparams, held):
+    assert train(post_init, [f"args: {{{hparams}}}", "%W: 50"]).status == "done"
+    assert f"changed train.args.{hparams.partition(':')[0]} to {held!r}." in capsys.readouterr().err
+
+
+def test_a_field_that_is_kept_or_that_the_job_changes_is_not(project, capsys):
+    job = ARGS.format("self.sizes = tuple(self.sizes)").replace("return {", "args.steps = 1; return {")
+    project.write("job.py", job)
+    launcher.run("job.py:train", "args: {steps: 5, sizes: [2]}")
+    assert "constructor" not in capsys.readouterr().err
+
+
+def test_a_trial_makes_its_object_once_and_the_sweeps_check_once(project):
+    project.write("job.py", ARGS.format("self.batch //= 4; print(self.batch, file=open('made', 'a'))"))
+    launcher.sweep("job.py:train", grid="args.batch: [64, 128]", dry_run=True)
+    launcher.run("job.py:train", "args.batch: 256")
+    made = (project.path / "made").read_text().split()
+    # Each object has a name of its own, but the two differ in `batch`, so neither is made again.
+    assert [made.count(each) for each in ("16", "32", "64")] == [1, 1, 1]
 
 
 @pytest.mark.parametrize(
@@ -85,22 +98,27 @@ def test_a_field_may_be_normalised(train, post_init, hparams, expected):
     assert expected in train(post_init, f"args.{hparams}").results["got"]
 
 
-def test_a_number_that_is_scaled_or_asks_for_a_choice_is_pointed_out(train):
-    with pytest.warns(UserWarning, match="changes the number in train.args.workers"):
-        assert (
-            "workers=4" in train("if self.workers < 0: self.workers = 4", "args.workers: -1").metrics["got"]
-        )
+@pytest.mark.parametrize(
+    ("post_init", "grid", "message"),
+    [
+        (
+            "self.name = self.name.lower()",
+            "args.name: [sgd, adam, SGD], args.steps: [1, 2]",
+            "'sgd' and 'SGD'",
+        ),
+        ("self.warmup = self.steps // 10", "args.warmup: [0, 50]", "0 and 50"),
+    ],
+)
+def test_a_sweep_is_refused_if_two_values_make_equal_objects(project, post_init, grid, message):
+    project.write("job.py", ARGS.format(post_init))
+    with pytest.raises(UsageError, match=f"train.{grid.partition(':')[0]}: {message} make equal objects"):
+        launcher.sweep("job.py:train", grid=grid, dry_run=True)
 
 
-def test_an_overwritten_field_of_a_gin_file_is_unused(train, record):
-    done = train("self.warmup = 20", "args.steps: 5", gin_bindings="train.args.warmup = 50")
-    assert [item["key"] for item in record(done)["unused"]] == ["train.args.warmup"]
-
-
-def test_a_sweep_is_refused_if_two_values_make_equal_objects(project):
-    project.write("job.py", ARGS.format("self.name = self.name.lower()"))
-    with pytest.raises(UsageError, match="train.args.name: 'sgd' and 'SGD' make equal objects"):
-        launcher.sweep("job.py:train", grid="args.name: [sgd, adam, SGD], args.steps: [1, 2]", dry_run=True)
+def test_values_that_the_constructor_moves_to_another_field_may_be_swept(project):
+    project.write("job.py", ARGS.format("self.steps, self.old = self.old or self.steps, None"))
+    launcher.sweep("job.py:train", grid="args.old: [5, 6]", dry_run=True)
+    assert not list(project.path.glob("runs/*/run.json"))
 
 
 def test_an_inner_object_is_filled_in_again_when_one_of_its_fields_is_bound(train):
@@ -165,10 +183,9 @@ def plan(project):
         ("Plan(warmup=WARMUP)", "WARMUP = 100", 100),
         ("Plan(warmup=100)", "OTHER = Plan()", 100),
         ("BASE", "BASE = Plan(warmup=100)", 100),
-        ("make()", "def make(): return Plan(lr=1, warmup=100)", 100),
+        ("BASE", "BASE: Plan = Plan(); OTHER = Plan(warmup=100)", 500),
         ("Plan()", "OTHER = Plan(warmup=100)", 500),
         ("Plan(warmup=None)", "", 500),
-        ("ALL['a']", "ALL = {'a': Plan(lr=1), 'b': Plan(warmup=7)}", 500),
     ],
 )
 def test_a_field_that_the_default_spells_out_keeps_its_value(plan, default, above, warmup):
@@ -184,6 +201,8 @@ def test_a_field_that_the_default_spells_out_keeps_its_value(plan, default, abov
         ("Config(plan=Plan(warmup=100))", "Plan()", 100),
         ("Config()", "field(default_factory=lambda: Plan(warmup=100))", 100),
         ("Config()", "field(default_factory=Plan)", 500),
+        ("Config()", "Plan(warmup=100)", 100),
+        ("Config(Plan())", "Plan(warmup=100)", 500),
     ],
 )
 def test_so_does_one_of_an_inner_object(plan, default, field, warmup):
@@ -197,6 +216,9 @@ def test_so_does_one_of_an_inner_object(plan, default, field, warmup):
         ("Plan(**given)", "given = {'warmup': 100}"),
         ("make(100)", "def make(warmup): return Plan(warmup=warmup)"),
         ("replace(Plan(), warmup=100)", ""),
+        ("make()", "def make(): return Plan(lr=1, warmup=100)"),
+        ("ALL['a']", "ALL = {'a': Plan(lr=1), 'b': Plan(warmup=7)}"),
+        ("BASE", "BASE = Plan()\nBASE = Plan(warmup=100)"),
     ],
 )
 def test_where_the_source_leaves_it_open_the_user_is_asked_if_it_matters(plan, default, above):
@@ -237,7 +259,7 @@ def test_a_sweep_from_a_notebook_reads_the_cell(project):
     ],
 )
 def test_a_field_that_is_read_through_a_global_is_refused(project, definition, read):
-    project.write("settings.py", textwrap.dedent(PLAN) + "CFG = Plan()")
+    project.write("settings.py", textwrap.dedent(PLAN) + "CFG = Plan(warmup=7)")
     functions = f"def shadows(CFG): return CFG.lr\ndef train(cfg=CFG): return {read}"
     project.write("job.py", f"{definition}\n{functions}")
     with pytest.raises(UsageError, match=r"job.py, line \d reads steps from the default of train.cfg"):

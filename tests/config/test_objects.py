@@ -200,8 +200,13 @@ def received(default, hparams, annotation=None):
 
 
 def test_a_computed_field_is_computed_again_and_only_once(project):
-    assert received(Derived(), "cfg.steps: 100").decay == 50
-    assert received(Derived(steps=20), "cfg.steps: 100").decay == 50
+    def plain(cfg=Derived()):  # noqa: B008
+        return cfg.decay
+
+    def shorter(cfg=Derived(steps=20)):  # noqa: B008
+        return cfg.decay
+
+    assert [launcher.run(job, "cfg.steps: 100").metrics["value"] for job in (plain, shorter)] == [50, 50]
     assert received(Derived(decay=3), "cfg.steps: 100").decay == 3
     assert received(Scaled(), "cfg.batch: 3").lr == 3
     with pytest.raises(UsageError, match="constructor changes its arguments"):
@@ -235,11 +240,11 @@ def test_named_tuples_config_dicts_and_flax_dataclasses(project):
 
 @pytest.mark.parametrize("hparams", [None, "cfg.steps: 4"])
 def test_the_job_cannot_change_the_default(project, hparams):
-    default = Derived(history=[[1]])
+    default = Derived(history=[[1]], decay=3)
     config = received(default, hparams)
     config.history[0].append(2)
     config.batch = 7
-    assert default == Derived(history=[[1]])
+    assert default == Derived(history=[[1]], decay=3)
 
 
 def test_only_the_items_of_containers_are_built(project):

@@ -86,6 +86,29 @@ def test_what_does_not_apply_or_is_in_gins_syntax_is_listed_and_fails_only_with_
         run(**given, strict=True)
 
 
+SCOPED = """
+    import gin
+
+    @gin.configurable
+    def mlp(width=1): return width
+
+    def train(scopes=("encoder", "layer0"), more=False):
+        for scope in [*scopes, *["decoder", "critic"] * more]:
+            with gin.config_scope(scope):
+                mlp()
+"""
+
+
+@pytest.mark.parametrize(
+    ("scope", "others"),
+    [("critic", ""), ("decoder", ""), ("layer1", ""), ("fmnist", ", scopes: [mnist]")],
+)
+def test_a_scope_that_another_trial_may_enter_does_not_apply(project, unused, scope, others):
+    project.write("job.py", SCOPED)
+    done = launcher.run("job.py:train", f"{scope}/mlp.width: 64{others}")
+    assert done.status == "done" and list(unused(done)) == [f"{scope}/mlp.width"]
+
+
 def test_a_macro_whose_use_was_overridden_is_listed_and_is_no_mistake(run, unused, capsys):
     done = run(["%LR: 1, lr: %LR", "train.lr: 2"], strict=True)
     assert list(unused(done)) == ["%LR"] and "Unused" not in capsys.readouterr().err
@@ -127,10 +150,7 @@ SEEDED = """
     def with_dict(args={"lr": 0.1, "seed": 1}): return {"seed": args["seed"]}
     def required(args: Args): return {"seed": args.seed}
     def both(args=Args(), seed=1): return {"seed": args.seed, "own": seed}
-    def optional(args: Args | None = None): return {"seed": (args or Args()).seed}
-    def calls(key=False):
-        if key: launcher.current_run().key
-        return {"seed": config()}
+    def calls(): return {"seed": config()}
 """
 
 
@@ -169,31 +189,49 @@ def test_a_null_seed_is_none_for_the_field_and_an_empty_section_binds_nothing(se
     assert seeded("with_dict", "seed: 3", hparams_files=file).metrics["seed"] == 3
 
 
-def test_a_stored_run_whose_seed_missed_the_field_is_repeated_as_it_was(seeded, project):
+def test_a_stored_run_whose_seed_missed_the_field_is_repeated_as_it_was(seeded):
     stored = seeded("train").dir / "config.gin"
     stored.write_text("seed = 3")
     assert seeded("train", gin_files=stored, output_dir="again").metrics["seed"] == 1
-    with pytest.raises(UsageError, match="bind 'train.args.seed: %seed'"):
-        seeded("train", gin_files=project.write("own.gin", "seed = 3"))
 
 
 def test_a_child_takes_its_parents_seed_field_unless_it_is_given_a_seed(seeded):
     for parent, expected in (seeded("train", "args.lr: 1"), 1), (seeded("train", "seed: 3"), 3):
         assert seeded("train", parent=parent, output_dir="children").metrics["seed"] == expected
-        assert seeded("train", "seed: 0", parent=parent, output_dir="children").metrics["seed"] == 0
+        assert (
+            seeded("train", "seed: 0", parent=parent, branch=True, output_dir="children").metrics["seed"] == 0
+        )
 
 
-@pytest.mark.parametrize(("name", "key"), [("calls", "config.seed"), ("optional", "optional.args.seed")])
-def test_a_seed_that_nothing_took_fails_a_run_that_went_by_another(seeded, name, key):
-    with pytest.raises(UsageError, match=f"ran without seed .*bind '{key}: %seed'"):
-        seeded(name, "seed: 0")
-    assert seeded(name, f"seed: 3, {key}: %seed").metrics["seed"] == 3
-    assert seeded(name).status == "done"
+@pytest.mark.parametrize("name", ["train", "with_dict", "required", "both"])
+def test_a_seed_from_a_later_layer_overrides_the_field(seeded, project, name):
+    base = project.write("base.yaml", "seed: 8\nargs: {lr: 0.5, seed: 42}")
+    done = seeded(name, "seed: 3", hparams_files=base)
+    assert done.metrics["seed"] == 3 and done.id == seeded(name, "seed: 3, args.lr: 0.5").id
+    assert seeded(name, ["args.seed: 42", "seed: 3"]).metrics["seed"] == 3
+    for kept in (seeded(name, hparams_files=base), seeded(name, ["seed: 3", "args.seed: 42"])):
+        again = seeded(name, gin_files=kept.dir / "config.gin", output_dir="again")
+        assert (kept.metrics["seed"], again.metrics["seed"], again.id) == (42, 42, kept.id)
 
 
-def test_another_seed_may_stay_fixed_if_it_is_bound_or_the_job_takes_the_runs_key(seeded):
-    assert seeded("calls", "seed: 3, config.seed: 5", strict=True).metrics["seed"] == 5
-    assert seeded("calls", "seed: 3, key: true", strict=True).metrics["seed"] == 7
+def test_so_does_a_seed_after_a_gin_file_or_a_parent(seeded, project):
+    file = project.write("base.gin", "train.args.seed = 42")
+    assert seeded("train", "seed: 3", gin_files=file).metrics["seed"] == 3
+    assert seeded("train", gin_files=file, gin_bindings="seed = 3").metrics["seed"] == 3
+    parent = seeded("train", gin_bindings=["train.args.seed = 42", "seed = 3"])
+    assert parent.metrics["seed"] == seeded("train", parent=parent, output_dir="next").metrics["seed"] == 42
+    assert seeded("train", "seed: 4", parent=parent, branch=True, output_dir="next").metrics["seed"] == 4
+
+
+def test_a_swept_seed_overrides_the_field_of_a_base_file(seeded, project):
+    base = project.write("base.yaml", "args: {seed: 42}")
+    runs = launcher.sweep("job.py:train", grid="seed: range(2)", hparams_files=base, workers=1)
+    assert [run.metrics["seed"] for run in runs] == [0, 1]
+
+
+def test_another_function_may_keep_a_seed_of_its_own(seeded):
+    assert seeded("calls", "seed: 3", strict=True).metrics["seed"] == 7
+    assert seeded("calls", "seed: 3, config.seed: %seed").metrics["seed"] == 3
 
 
 def test_a_swept_seed_reaches_the_field_under_vmap(seeded, record):

@@ -10,7 +10,7 @@ from launcher.job.caller.named_globals import named_by
 RATE = 0.1
 
 SCRIPT = """
-    import argparse, dataclasses, os, sys, gin, launcher, helpers
+    import argparse, dataclasses, os, sys, time, gin, launcher, helpers
     from absl import flags
 
     flags.DEFINE_integer("steps", 10, "")
@@ -19,6 +19,10 @@ SCRIPT = """
     ARGS = argparse.Namespace(lr=0.1)
     HERE, METHOD, SCALE, UNUSED = os.path.dirname(__file__), "adam", 1, 1
     CALLS, IS_SET_UP = [], False
+    START = time.time()
+    NAME = f"run {START}"
+    SIZE = int("3")
+    LOADED = dict(lr=1)
 
     @dataclasses.dataclass
     class Config:
@@ -37,6 +41,7 @@ SCRIPT = """
     def f():
         global IS_SET_UP
         IS_SET_UP = CALLS.append(HERE) is None
+        print(time.time() - START, NAME, SIZE, LOADED, file=sys.stderr)
         return [flags.FLAGS.steps, WIDTH.value, ARGS.lr, CONFIG.sizes, Config().method(), helpers.SETTINGS["depth"]]
 
     if __name__ == "__main__":
@@ -56,6 +61,8 @@ def sweep(project, change, *flags, status):
     ("change", "name"),
     [
         ("SCALE = 5", "SCALE of script.py"),
+        ("SIZE = 5", "SIZE of script.py"),
+        ("LOADED.update(lr=2)", "LOADED of script.py"),
         ("METHOD = 'sgd'", "METHOD of script.py"),
         ("ARGS.lr = 1.0", "ARGS of script.py"),
         ("CONFIG.sizes = (1, 3)", "CONFIG of script.py"),
@@ -71,6 +78,32 @@ def test_a_global_that_the_workers_would_not_get_is_refused(project, change, nam
 def test_a_flag_that_the_job_reads_is_refused_also_if_its_run_is_done(project, name):
     assert sweep(project, "f(); UNUSED = 2", "--workers=1", status=0).stdout == "done\n"
     assert f"the job reads --{name}" in sweep(project, "", f"--{name}=99", status=1).stderr
+
+
+OWN = """
+    import argparse, os, time, launcher
+    START = time.time()
+    PATHS = {"log": f"{os.getpid()}.txt"}
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--lr", default="1")
+    ARGS = parser.parse_args()
+    LR = float(ARGS.lr)
+
+    def f(): return [time.time() - START, %s]
+
+    if __name__ == "__main__":
+        print(launcher.sweep(f, workers=1)[0]._record.attempt, START < time.time())
+"""
+
+
+def test_each_process_has_its_own_clock_and_the_same_command_redoes_nothing(project):
+    script = project.write("script.py", OWN % "PATHS, LR")
+    assert project.python(script).stdout == project.python(script).stdout != ""
+
+
+def test_a_global_from_the_programs_arguments_is_refused(project):
+    script = project.write("script.py", OWN % "LR")
+    assert "the global LR of script.py" in project.python(script, "--lr=2", status=1).stderr
 
 
 def test_the_globals_of_a_jitted_function_count():

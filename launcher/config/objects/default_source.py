@@ -5,12 +5,17 @@
 
 import ast
 import contextlib
+import dataclasses
 import inspect
 import linecache
 import sys
-from collections.abc import Iterator, Sequence
+import textwrap
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
+
+_Written = tuple[ast.AST | None, dict[str, Any]]
+"""An expression, and the globals around it."""
 
 
 def tree_of(file: str) -> ast.Module:
@@ -21,15 +26,7 @@ def tree_of(file: str) -> ast.Module:
     return ast.Module([], [])
 
 
-def files_holding(*objects: Any) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The file and the globals of each module that has one of `objects` under its own name."""
-    for module in list(sys.modules.values()):
-        names = getattr(module, "__dict__", None) or {}
-        if names.get("__file__") and any(names.get(each.__name__) is each for each in objects if each):
-            yield names["__file__"], names
-
-
-def _name(node: ast.AST) -> str | None:
+def _name(node: ast.AST | None) -> str | None:
     return getattr(node, "id", None) or getattr(node, "attr", None)
 
 
@@ -41,70 +38,93 @@ def _argument(call: ast.Call, name: str, parameters: Sequence[str]) -> ast.AST |
     return given.get(name) or (call if None in given else None)
 
 
+def _is_call_of(node: ast.AST | None, kind: type) -> TypeGuard[ast.Call]:
+    return isinstance(node, ast.Call) and _name(node.func) == kind.__name__
+
+
+def _definition(node: ast.AST | None, names: dict[str, Any]) -> ast.AST | None:
+    """For a global that its own file assigns once and never assigns to a part of, the value. Else `node`."""
+    if not isinstance(node, ast.Name):
+        return node
+    tree = tree_of(names.get("__file__", ""))
+    targets = (each for each in ast.walk(tree) if isinstance(getattr(each, "ctx", None), ast.Store))
+    stores = [each for each in targets if any(_name(part) == node.id for part in ast.walk(each))]
+    for each in tree.body if len(stores) == 1 and isinstance(stores[0], ast.Name) else ():
+        if isinstance(each, ast.Assign | ast.AnnAssign) and stores[0] in ast.iter_child_nodes(each):
+            return each.value
+    return node
+
+
+def _in_signature(function: Any, parameter: str) -> _Written:
+    code = function.__code__
+    for node in ast.walk(tree_of(code.co_filename)):
+        if (
+            isinstance(node, ast.FunctionDef)
+            and node.name == code.co_name
+            and (node.decorator_list[0] if node.decorator_list else node).lineno == code.co_firstlineno
+        ):
+            pairs = [
+                *zip(reversed(node.args.args), reversed(node.args.defaults), strict=False),
+                *zip(node.args.kwonlyargs, node.args.kw_defaults, strict=True),
+            ]
+            return next((value for name, value in pairs if name.arg == parameter), None), function.__globals__
+    return None, {}
+
+
+def _in_class(kind: type, name: str) -> _Written:
+    """The default that a config class declares for a field."""
+    field = getattr(kind, "__dataclass_fields__", {}).get(name)
+    if field and dataclasses.is_dataclass(field.default_factory):
+        return ast.Call(ast.Name(field.default_factory.__name__), [], []), {}  # type: ignore[union-attr]
+    owner = next((each for each in kind.__mro__ if name in inspect.get_annotations(each)), kind)
+    with contextlib.suppress(OSError, TypeError, SyntaxError, KeyError):
+        for node in ast.iter_child_nodes(ast.parse(textwrap.dedent(inspect.getsource(owner))).body[0]):
+            if isinstance(node, ast.AnnAssign) and _name(node.target) == name:
+                given = {each.arg: each.value for each in getattr(node.value, "keywords", ())}
+                value = node.value
+                if _name(getattr(value, "func", None)) == "field":
+                    value = given.get("default") or getattr(given.get("default_factory"), "body", None)
+                return value, vars(sys.modules[owner.__module__])
+    return None, {}
+
+
 @dataclass(frozen=True)
 class DefaultSource:
-    """Where a default object is written: as the default of a function's parameter, at `path` inside it."""
+    """Where a default object is written: in a function's signature, or in that of the class that holds it."""
 
     function: Any
     parameter: str
-    path: tuple[Any, ...] = ()
+    path: tuple[tuple[Any, Any, Any, Sequence[str]], ...] = ()
+    """The arguments of each call of `inner`."""
 
-    def inner(self, name: Any) -> "DefaultSource":
-        return DefaultSource(self.function, self.parameter, (*self.path, name))
+    def inner(self, name: Any, kind: Any, default: Any, parameters: Sequence[str]) -> "DefaultSource":
+        """The source of a part of `default`. `kind` is the config class, if any, and takes `parameters`."""
+        return DefaultSource(self.function, self.parameter, (*self.path, (name, kind, default, parameters)))
 
-    def _expression(self) -> ast.AST | None:
-        """What the function's signature has for the object."""
-        code, found = self.function.__code__, None
-        for node in ast.walk(tree_of(code.co_filename)):
-            if (
-                isinstance(node, ast.FunctionDef)
-                and node.name == code.co_name
-                and (node.decorator_list[0] if node.decorator_list else node).lineno == code.co_firstlineno
-            ):
-                pairs = [
-                    *zip(reversed(node.args.args), reversed(node.args.defaults), strict=False),
-                    *zip(node.args.kwonlyargs, node.args.kw_defaults, strict=True),
-                ]
-                found = next((value for name, value in pairs if name.arg == self.parameter), None)
-        for name in self.path:
-            found = next((each.value for each in getattr(found, "keywords", ()) if each.arg == name), None)
-        return found
-
-    def _arguments(self, kind: type, name: str, parameters: Sequence[str]) -> Iterator[ast.AST | None]:
-        """What each place that may have made the object gives for the field."""
-        files = {self.function.__code__.co_filename}
-        files.update(file for file, _ in files_holding(kind, sys.modules.get(kind.__module__)))
-        if not hasattr(sys.modules.get(kind.__module__), "__file__"):  # The cells of a notebook.
-            files.update(file for file, entry in list(linecache.cache.items()) if entry[1:2] == (None,))
-        for node in (node for file in files for node in ast.walk(tree_of(file))):
-            if isinstance(node, ast.Call) and _name(node.func) == kind.__name__:
-                yield _argument(node, name, parameters)
-            elif isinstance(node, ast.Call) and _name(node.func) == "replace":
-                yield from (each.value for each in node.keywords if each.arg == name)
-            elif (
-                isinstance(node, ast.keyword) and _name(node.value) == kind.__name__
-            ):  # As a default_factory.
-                yield None
-            elif isinstance(node, ast.Assign):
-                targets = (each for each in node.targets if isinstance(each, ast.Attribute))
-                yield from (
-                    node.value for each in targets if each.attr == name and _name(each.value) != "self"
-                )
+    def _written(self) -> _Written:
+        node, names = _in_signature(self.function, self.parameter)
+        for name, kind, default, parameters in self.path:
+            node = _definition(node, names)
+            if kind is None:
+                entries = zip(node.keys, node.values, strict=True) if isinstance(node, ast.Dict) else ()
+                node = {getattr(key, "value", None): value for key, value in entries}.get(name)
+            elif type(default) is not kind:
+                node, names = _in_class(kind, name)
+            elif _is_call_of(node, kind):
+                argument = _argument(node, name, parameters)
+                node, names = (argument, names) if argument else _in_class(kind, name)
+            else:
+                node = None
+        return _definition(node, names), names
 
     def spells(self, instance: Any, name: str, parameters: Sequence[str]) -> bool | None:
         """Whether the field was given the value that it has. None if the source leaves that open."""
-        if not inspect.isfunction(self.function):
+        call, names = self._written() if inspect.isfunction(self.function) else (None, {})
+        if not _is_call_of(call, type(instance)):
             return None
-
-        def gives_value(argument: ast.AST | None, names: dict[str, Any]) -> bool | None:
-            with contextlib.suppress(ValueError, TypeError):
-                if isinstance(argument, ast.Name) and argument.id in names:
-                    return bool(names[argument.id] == getattr(instance, name))
-                return argument is not None and bool(ast.literal_eval(argument) == getattr(instance, name))
-            return None
-
-        call = self._expression()
-        if isinstance(call, ast.Call) and _name(call.func) == type(instance).__name__:
-            return gives_value(_argument(call, name, parameters), self.function.__globals__)
-        answers = {gives_value(each, {}) for each in self._arguments(type(instance), name, parameters)}
-        return answers.pop() if len(answers) == 1 else None
+        argument = _argument(call, name, parameters)
+        with contextlib.suppress(ValueError, TypeError):
+            if isinstance(argument, ast.Name) and argument.id in names:
+                return bool(names[argument.id] == getattr(instance, name))
+            return argument is not None and bool(ast.literal_eval(argument) == getattr(instance, name))
+        return None

@@ -77,9 +77,9 @@ class ParameterType:
             self.kind = classes[0]
 
     def _part(self, name: Any, annotation: Any, default: Any) -> "ParameterType":
-        return ParameterType(
-            annotation, default, (*self._outer, self), self._source and self._source.inner(name)
-        )
+        parameters = list(self._parameters) if self.kind and not is_config_dict(self.kind) else []
+        source = self._source and self._source.inner(name, self.kind, self.default, parameters)
+        return ParameterType(annotation, default, (*self._outer, self), source)
 
     @property
     def _is_inside_itself(self) -> bool:
@@ -231,9 +231,12 @@ class ParameterType:
 
     def _spells(self, name: str) -> bool | None:
         """Whether the default object was given this derived field. None if that is not known."""
-        if not is_made_with(self.default, {**self.arguments, name: self.fields[name].default}):
+        answer = self._source.spells(self.default, name, list(self._parameters)) if self._source else None
+        if answer is False or not is_made_with(
+            self.default, {**self.arguments, name: self.fields[name].default}
+        ):
             return False
-        return self._source.spells(self.default, name, list(self._parameters)) if self._source else None
+        return answer
 
     def missing(self, value: Any, path: Path = ()) -> Iterator[Path]:
         """The required fields that `value` does not give."""

@@ -13,6 +13,7 @@ from launcher.config.hparams import Warn
 from launcher.errors import UsageError
 from launcher.jax_compat import internals
 from launcher.jax_compat.settings import NUMERIC_SETTINGS
+from launcher.job.caller.changed_globals import comparable
 from launcher.job.caller.named_globals import named_by
 from launcher.job.code.pickling import dumps
 from launcher.runs.spec import Caller
@@ -46,7 +47,7 @@ def with_settings(caller: Caller, job: Callable[..., Any] | str) -> Caller:
             for flag in own_flags
             if flag.value != flag.default and (flag.boolean or flag.serializer)
         },
-        globals=named_by(job).digests() if callable(job) else {},
+        globals=comparable(named_by(job)) if callable(job) else {},
         mesh=None if (mesh := internals.mesh()) is None else dumps(mesh),
     )
 

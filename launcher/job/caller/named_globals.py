@@ -23,10 +23,12 @@ class NamedGlobals:
     """By `file:name`. A cluster has its copy of the files elsewhere, so only the launching machine compares them."""
     names: set[str] = field(default_factory=set)
     """Those of attributes too."""
+    functions: set[tuple[str, str]] = field(default_factory=set)
+    """The file and the qualified name of each."""
 
     def digests(self) -> dict[str, str]:
         """Of the globals that hold plain data, which may be a secret."""
-        plain = {key: _setting(value) for key, value in self.globals.items() if not key.endswith("__")}
+        plain = {key: setting(value) for key, value in self.globals.items() if not key.endswith("__")}
         return {key: digest(ascii(value).encode()) for key, value in plain.items() if value is not ...}
 
 
@@ -47,6 +49,7 @@ def named_by(job: Callable[..., Any]) -> NamedGlobals:
         for function in set(_functions_in(waiting.pop())) - seen:
             seen.add(function)
             code, file = function.__code__, os.path.realpath(function.__code__.co_filename)
+            named.functions.add((file, code.co_qualname))
             named.names.update(names := code_names(code))
             assigned |= {f"{file}:{name}" for name in global_names(code, ("STORE_GLOBAL",))}
             own = function.__globals__
@@ -62,7 +65,7 @@ def named_by(job: Callable[..., Any]) -> NamedGlobals:
     return named
 
 
-def _setting(value: Any, depth: int = 4) -> Any:
+def setting(value: Any, depth: int = 4) -> Any:
     """A value of plain data in a form that can be compared across processes. `...` stands for anything else."""
     kind = type(value)
     if kind in _SCALARS:  # A script can be started by any of the paths that lead to it.
@@ -77,5 +80,5 @@ def _setting(value: Any, depth: int = 4) -> Any:
     if kind not in (dict, list, tuple) or not depth or not 0 < len(value) <= 1000:
         return ...
     if kind is dict:
-        return sorted((key, _setting(item, depth - 1)) for key, item in value.items() if type(key) is str)
-    return [_setting(item, depth - 1) for item in value]
+        return sorted((key, setting(item, depth - 1)) for key, item in value.items() if type(key) is str)
+    return [setting(item, depth - 1) for item in value]

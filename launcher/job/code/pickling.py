@@ -5,11 +5,12 @@ import importlib
 import inspect
 import io
 import linecache
+import marshal
 import pickle
 import sys
 from collections.abc import Callable
 from dataclasses import replace
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -53,6 +54,8 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if value is gin.REQUIRED:
             return _required, ()
+        if type(value) is CodeType:  # cloudpickle drops the file's name, by which the source is found.
+            return marshal.loads, (marshal.dumps(value),)
         if type(value) is CACHE_TYPE and not is_importable(value):
             return _cached, (value.__wrapped__, value.cache_parameters())
         # Gin's wrappers close over Gin's own state, so they are made anew on the other side.
