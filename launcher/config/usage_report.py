@@ -41,7 +41,7 @@ def _is_equal(one: Any, other: Any) -> bool:
 
 
 def held_fields(configuration: Configuration, usage: Usage) -> dict[str, Any]:
-    """The fields that a constructor gave another value than the bound one or the default. Secrets are masked."""
+    """The fields that a constructor may have computed, or gave another value than the bound one. Secrets are masked."""
     secrets, changed = Secrets(), {}
     for key in sorted(usage.used() & usage.held.keys() & configuration.bindings.keys()):
         held = usage.held[key]
@@ -50,7 +50,10 @@ def held_fields(configuration: Configuration, usage: Usage) -> dict[str, Any]:
         for path, field, bound in parameter_type(key).leaves(configuration.bindings[key].value):
             given = field.default if bound is DEFAULT else configuration.followed(bound)
             is_known = given is not None or bound is None or bound is DEFAULT
-            if path and path in held and is_known and not _is_equal(held[path], given):
+            if not path or path not in held or not is_known:
+                continue
+            is_derived = bound is DEFAULT and path[-1] in parameter_type(key).at(path[:-1]).derived
+            if is_derived or not _is_equal(held[path], given):
                 name = configuration.spell_field(key, path)
                 with contextlib.suppress(Unstorable):
                     changed[name] = recorded_value(secrets.mask(name, held[path]), configuration.names.short)
