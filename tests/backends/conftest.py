@@ -35,3 +35,20 @@ class Sharded:
 @pytest.fixture
 def sharded(project):
     return Sharded(project)
+
+
+@pytest.fixture
+def tune_and_run_winners(project, record):
+    """Does both with the keywords of a backend, and checks the runs."""
+
+    def check(**backend):
+        project.write("tuned.py", "def f(best, x, scale, seed=0): return {'y': scale * abs(x - best)}")
+        tuning = {"grid": "best: [1, 2]", "per": "best", "search": "x: [1, 2]", "samples": 2, "minimize": "y"}
+        launcher.sweep("tuned.py:f", hparams="scale: 3", output_dir="tune", **tuning, **backend)
+        runs = launcher.sweep("tuned.py:f", winners="tune", grid="seed: [5]", **backend)
+        assert [(run.hparams["x"], run.hparams["scale"], record(run)["tuned"]) for run in runs] == [
+            (1, 3, ["f.x"]),
+            (2, 3, ["f.x"]),
+        ]
+
+    return check

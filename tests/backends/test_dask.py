@@ -427,3 +427,7 @@ def test_a_worker_whose_own_jax_variable_would_change_the_numbers_is_refused(pro
             cluster.sweep("job.py:f")
     finally:
         cluster.client.run(lambda: os.environ.pop("JAX_RANDOM_SEED_OFFSET"))
+
+
+def test_groups_are_tuned_and_their_winners_run(cluster, tune_and_run_winners):
+    tune_and_run_winners(backend="dask", scheduler=cluster.client)

@@ -409,3 +409,7 @@ def test_a_job_saves_at_a_warning_of_the_clusters_choice_and_is_requeued_by_a_fl
     slurm("scancel", "--signal=USR1", *queue())
     finish(sweep, 0)
     assert [run.metrics for run in launcher.load_runs("runs")] == [{"value": 7}] and Path("failed").exists()
+
+
+def test_groups_are_tuned_and_their_winners_run(tune_and_run_winners):
+    tune_and_run_winners(backend="slurm", workers=2)

@@ -358,7 +358,7 @@ def test_verdicts_do_not_outlive_the_runs_that_they_came_from(project, capfd):
     assert statuses("x: [0, 1]") == ["done", "pruned"]
     project.write("late.py", "SIGN = -1")
     assert statuses("x: [0, 1]") == ["done", "done"]
-    assert statuses("x: -1") == ["pruned"] and "earlier sweeps" in capfd.readouterr().err
+    assert statuses("x: -1") == ["pruned"] and "Best of 3 settings: loss = -1" in capfd.readouterr().err
     for run in launcher.load_runs("runs"):
         shutil.rmtree(run.dir)
     assert statuses("x: -1") == ["done"]

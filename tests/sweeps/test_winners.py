@@ -155,6 +155,13 @@ def test_the_winners_of_another_method_stay_and_those_of_a_value_that_was_not_ye
     assert [run.metrics["got"] for run in runs.where(superseded=True)] == ["sgd 1 3"] and len(runs) == 3
 
 
+def test_a_group_that_is_spelled_in_another_way_has_one_winner(project):
+    project.write("job.py", "def f(rate: float, x): return {'loss': x}")
+    for grid in ("rate: [1], x: [2]", "rate: [1.0], x: [1, 2]"):
+        tune(grid, per="rate", hparams=None, gin_files=())
+    assert [run.hparams["x"] for run in final()] == [1]
+
+
 def test_fields_gin_files_and_other_seeds(project, record):
     job = """
         import dataclasses
@@ -246,3 +253,11 @@ def test_the_stored_formats_of_version_1_are_read(project):
         file.write_text(text)
         with pytest.raises(UsageError, match=message):
             read_tuning(file)
+
+
+def test_a_tuning_and_its_winners_may_be_in_an_object_store(project, s3_url):
+    project.write("job.py", JOB)
+    for x in (2, 4):
+        tune(f"task: [b], x: [{x}]", output_dir=f"{s3_url}/tune", gin_files=())
+        assert settings_of(final(winners=f"{s3_url}/tune", output_dir=f"{s3_url}/final")) == [("b", x)]
+    assert settings_of(launcher.load_runs(f"{s3_url}/final").where(superseded=True)) == [("b", 2)]

@@ -103,7 +103,10 @@ def store(resolved: ResolvedJob, per: Sequence[str], groups: Sequence[TunedGroup
     try:
         with wait_for_lock(path.with_name(LOCK)):
             own = {name_of(_point(_stored_point(group.values))): group for group in tuning.groups}
-            text = _text(replace(tuning, groups=list({**earlier_groups(tuning, study), **own}.values())))
+            # By their runs too, since a value may be spelled in another way now.
+            ids, earlier = {id for group in groups for id in group.ids}, earlier_groups(tuning, study)
+            kept = {name: each for name, each in earlier.items() if name in own or ids.isdisjoint(each.ids)}
+            text = _text(replace(tuning, groups=list({**kept, **own}.values())))
             mode = allowed_mode(sources, None if is_remote(path) else path.parent.stat().st_gid)
             write_bytes(path, text, mode & 0o666)
     except OSError as error:
