@@ -312,7 +312,8 @@ def test_a_grid_is_pruned_by_setting_resumed_shown_and_taken_to_its_end(project,
     assert list(worst.history["val/loss"]["step"]) == [0, 1, 2, 3, 4] and record(worst)["format"] == 3
     assert record(runs.best("val/loss", "max"))["format"] == 3
 
-    assert "0/2" in project.launcher("ls", "--over=seed", "--sort=-val/loss").stdout.splitlines()[-3]
+    table = project.launcher("ls", "--over=seed", "--sort=-val/loss").stdout.partition("\n\n")[0]
+    assert "0/2" in table.splitlines()[-1]
     project.launcher("plot", "--y=val/loss", "--x=x", "--out=plot.svg")
     assert "pruned" in Path("plot.svg").read_text()
     assert project.launcher("rerun", worst.id).stdout.startswith("Identical")
