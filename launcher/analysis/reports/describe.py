@@ -175,6 +175,7 @@ def _provenance(record: Record, secrets: Secrets) -> dict[str, Any]:
         "started": record.started,
         "ended": record.ended,
         "seconds": None if record.seconds is None else as_text(record.seconds),
+        "compile_seconds": as_text(seconds) if (seconds := (record.compiled or {}).get("seconds")) else None,
         "command": shlex.join(secrets.mask_text(str(word)) for word in record.command),
         "in": record.cwd,
         "git": f"{git.get('commit')}{dirty}" if git else None,
