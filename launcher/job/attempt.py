@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 from launcher.config.active import Usage
 from launcher.config.render import by_field, config_text, hparams_of
 from launcher.config.secrets import Secrets, mask_environment
-from launcher.config.usage_report import job_defaults, operative_text, used_defaults
+from launcher.config.usage_report import held_fields, job_defaults, operative_text, used_defaults
 from launcher.job.code.provenance import process_facts
 from launcher.job.files import audit
 from launcher.job.loaded_job import LoadedJob, Plan
@@ -265,7 +265,8 @@ class Attempt:
         self.usage = usage
         self._operative = operative_text(self.plan.configuration, usage)
         self.update(
-            defaults={**(self.record.defaults or {}), **used_defaults(self.plan.configuration, usage)}
+            defaults={**(self.record.defaults or {}), **used_defaults(self.plan.configuration, usage)},
+            held=held_fields(self.plan.configuration, usage),
         )
         if returned and not self.record.pruned:  # A job may catch its pruning, and return early.
             self._usage_check = check_usage(self.loaded, self.plan, usage, resumes=self.resumes)

@@ -142,6 +142,8 @@ class Record:
     hparams: Mapping[str, Any] = field(default_factory=dict)
     defaults: Mapping[str, Any] | None = None
     """The values of the unbound parameters and fields. None for a run from before format 3: use `defaults_of`."""
+    held: Mapping[str, Any] = field(default_factory=dict)
+    """The fields that a config object's constructor gave another value than that in `hparams` or `defaults`."""
     point: Mapping[str, Any] = field(default_factory=dict)
     tuned: Sequence[str] = ()
     """The hparams that `--winners` has set, by their full keys. They follow from the run's group."""
@@ -312,7 +314,9 @@ _READERS: dict[str, tuple[tuple[type, ...], Callable[[Any], Any] | None]] = {
     **dict.fromkeys(
         ["tuned", "by_field", "gin_files", "non_finite", "unused", "command", "devices"], ((list,), tuple)
     ),
-    **dict.fromkeys(["hparams", "defaults", "point", "metrics", "unsaved", "fusion"], ((dict,), None)),
+    **dict.fromkeys(
+        ["hparams", "defaults", "held", "point", "metrics", "unsaved", "fusion"], ((dict,), None)
+    ),
     **dict.fromkeys(
         ["compiled", "storage", "git", "packages", "jax", "settings", "environment"], ((dict,), None)
     ),
@@ -326,7 +330,7 @@ _READERS: dict[str, tuple[tuple[type, ...], Callable[[Any], Any] | None]] = {
 }
 """For each field of `Record`, its types in JSON and the function that converts it."""
 _REQUIRED = ("id", "job", "hparams", "metrics", "code")
-_OMITTED = {
+_OMITTED: dict[str, Any] = {
     "parent": None,
     "pruned": None,
     "prunable": False,
@@ -338,10 +342,11 @@ _OMITTED = {
     "resumed": (),
     "settings": None,
     "tuned": (),
+    "held": {},
     "superseded": "",
 }
 """The fields that few runs need, with the values at which they are not written."""
-_BINDINGS = {"hparams", "defaults", "point"}
+_BINDINGS = {"hparams", "defaults", "held", "point"}
 """The fields in which a tuple differs from a list."""
 _NEVER_TAGGED = {"by_field", "command", "devices", "environment", "gin_files", "job", "packages", "storage"}
 """Fields of plain text and numbers. To look through them would slow every short trial."""
