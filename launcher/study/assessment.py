@@ -11,6 +11,8 @@ from launcher.runs.spec import Job
 from launcher.runs.stale.staleness import Staleness
 from launcher.study.defaults import defaults_of, read_each
 from launcher.study.hparams.bound import is_part_of, one_of_each_kind
+from launcher.study.hparams.held import HeldFields
+from launcher.study.hparams.replaced import ReplacedRuns
 from launcher.study.hparams.seeds import MissedSeeds
 from launcher.study.hparams.unused import Keys, UnusedBindings, only_the_parents
 from launcher.study.quality import Quality, quality_of
@@ -30,6 +32,7 @@ class Assessment:
         peers = ((each.dir, each._record) for run in runs for each in (run, *run._children))
         self._runs, self.staleness = runs, Staleness(job, peers=peers)
         self._seeds, self._unused = MissedSeeds(runs), UnusedBindings(runs)
+        self._replaced, self.held = ReplacedRuns(runs), HeldFields(runs)
         self._versions: dict[Run, frozenset[str]] = {}
 
     @cached_property
@@ -72,6 +75,8 @@ class Assessment:
             return f"replaced by {run._record.superseded}"
         if field := self._seeds.field(run._record):
             return f"the seed did not reach {field}, as it will if you give the same command again"
+        if reason := self._replaced.why(run._record):
+            return reason
         parent = self._parent(run)
         return "the parent is superseded" if parent and self._of_parents.why_superseded(parent) else ""
 

@@ -380,9 +380,11 @@ class Frame:
         return Column(column.kind, column.key, column.label, self._values)
 
     def as_bound(self, column: Column) -> Column:
-        """`column` with the values that did not apply too, to tell what was typed."""
+        """`column` with the values that did not apply or that a constructor changed, to tell what was typed."""
         if column not in self._as_bound:
-            has_gaps = column.kind == "hparams" and self._unused_rows(column.key)
+            has_gaps = column.kind == "hparams" and (
+                column.key in self.assessment.held.keys or self._unused_rows(column.key)
+            )
             self._as_bound[column] = replace(column, compute=self._bound_values) if has_gaps else column
         return self._as_bound[column]
 
@@ -437,6 +439,9 @@ class Frame:
 
     def _values(self, kind: Kind, key: str) -> list[Any]:
         values = self._bound_values(kind, key)
+        if kind == "hparams" and key in self.assessment.held.keys:
+            held = self.assessment.held.shown(key, self.whole.runs, self.whole._bound_values(kind, key))
+            values = [held.get(run, value) for run, value in zip(self.runs, values, strict=True)]
         if kind == "hparams" and (unused := self._unused_rows(key)):
             return [ABSENT if row in unused else value for row, value in enumerate(values)]
         return values

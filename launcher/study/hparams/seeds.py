@@ -17,14 +17,12 @@ def is_seed_name(key: str) -> bool:
     return re.split(r"[./%]", key)[-1] == "seed"
 
 
-def _is_seed_field(key: str, record: Record) -> bool:
+def is_seed_field(key: str, record: Record) -> bool:
     return key.endswith(".seed") and is_own(key.removesuffix(".seed"), [record.job.function])
 
 
 def _setting(record: Record) -> Hashable:
-    bound = (
-        pair for pair in bindings_of(record) if pair[0] != "seed" and not _is_seed_field(pair[0], record)
-    )
+    bound = (pair for pair in bindings_of(record) if pair[0] != "seed" and not is_seed_field(pair[0], record))
     return record.job.name, record.parent and record.parent.id, frozenset(bound)
 
 
@@ -56,7 +54,7 @@ class MissedSeeds:
             kind: key
             for kind, run in one_of_each_kind(self._runs).items()
             for key in defaults_of(run)
-            if _is_seed_field(key, run._record) and key not in dict(bindings_of(run._record))
+            if is_seed_field(key, run._record) and key not in dict(bindings_of(run._record))
         }
 
     @cached_property
