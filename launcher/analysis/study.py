@@ -211,6 +211,10 @@ class Runs(Sequence[Run]):
         *,
         by: str | Sequence[str] = (),
         over: str | Sequence[str] = "seed",
+        panels: str | Sequence[str] = (),
+        spread: str = "std",
+        rename: str | Mapping[Any, str] = "",
+        order: str | Sequence[Any] | Mapping[str, Sequence[Any]] = "",
         title: str | None = None,
         xlabel: str | None = None,
         ylabel: str | None = None,
@@ -221,17 +225,20 @@ class Runs(Sequence[Run]):
     ) -> "matplotlib.figure.Figure":
         """The figure that `launcher plot` draws with these flags. Several names are a list."""
         require("matplotlib", "analysis")
-        from launcher.analysis.plots.chart import chart
+        from launcher.analysis.plots.chart import PlotQuery, chart
         from launcher.analysis.plots.draw import figure
         from launcher.analysis.plots.options import PlotOptions, axis_options
 
         options = PlotOptions(
             title, axis_options("x", xlabel, xlim, logx), axis_options("y", ylabel, ylim, logy)
         )
-        y, x, by, over = ([each] * bool(each) if isinstance(each, str) else each for each in (y, x, by, over))
+        y, x, by, over, panels = (
+            [each] * bool(each) if isinstance(each, str) else each for each in (y, x, by, over, panels)
+        )
+        query = PlotQuery(y, x, by, over, panels, spread, rename, order)
         problems: list[str] = []
         try:
-            return figure(chart(self._frame, y, x, by, over, problems.append), options)
+            return figure(chart(self._frame, query, problems.append), options)
         finally:
             _warn(problems)
 

@@ -7,7 +7,10 @@ import numpy as np
 
 from launcher.errors import UsageError, did_you_mean
 from launcher.runs.folder import METRICS
+from launcher.runs.metrics.reduction import is_curve, logged_names
 from launcher.runs.run import Run
+from launcher.storage.metrics.history import NO_CALL, Metric
+from launcher.storage.metrics.pairing import positions
 from launcher.storage.metrics.run_log import read_history
 from launcher.study.columns import Frame
 from launcher.study.result_leaves import read_leaf, result_leaves
@@ -37,10 +40,20 @@ class SeriesInfo:
         return self.numeric and len(self.shape) == 1
 
 
+TIME = SeriesInfo("time", logged=True, shape=(), numeric=True)
+"""As an axis: the time that the log keeps for each row."""
+
+
 @dataclass(frozen=True)
 class Series:
     values: np.ndarray
     steps: np.ndarray | None = None
+    log: Metric | None = None
+    """A logged metric's rows, with their stamps."""
+
+    @property
+    def is_curve(self) -> bool:
+        return is_curve(self.values)
 
 
 def available_series(frame: Frame) -> Iterator[list[SeriesInfo]]:
@@ -94,7 +107,9 @@ def jobs_with(frame: Frame, names: Sequence[str]) -> Frame:
 
 def _gives(frame: Frame, name: str) -> bool:
     try:
-        return any(name in run.metrics for run in frame.runs) or bool(locate(frame, name, ""))
+        return any(name in run.metrics for run in frame.runs) or bool(
+            locate(frame, logged_names(name)[0], "")
+        )
     except UsageError:
         return False
 
@@ -113,12 +128,40 @@ def collect(frame: Frame, rows: Iterable[int], info: SeriesInfo, report: Report)
 
 def _read(run: Run, info: SeriesInfo) -> Series | None:
     if info.logged:
-        log = read_history(run.dir / METRICS).get(info.name)
-        return Series(log["value"], log["step"]) if log and len(log["step"]) else None
+        log = read_history(run.dir / METRICS, stamps=True).get(info.name)
+        return Series(log["value"], log["step"], log) if log and len(log["step"]) else None
     if not info.shape and info.numeric and isinstance(value := run.metrics.get(info.name), int | float):
         return Series(np.asarray(value))
     with result_leaves(run, info.name) as leaves:
         return Series(read_leaf(leaves[info.name])) if leaves else None
+
+
+def places(y: Series, x: Series | None) -> np.ndarray:
+    """Where each value of `y` lies on the axis `x`, or with None in time. NaN for a value beyond the axis."""
+    if x is None:
+        assert y.log is not None
+        return _times(y.log)
+    if y.log is None or x.log is None:
+        if len(x.values) != len(y.values):
+            raise UsageError(f"it has {len(x.values)} values and --y has {len(y.values)}. They must pair up.")
+        return x.values
+    found = positions(y.log, x.log)
+    if len(old := found[y.log["call"] == NO_CALL]) and np.isnan(old).all() and not y.log["has_step"][0]:
+        raise UsageError(
+            "the log is from an older launcher and has no steps of the job's, so it cannot tell which values belong "
+            "together. Plot against the step, or run it again."
+        )
+    return found
+
+
+def _times(log: Metric) -> np.ndarray:
+    if np.isnan(log["time"]).any():
+        raise UsageError(
+            "the rows have no time. Trials under --vmap are computed together, and an older launcher kept no times, "
+            "also for a run that goes on from there. Plot against the step, or run it again without --vmap."
+        )
+    # Rows logged just after a checkpoint can outlast a resume, which starts the clock a moment before them.
+    return np.maximum.accumulate(log["time"])
 
 
 def last_at_each_step(series: Series) -> tuple[np.ndarray, np.ndarray]:

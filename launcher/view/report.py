@@ -8,8 +8,9 @@ from launcher.config.secrets import Secrets
 from launcher.errors import UsageError
 from launcher.runs.record import now
 from launcher.study.columns import Frame
+from launcher.study.ranking.pools import distinct_runs, groups, seed_columns
 from launcher.view.anonymous_table import anonymous_table
-from launcher.view.curves import BUCKETS, read_curves, thinned
+from launcher.view.curves import BUCKETS, line_key, lines, names_in, read_curves
 from launcher.view.details import check_run, details, source_diff
 from launcher.view.page import page
 from launcher.view.table import columns_of, describe_columns, rows_of
@@ -20,20 +21,33 @@ _MOST_VERSIONS_COMPARED = 20
 
 
 def _curves(frame: Frame, study: Path, problems: list[str]) -> dict[str, Any]:
-    """By id, for the runs whose files may be read."""
-    curves = {}
-    for run in frame.runs:
-        try:
-            check_run(run, study)
-        except UsageError as error:
-            problems.append(f"Run {run.id}: {error}")
-            continue
-        found, unread = read_curves(run)
-        problems += unread
-        buckets = _MOST_BUCKETS_IN_ALL // (len(frame.runs) * max(len(found), 1))
-        curves[run.id] = {
-            name: thinned(each, min(max(buckets, _LEAST_BUCKETS), BUCKETS)) for name, each in found.items()
-        }
+    """By `line_key`: each run whose files may be read, and each setting's mean over its seeds."""
+    in_force = frame.in_force
+    seeds = seed_columns(in_force) if in_force.runs else []
+    by = [column for column in in_force.telling_apart() if column not in seeds]
+    pools = [
+        [in_force.runs[row] for row in each.pooled] for each in groups(in_force, by, distinct_runs(in_force))
+    ]
+    pooled = {run for pool in pools for run in pool}
+    curves: dict[str, Any] = {}
+    for pool in [*pools, *([run] for run in frame.runs if run not in pooled)]:
+        found = {}
+        for run in pool:
+            try:
+                check_run(run, study)
+            except UsageError as error:
+                problems.append(f"Run {run.id}: {error}")
+                continue
+            found[run.id], unread = read_curves(run)
+            problems += unread
+        names = names_in(list(found.values()))
+        buckets = min(
+            max(_MOST_BUCKETS_IN_ALL // (len(frame.runs) * max(len(names), 1)), _LEAST_BUCKETS), BUCKETS
+        )
+        curves |= {id: lines([own], buckets=buckets) for id, own in found.items()}
+        if len(pool) > 1:
+            runs = [found.get(run.id, {}) for run in pool]
+            curves[line_key(run.id for run in pool)] = lines(runs, buckets=buckets)
     return curves
 
 
@@ -42,10 +56,10 @@ def _diffs(frame: Frame, study: Path, secrets: Secrets) -> dict[str, list[str]]:
     versions, diffs = {run._record.code.fingerprint: run for run in latest}, {}
     for one, other in itertools.permutations(list(versions)[:_MOST_VERSIONS_COMPARED], 2):
         try:
-            lines = source_diff(versions[one], versions[other], study, secrets, with_private=False)
+            changes = source_diff(versions[one], versions[other], study, secrets, with_private=False)
         except UsageError as error:
-            lines = [secrets.mask_text(str(error))]
-        diffs[f"{one} {other}"] = lines
+            changes = [secrets.mask_text(str(error))]
+        diffs[f"{one} {other}"] = changes
     return diffs
 
 

@@ -21,7 +21,7 @@ from launcher.config.secrets import Secrets
 from launcher.errors import UsageError
 from launcher.runs.run import Run
 from launcher.study.scan import find_run
-from launcher.view.curves import read_curves, thinned
+from launcher.view.curves import lines, names_in, read_curves
 from launcher.view.details import check_run, details, source_diff
 from launcher.view.page import page, scripts
 from launcher.view.table import LiveTable
@@ -65,21 +65,25 @@ class _Answers:
         return source_diff(first, second, self._directory, known, with_private=True)
 
     def curves(self, query: QueryParams) -> Any:
-        """By id, all of a run's names. Those not asked for have no points. What cannot be read is under ""."""
+        """By line, all of its names. Those not asked for have no points. What cannot be read is under "".
+
+        A line is the id of a run, or those of several runs as `line_key` joins them.
+        """
         span = (float(query["from"]), float(query["to"])) if "from" in query else None
         answers: dict[str, Any] = {}
-        for id in query.getlist("id"):
-            try:
-                check_run(run := self._run(id), self._directory)
-                found, problems = read_curves(run)
-            except (OSError, UsageError) as error:
-                found, problems = {}, [f"Run {id:.16}: {error}"]
-            wanted = query.getlist("name") or list(found)[:_CURVES_AT_FIRST]
-            answers[id] = {
-                name: thinned(found[name], span=span) if name in wanted else None for name in found
-            }
+        for key in query.getlist("id"):
+            runs, problems = [], []
+            for id in key.split("."):
+                try:
+                    check_run(run := self._run(id), self._directory)
+                    found, unread = read_curves(run)
+                except (OSError, UsageError) as error:
+                    found, unread = {}, [f"Run {id:.16}: {error}"]
+                runs.append(found)
+                problems += unread
+            answers[key] = lines(runs, query.getlist("name") or names_in(runs)[:_CURVES_AT_FIRST], span=span)
             if problems:
-                answers[id][""] = "\n".join(problems)
+                answers[key][""] = "\n".join(problems)
         return answers
 
 
@@ -129,6 +133,11 @@ def serve(directory: Path, port: int, on_ready: Callable[[str], None]) -> None:
     with listener:
         on_ready(f"http://127.0.0.1:{listener.getsockname()[1]}/{token}/")
         config = uvicorn.Config(
-            app, log_level="warning", lifespan="off", ws="none", timeout_graceful_shutdown=1
+            app,
+            log_level="warning",
+            lifespan="off",
+            ws="none",
+            h11_max_incomplete_event_size=2**20,
+            timeout_graceful_shutdown=1,
         )
         uvicorn.Server(config).run([listener])

@@ -7,13 +7,15 @@ import pytest
 
 from launcher import load_runs
 from launcher.analysis.plots.axes import setting_scale, wants_log
-from launcher.analysis.plots.chart import chart
+from launcher.analysis.plots.chart import PlotQuery, chart
 from launcher.analysis.plots.draw import figure
 from launcher.study.columns import Frame
 
 
-def drawn(y=(), x=(), by=(), over=("seed",), notes=None):
-    return figure(chart(Frame(load_runs()), y, x, by, over, [].append if notes is None else notes.append))
+def drawn(*names, notes=None, **more):
+    return figure(
+        chart(Frame(load_runs()), PlotQuery(*names, **more), [].append if notes is None else notes.append)
+    )
 
 
 def legend(page):

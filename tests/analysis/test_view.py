@@ -15,7 +15,7 @@ from selenium import webdriver
 from selenium.webdriver import Keys
 from selenium.webdriver.chrome.service import Service
 
-from launcher.study.series import Series
+from launcher.analysis.mean_curve import RunCurve, mean_curve
 from launcher.view.curves import thinned
 from launcher.view.table import LiveTable
 
@@ -246,6 +246,25 @@ def test_the_page_and_the_report_average_the_runs_that_ls_does(page, study):
             assert page.column("loss") == ["1000"]
 
 
+def test_the_page_and_the_report_draw_the_mean_and_band_of_whole_curves(page, study):
+    curves = np.random.default_rng(0).exponential(size=(3, 3000))
+    for seed, curve in enumerate([curves[0], curves[1], curves[2, :2500], [1.0, np.nan]]):
+        study.add({"seed": seed}, {"curve": np.array(curve), "loss": curve[-1]})
+    mean, std = curves.mean(0), curves.std(0, ddof=1)
+    study.cli("report")
+    with served() as server:
+        for address in (server, Path("study.html").absolute().as_uri()):
+            page.open(address, group=1)
+            band, line = page.script("return document.querySelector('#charts .plot').data")
+            assert line["x"][-1] == 2499 and len(line["x"]) < 700 and "3 of 4 runs" in line["text"]
+            assert line["y"] == pytest.approx(mean[line["x"]], rel=1e-4)
+            assert band["y"][: len(line["x"])] == pytest.approx((mean + std)[line["x"]], rel=1e-4)
+            assert "shortest run" in page.text("#legend") and "nan" not in page.column("loss")[0]
+            page.open(address, group=1, where="seed < 2", smooth=0.5)
+            assert len(page.lines()) == (1 if address == server else 2)
+        assert "one by one" in page.text("#legend")
+
+
 def test_odd_names_and_values_are_shown_sorted_and_averaged_as_by_ls(page, study):
     for size, extra in ((128, {"constructor": 1}), (8, {}), (16, {})):
         for seed in range(2):
@@ -355,8 +374,16 @@ def test_thinning_keeps_spikes_gaps_and_ends(length):
     generator = np.random.default_rng(length)
     values, (high, low, gap) = generator.random(length), generator.choice(length, 3, replace=False)
     values[[high, low, gap]] = 99, -99, np.nan
-    curve = thinned(Series(values))
+    curve = thinned(whole := mean_curve([RunCurve(np.arange(length), values)]))
     points = dict(zip(curve["x"], curve["y"], strict=True))
     assert (points[high], points[low], points[gap]) == (99, -99, None)
     assert {0, length - 1} <= points.keys() and len(points) <= 603
-    assert thinned(Series(values), span=(100, 110))["x"] == list(range(99, 111))
+    assert thinned(whole, span=(100, 110))["x"] == list(range(99, 111))
+
+
+@pytest.mark.parametrize("span", [None, (100, 110)])
+def test_a_thinned_line_never_runs_backwards_where_its_steps_restart(span):
+    steps = np.tile(np.arange(500), 40)
+    curve = thinned(mean_curve([RunCurve(steps, np.random.default_rng(0).random(len(steps)))]), span=span)
+    falls = np.flatnonzero(np.diff(curve["x"]) < 0) + 1
+    assert len(falls) == 39 and {curve["y"][at] for at in falls} == {None}

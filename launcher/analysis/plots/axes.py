@@ -11,6 +11,7 @@ from matplotlib.axes import Axes
 
 from launcher.analysis.plots.names import short_texts
 from launcher.analysis.plots.options import AxisOptions
+from launcher.analysis.plots.shown import is_reordered
 from launcher.errors import UsageError
 from launcher.study.columns import Column
 from launcher.study.values import is_finite, is_number, printable
@@ -87,7 +88,9 @@ def refuse_scale(options: AxisOptions, column: Column) -> None:
 
 
 def is_numeric(column: Column) -> bool:
-    return all(is_number(value) and is_finite(value) for value in column.distinct)
+    return not is_reordered(column) and all(
+        is_number(value) and is_finite(value) for value in column.distinct
+    )
 
 
 def set_up_axis(axes: Axes, name: str, column: Column, options: AxisOptions) -> np.ndarray:

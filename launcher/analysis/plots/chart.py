@@ -1,23 +1,40 @@
 """Decides a plot's panels, axes and lines from the runs and the flags. `draw` renders the result."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from launcher.analysis.plots.layout import MAX_PANELS, layout
 from launcher.analysis.plots.lines import Line, LineMaker
-from launcher.analysis.plots.names import Naming, name_rows
+from launcher.analysis.plots.names import Naming, name_rows, panel_titles
+from launcher.analysis.plots.shown import shown
 from launcher.errors import UsageError
 from launcher.study.columns import Column, Frame, NoSuchColumn
+from launcher.study.presentation import Order, Rename, presentation
 from launcher.study.ranking.pools import distinct_runs, groups, pooled_columns
+from launcher.study.ranking.spreads import spread_name
 from launcher.study.scan import Report
-from launcher.study.series import SeriesInfo, available_series, jobs_with, locate
+from launcher.study.series import TIME, SeriesInfo, available_series, jobs_with, locate
 from launcher.study.values import ABSENT, counted, listing
 
-_MAX_PANELS = 16
-_MAX_LINES_OF_POINTS = 12
 _MAX_NAMED_SETTINGS = 24
-_MAX_MARKERS = 4
+_TIME_LABEL = "time without compiling (s)"
+
+
+@dataclass(frozen=True)
+class PlotQuery:
+    """What to draw, as the flags of these names give it."""
+
+    y: Sequence[str] = ()
+    x: Sequence[str] = ()
+    by: Sequence[str] = ()
+    over: Sequence[str] = ("seed",)
+    panels: Sequence[str] = ()
+    spread: str = "std"
+    rename: Rename = ""
+    order: Order = ""
 
 
 @dataclass(frozen=True)
@@ -31,6 +48,8 @@ class Panel:
     """Whether the points form lines or a grid. Those of a random search are scattered instead."""
     pruned: np.ndarray | None = None
     """As `Line.x`: where there are pruned runs."""
+    from_zero: bool = False
+    """Whether a linear x axis begins at 0."""
 
 
 @dataclass(frozen=True)
@@ -38,19 +57,22 @@ class Chart:
     panels: list[Panel]
     names: Naming
     """Of the lines."""
-    over: list[Column]
-    runs_pooled: int
-    """The largest number of runs averaged into one point."""
+    by: list[Column]
+    """The keys that were asked to choose the colours. They are the first of the names' columns."""
+    across: int
+    """How many panels each quantity has."""
+    shares_y: bool
+    """Whether those panels have one y axis. Panels that were asked for, such as tasks, each have their own."""
     base: str
     """What the panels' titles leave out."""
     notes: list[str]
     """What a reader of the picture must know of its runs."""
 
 
-def chart(
-    frame: Frame, y: Sequence[str], x: Sequence[str], by: Sequence[str], over: Sequence[str], report: Report
-) -> Chart:
+def chart(frame: Frame, query: PlotQuery, report: Report) -> Chart:
     """Averages over `over`. Other varying hparams get separate lines, or panels if `by` picks the lines."""
+    y, x, over = query.y, query.x, query.over
+    band = spread_name(query.spread)
     if not frame.runs:
         raise UsageError("there are no runs to plot.")
     if len(x) > 2:
@@ -66,13 +88,25 @@ def chart(
         report(f"The plot leaves out {counted(len(frame.runs) - len(given.runs), 'run')} of other jobs.")
         frame = given
     frame = _where_applicable(frame, x, report)
-    split = [frame.setting(name, "--by") for name in by]
+    split = list(dict.fromkeys(frame.setting(name, "--by") for name in query.by))
+    asked = list(dict.fromkeys(frame.setting(name, "--panels") for name in query.panels))
     against = _scalar_axes(frame, x)
+    if twice := [column.label for column in asked if column in against]:
+        raise UsageError(
+            f"--panels: {listing(twice)} is on the x axis, so a panel would hold one point. Drop one."
+        )
     pooled = pooled_columns(frame, over)
-    varied = frame.telling_apart([*split, *against, *pooled])
-    pooled = [column for column in pooled if column in varied and column not in split + against]
-    free = [column for column in varied if column not in pooled + split + against]
+    # With `--over task`, a method's line is its mean over the tasks, each with the hparams tuned for it.
+    varied = frame.telling_apart([*split, *asked, *against, *pooled])
+    pooled = [column for column in pooled if column in varied and column not in split + asked + against]
+    free = [column for column in varied if column not in pooled + split + asked + against]
     ys = [_quantity(frame, name, scalar=bool(against)) for name in y]
+    curves = [each.name for each in ys if isinstance(each, SeriesInfo)]
+    wording = presentation(frame, query.rename, query.order, also=["step", "time", *x, *y, *curves])
+    show = functools.cache(lambda column: shown(column, wording))
+    split, asked, against, pooled, free = (
+        list(map(show, each)) for each in (split, asked, against, pooled, free)
+    )
     if len({isinstance(each, SeriesInfo) for each in ys}) > 1:
         raise UsageError(
             "--y: some of these are curves and some are scalars. Plot them apart, or give --x HPARAM."
@@ -80,47 +114,50 @@ def chart(
     rows = distinct_runs(frame)
     if isinstance(ys[0], Column) and not against:
         if x:
-            raise UsageError(f"--x: '{y[0]}' is a scalar, so name an hparam: {_varied_text(frame)}.")
+            raise UsageError(
+                f"--x: '{y[0]}' is a scalar, so name an hparam or seconds: {_varied_text(frame)}."
+            )
         if named := _named_axis(frame, free):
             against, free = [named], []
         else:
             against, free, pooled = _default_axes(frame, free, pooled, bool(split))
 
-    joined = not against or _form_lines(frame, rows, against, split + free)
-    panelled: list[Column] = []
-    if not joined:
-        free = _few_valued(frame, rows, free)
-    elif len(against) == 2:
-        panelled, split, free = split + free, [], []
-    elif split:
-        panelled = _crossed(frame, rows, split, free)
-        free = [column for column in free if column not in panelled]
-    names, titles = name_rows(rows, split, free), name_rows(rows, [], panelled, keys=True)
-    facets = groups(frame, panelled, rows)
-    if len(facets) * len(ys) > _MAX_PANELS:
+    plan = layout(frame, rows, against, split, asked, free, MAX_PANELS // len(ys))
+    names, titles = name_rows(rows, plan.by, plan.others), panel_titles(rows, plan.panels, bool(asked))
+    facets = groups(frame, plan.panels, rows)
+    if len(facets) * len(ys) > MAX_PANELS:
         raise UsageError(
             f"this would take {len(facets) * len(ys)} panels, since "
-            f"{listing(c.label for c in panelled) or '--y'} must be told apart too. "
+            f"{listing(c.label for c in plan.panels) or '--y'} must be told apart too. "
             "Fix each with --where, or add it to --by or to --over."
         )
 
-    maker = LineMaker(frame, names, [column for column in varied if column not in pooled], report)
+    setting = [column for column in varied if show(column) not in pooled]
+    maker = LineMaker(frame, names, setting, query.spread, report)
     panels = []
     for quantity in ys:
+        axis = _curve_axis(frame, x, quantity) if isinstance(quantity, SeriesInfo) else None
         for facet in facets:
             title = titles.texts[facet.rows[0]]
             if isinstance(quantity, SeriesInfo):
-                axis = _curve_axis(frame, x, quantity)
+                label = wording.name(axis.name if axis else "step")
+                label = _TIME_LABEL if axis is TIME and label == TIME.name else label
                 lines = maker.curves(facet.rows, quantity, axis)
-                panels.append(Panel(title, quantity.name, axis.name if axis else "step", lines))
+                panels.append(Panel(title, wording.name(quantity.name), label, lines, from_zero=axis is TIME))
             else:
                 lines = maker.points(facet.rows, quantity, against)
                 pruned = maker.pruned_places(facet.rows, quantity, against)
-                panels.append(Panel(title, quantity.label, against, lines, joined, pruned))
-    if not any(np.isfinite(line.mean).any() for panel in panels for line in panel.lines):
-        raise UsageError(f"no run has a finite value of {listing(panel.y for panel in panels[:1])} to plot.")
+                panels.append(Panel(title, wording.name(quantity.label), against, lines, plan.joined, pruned))
     maker.report_flaws()
-    return Chart(panels, names, pooled, maker.max_pooled, titles.heading, maker.notes())
+    if not any(np.isfinite(line.mean).any() for panel in panels for line in panel.lines):
+        raise UsageError(f"no run has a finite value of {listing(y[:1])} to plot.")
+
+    notes = [f"the points also differ in {listing(c.label for c in plan.unnamed)}"] if plan.unnamed else []
+    if (most := max(maker.sizes)) > 1:
+        what = "mean" if len(against) == 2 else f"mean ± {band}"
+        count = f"{'up to ' * (len(maker.sizes) > 1)}{most} runs"
+        notes.append(f"{what} over {', '.join(column.label for column in pooled)} ({count})")
+    return Chart(panels, names, plan.by, len(facets), not asked, titles.heading, notes + maker.notes())
 
 
 def _where_applicable(frame: Frame, x: Sequence[str], report: Report) -> Frame:
@@ -146,29 +183,6 @@ def _named_axis(frame: Frame, free: list[Column]) -> Column | None:
     return Column("hparams", "", names.heading, lambda *_: list(names.texts.values()))
 
 
-def _crossed(frame: Frame, rows: list[int], split: list[Column], free: list[Column]) -> list[Column]:
-    """Those of `free` that can have panels, most of which would still compare several values of `split`."""
-    lines = frame.settings(split)
-    least = min(2, len({lines[row] for row in rows}))
-    crossed: list[Column] = []
-    for column in sorted(free, key=lambda column: ABSENT in column.distinct):
-        sizes = [len({lines[row] for row in each.rows}) for each in groups(frame, [*crossed, column], rows)]
-        if 2 * sum(size >= least for size in sizes) > len(sizes):
-            crossed.append(column)
-    return [column for column in free if column in crossed]
-
-
-def _few_valued(frame: Frame, rows: list[int], free: list[Column]) -> list[Column]:
-    """The keys that a scatter plot's legend has room for, such as the steps of one longer run."""
-    if len(groups(frame, free, rows)) <= _MAX_LINES_OF_POINTS and name_rows(rows, [], free).is_ablation:
-        return free
-    few: list[Column] = []
-    for column in sorted(free, key=lambda column: len(column.distinct)):
-        if len(groups(frame, [*few, column], rows)) <= min(_MAX_MARKERS, len(rows) - 1):
-            few.append(column)
-    return few
-
-
 def _scalar_axes(frame: Frame, names: Sequence[str]) -> list[Column]:
     """The columns that `--x` names; none if it names a curve's axis."""
     if len(names) == 2:
@@ -181,7 +195,7 @@ def _scalar_axes(frame: Frame, names: Sequence[str]) -> list[Column]:
     try:
         column = frame.column(names[0], "--x", "hparams")
     except NoSuchColumn as error:
-        if not _curve(frame, names[0]):
+        if names[0] not in ("time", "run.time") and not _curve(frame, names[0]):
             raise error from None
         return []
     if column.is_setting:
@@ -255,23 +269,15 @@ def _varied_text(frame: Frame) -> str:
     return f"{listing(column.label for column in frame.varied) or 'nothing'} varies here"
 
 
-def _form_lines(frame: Frame, rows: list[int], against: list[Column], others: list[Column]) -> bool:
-    if not against[0].is_setting:
-        return False
-    cells = frame.settings(against)
-    sizes = [len({cells[row] for row in group.rows}) for group in groups(frame, others, rows)]
-    if len(against) == 2 and 4 * len(set(cells)) < len(against[0].distinct) * len(against[1].distinct):
-        return False
-    return (
-        len(sizes) == 1
-        or max(sizes) > 1
-        and (len(sizes) <= _MAX_LINES_OF_POINTS or 2 * sizes.count(1) < len(sizes))
-    )
-
-
 def _curve_axis(frame: Frame, x: Sequence[str], y: SeriesInfo) -> SeriesInfo | None:
     if not x or (x[0] == "step" and (y.logged or not _curve(frame, "step"))):
         return None
+    if x[0] == "run.time" or (x[0] == "time" and not _curve(frame, "time")):
+        if not y.logged:
+            raise UsageError(
+                f"--x time: '{y.name}' was returned, and only logged rows have a time. Log it with current_run().log."
+            )
+        return TIME
     for info in locate(frame, x[0], "--x"):
         if info.is_curve and info.logged == y.logged:
             return info

@@ -6,7 +6,6 @@ from typing import Any
 
 import matplotlib
 import numpy as np
-from matplotlib import colors
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.figure import Figure
@@ -21,13 +20,13 @@ from launcher.analysis.plots.axes import (
     plain_log_ticks,
     refuse_scale,
     set_up_axis,
-    setting_scale,
     wants_log,
     wrapped,
 )
 from launcher.analysis.plots.chart import Chart, Panel
 from launcher.analysis.plots.lines import Line
-from launcher.analysis.plots.options import AxisOptions, Limits, PlotOptions
+from launcher.analysis.plots.options import AxisOptions, PlotOptions
+from launcher.analysis.plots.styles import MARKERS, LineStyles, colour_norm, line_styles
 from launcher.study.values import as_text, result_digits
 
 _STYLE: dict[Any, Any] = {
@@ -38,27 +37,27 @@ _STYLE: dict[Any, Any] = {
     "text.usetex": False,
     "text.parse_math": True,
     "svg.fonttype": "none",
+    "pdf.fonttype": 42,  # Several conferences refuse the default, Type 3.
     "agg.path.chunksize": 10_000,
 }
-_ORDERED = colors.ListedColormap(matplotlib.colormaps["viridis"](np.linspace(0, 0.9, 256)))
-_DASHES = ("-", "--", ":", "-.")
-_MARKERS = "os^Dv<>pP*hX"
-_UNNAMED = {"color": "0.55"}
 _BLOWN_UP = 1000
 _MAX_LEGEND = 24
-_MAX_NAMED_SHADES = 12
+_MAX_IN_A_ROW = 4
 _MAX_WRITTEN_CELLS = 64
 
 
 class _Page(Figure):
+    def savefig(self, *args: Any, **keywords: Any) -> None:
+        with matplotlib.rc_context(_STYLE), np.errstate(all="ignore"):
+            super().savefig(*args, **keywords)
+
     def _repr_png_(self) -> bytes:
         """A notebook shows a plain Figure only once pyplot has been used."""
         return picture(self, "png")
 
 
 def picture(page: Figure, file_format: str) -> bytes:
-    with matplotlib.rc_context(_STYLE), np.errstate(all="ignore"):
-        page.savefig(buffer := io.BytesIO(), format=file_format, dpi=130)
+    page.savefig(buffer := io.BytesIO(), format=file_format, dpi=200)
     return buffer.getvalue()
 
 
@@ -69,55 +68,69 @@ def figure(chart: Chart, options: PlotOptions | None = None) -> Figure:
 
 def _figure(chart: Chart, options: PlotOptions) -> Figure:
     count = len(chart.panels)
-    across = count if count <= 3 else math.ceil(math.sqrt(count))
+    if 1 < chart.across <= _MAX_IN_A_ROW - (count == chart.across and chart.shares_y):
+        across = chart.across
+    else:
+        across = count if count <= 3 else math.ceil(math.sqrt(count))
     down = math.ceil(count / across)
-    size = (5.8, 4.2) if count == 1 else (4.2 * across, 3.3 * down + 0.4)
+    is_map = isinstance(axis := chart.panels[0].x, list) and len(axis) == 2
+    # Panels that were asked for are small, so that their text stays legible at the width of a paper's page.
+    wide, tall = (4.2, 3.3) if chart.shares_y or is_map else (2.8, 2.3)
+    size = (5.8, 4.2) if count == 1 else (wide * across, tall * down + 0.4)
     page = _Page(figsize=size, layout="constrained")
-    styles, shades = _line_styles(chart)
+    styles = line_styles(chart)
     legend: dict[str, Any] = {}
-    first: dict[str, Axes] = {}
+    handles: dict[int, Any] = {}
     for index, panel in enumerate(chart.panels):
-        same_y = [line for other in chart.panels if other.y == panel.y for line in other.lines]
-        in_view = _without_blowups(same_y) if isinstance(panel.x, str) else same_y
-        means = np.concatenate([line.mean for line in in_view] or [np.zeros(0)])
-        is_map = isinstance(panel.x, list) and len(panel.x) == 2
-        axes = page.add_subplot(down, across, index + 1, sharey=None if is_map else first.get(panel.y))
-        first.setdefault(panel.y, axes)
-        axes.set_title(wrapped(panel.title, 36), fontsize="medium")
+        start = index - index % chart.across
+        siblings = chart.panels[start : start + chart.across]
+        # The lines on each y axis of this quantity.
+        scopes = [[line for each in siblings for line in each.lines]] if chart.shares_y else []
+        scopes = scopes or [each.lines for each in siblings]
+        views = [_without_blowups(lines) if isinstance(panel.x, str) else lines for lines in scopes]
+        own = 0 if chart.shares_y else index - start
+        shared = page.axes[start] if chart.shares_y and index > start and not is_map else None
+        axes = page.add_subplot(down, across, index + 1, sharey=shared)
+        axes.set_title(wrapped(panel.title, int(8.6 * wide)), fontsize="medium")
         if is_map:
-            legend |= _draw_map(axes, panel, means, options)
+            legend |= _draw_map(axes, panel, _means(views[own]), options)
         else:
-            legend |= _draw_lines(
-                axes, panel, means, [styles[_setting(chart, line)] for line in panel.lines], options
-            )
-        if len(in_view) < len(same_y):
-            _limit_y_to(axes, in_view)
+            by_default = all(wants_log(_means(lines)) for lines in views if lines)
+            log = is_log(options.y, np.concatenate(list(map(_means, views))), "--logy", by_default)
+            handles |= _draw_lines(axes, panel, styles, log, siblings, options)
+            if index % across and index > start:
+                axes.set_ylabel("")
+        if len(views[own]) < len(scopes[own]):
+            _limit_y_to(axes, views[own])
         if options.x.label is not None:
             axes.set_xlabel(wrapped(options.x.label, 44))
         if options.x.limits != (None, None):
             axes.set_xlim(*options.x.limits)
-    for axes in first.values():
-        if not is_map and options.y.limits != (None, None):
+    for axes in [] if is_map else page.axes:
+        if options.y.limits != (None, None):
             axes.set_ylim(*options.y.limits)
         plain_log_ticks(axes)
+    for row, name in styles.entries.items():
+        if name and row in handles and (name not in legend or legend[name].get_alpha()):
+            legend[name] = handles[row]
 
     notes = [chart.base] if chart.base else []
-    if shades and not is_map:
-        page.colorbar(shades, ax=page.axes, label=literal(chart.names.heading))
+    if styles.shades and not is_map:
+        page.colorbar(styles.shades, ax=page.axes, label=literal(styles.heading))
     elif len(legend) > _MAX_LEGEND:
         notes.append(f"{len(legend)} settings of {', '.join(each.label for each in chart.names.columns)}")
     elif legend:
-        _add_legend(page, legend, chart.names.heading)
+        fits_above = sum(len(name) + 7 for name in [styles.heading, *legend]) < 11 * size[0]
+        if across > 1 and not chart.shares_y and fits_above and not options.title:
+            _add_legend_above(page, legend, styles.heading)
+        else:
+            _add_legend(page, legend, chart.names.heading if is_map else styles.heading)
     if any(panel.pruned is not None and len(panel.pruned) for panel in chart.panels):
         notes.append("× pruned")
     if any(line.stale for panel in chart.panels for line in panel.lines):
         notes.append("red ring: stale")
-    if chart.runs_pooled > 1:
-        what = "mean" if is_map else "mean ± standard deviation"
-        over = ", ".join(column.label for column in chart.over)
-        notes.append(f"{what} over {over} (up to {chart.runs_pooled} runs)")
-    if notes := notes + chart.notes:
-        page.supxlabel(wrapped("; ".join(notes), int(13 * size[0])), fontsize="small", color="0.4")
+    if notes := notes + chart.notes + ([] if is_map else styles.notes):
+        page.supxlabel(wrapped("; ".join(notes), int(13 * size[0])), fontsize="small", color="0.35")
     if options.title:
         page.suptitle(wrapped(options.title, int(9 * size[0])))
     _make_room_below(page)
@@ -137,6 +150,16 @@ def _add_legend(page: Figure, entries: dict[str, Any], heading: str) -> None:
     box = legend.get_window_extent()
     width, height = page.get_size_inches()
     page.set_size_inches(width + box.width / page.dpi, max(height, box.height / page.dpi + 1.6))
+
+
+def _add_legend_above(page: Figure, entries: dict[str, Any], heading: str) -> None:
+    """In one row. The heading is needed only if the entries are numbers."""
+    is_plain = not any(
+        name[:1].isdigit() or name.startswith(("-", "True", "False", "None")) for name in entries
+    )
+    names = [literal(name if is_plain or not heading else f"{heading} = {name}") for name in entries]
+    page.legend(entries.values(), names, loc="outside upper center", ncols=len(entries), borderaxespad=0.1)
+    page.set_figheight(page.get_figheight() + 0.25)
 
 
 def _make_room_below(page: Figure) -> None:
@@ -165,65 +188,23 @@ def _limit_y_to(axes: Axes, lines: list[Line]) -> None:
 
 
 def _band(line: Line, log: bool) -> tuple[np.ndarray, np.ndarray]:
-    """The mean ± std band. On a log axis its lower edge is clipped, since it could be negative."""
-    low = line.mean - line.std
-    return np.maximum(low, line.mean / 10) if log else low, line.mean + line.std
+    """The band. On a log axis its lower edge is clipped, since it could be negative."""
+    low = line.mean - line.band
+    return np.maximum(low, line.mean / 10) if log else low, line.mean + line.band
 
 
-def _setting(chart: Chart, line: Line) -> tuple[int, ...]:
-    return tuple(column.codes[line.row] for column in chart.names.columns)
+def _means(lines: list[Line]) -> np.ndarray:
+    return np.concatenate([line.mean for line in lines] or [np.zeros(0)])
 
 
-def _line_styles(chart: Chart) -> tuple[dict[tuple[int, ...], dict[str, Any]], ScalarMappable | None]:
-    """A style for each setting, the same in every panel, and a colour bar if a legend would be too long."""
-    lines = [line for panel in chart.panels for line in panel.lines]
-    settings = sorted({_setting(chart, line) for line in lines})
-    if not chart.names.columns:
-        return {(): {"color": "C0"}}, None
-    first, *rest = chart.names.columns
-    if not rest and is_numeric(first) and len(settings) > _MAX_NAMED_SHADES:
-        norm = _norm(np.array(first.distinct, float), setting_scale(first.distinct)[0] == "log")
-        styles = {each: {"color": _ORDERED(norm(first.distinct[each[0]]))} for each in settings}
-        return styles, ScalarMappable(norm, _ORDERED)
-    # In a grid, the first keys choose the colour and the others the dashes.
-    for cut in range(0 if chart.names.is_ablation else len(rest) + 1):
-        hues, dashes = sorted({s[: cut + 1] for s in settings}), sorted({s[cut + 1 :] for s in settings})
-        if len(dashes) <= len(_DASHES) and (
-            2 * len(settings) > len(hues) * len(dashes) > len(hues) or not rest
-        ):
-            ordered = not cut and is_numeric(first) and len(hues) > 3
-            return {
-                each: {
-                    "color": _colour(hues.index(each[: cut + 1]), len(hues), ordered),
-                    "linestyle": _DASHES[dashes.index(each[cut + 1 :])],
-                }
-                for each in settings
-            }, None
-    # Among many lines, the colours and the legend are kept for those that were not pruned.
-    named = sorted({_setting(chart, line) for line in lines if not line.is_pruned or len(settings) <= 10})
-    return dict.fromkeys(settings, _UNNAMED) | {
-        each: {"color": _colour(place, len(named))} for place, each in enumerate(named)
-    }, None
-
-
-def _colour(place: int, count: int, ordered: bool = False) -> Any:
-    return _ORDERED(place / (count - 1)) if ordered or count > 10 else f"C{place}"
-
-
-def _norm(values: np.ndarray, log: bool, limits: Limits = (None, None)) -> colors.Normalize:
-    finite = values[np.isfinite(values) & ((values > 0) | (not log))]
-    if not finite.size:
-        return colors.Normalize(0, 1)
-    low, high = limits
-    low, high = sorted([finite.min() if low is None else low, finite.max() if high is None else high])
-    return (colors.LogNorm if log else colors.Normalize)(low, high)
+def _xs(lines: list[Line]) -> np.ndarray:
+    return np.concatenate([line.x.ravel() for line in lines] or [np.zeros(0)])
 
 
 def _draw_lines(
-    axes: Axes, panel: Panel, means: np.ndarray, styles: list[dict[str, Any]], options: PlotOptions
-) -> dict[str, Any]:
-    """Draws a panel's curves or points, and returns their legend entries."""
-    log = is_log(options.y, means, "--logy", wants_log(means))
+    axes: Axes, panel: Panel, styles: LineStyles, log: bool, siblings: list[Panel], options: PlotOptions
+) -> dict[int, Any]:
+    """Draws a panel's curves or points, and returns their handles by row."""
     axes.set(ylabel=_y_label(panel, options), yscale="log" if log else "linear")
     axes.grid(True)
     column = None if isinstance(panel.x, str) else panel.x[0]
@@ -231,17 +212,20 @@ def _draw_lines(
     if column and column.is_setting:
         places = set_up_axis(axes, "x", column, options.x)
     elif panel.lines:
-        xs = np.concatenate([line.x.ravel() for line in panel.lines])
-        if is_log(options.x, xs, "--logx", wants_log(xs)):
+        # The runs of a curve may differ much in length, which is no reason for a log axis.
+        own = [[line] for line in panel.lines] if column is None else [panel.lines]
+        own += [each.lines for each in siblings if each.lines]
+        if is_log(options.x, _xs(panel.lines), "--logx", all(wants_log(_xs(lines)) for lines in own)):
             axes.set_xscale("log", nonpositive="mask")
-    entries = {}
-    for index, (line, style) in enumerate(zip(panel.lines, styles, strict=True)):
+    handles = {}
+    for index, line in enumerate(panel.lines):
+        style = styles.styles[line.row]
         x = places[line.x[:, 0]] if column and column.is_setting else line.x.ravel()
         if column and column.is_setting and not is_numeric(column):  # Side by side, as bars would stand.
-            x = x + 0.5 * ((index + 0.5) / len(styles) - 0.5)
+            x = x + 0.5 * ((index + 0.5) / len(panel.lines) - 0.5)
         low, high = _band(line, log)
         if column:
-            style = style | {"marker": "o", "markersize": 4}
+            style = {"marker": "o", "markersize": 4} | style
             if not panel.joined or not is_numeric(column):
                 style["linestyle"] = "none"
             reach = np.abs([line.mean - low, high - line.mean])
@@ -250,15 +234,15 @@ def _draw_lines(
             style = style | {"marker": "." if len(x) < 3 else ""}
             style |= {"alpha": 0.4, "linewidth": 0.8} if line.is_pruned else {}
             axes.fill_between(x, low, high, color=style["color"], alpha=0.2, linewidth=0)
-        (handle,) = axes.plot(x, line.mean, **style)
+        (handles[line.row],) = axes.plot(x, line.mean, **style)
         _mark_stale(axes, x, line.mean, line)
-        if line.label:
-            entries["pruned" if styles[index] is _UNNAMED else line.label] = handle
+    if panel.from_zero and axes.get_xscale() == "linear":
+        axes.set_xlim(left=0)
     if panel.pruned is not None and len(panel.pruned):
         axes.margins(y=0.1)
         along_top = axes.get_xaxis_transform()
         _mark_pruned(axes, places[panel.pruned[:, 0]], np.full(len(panel.pruned), 0.98), transform=along_top)
-    return dict(sorted(entries.items(), key=lambda entry: (entry[0] != "base", entry[0] == "pruned")))
+    return handles
 
 
 def _y_label(panel: Panel, options: PlotOptions) -> str:
@@ -279,7 +263,7 @@ def _draw_map(axes: Axes, panel: Panel, means: np.ndarray, options: PlotOptions)
     assert isinstance(panel.x, list)
     across, up = panel.x
     axes.set(xlabel=literal(across.label), ylabel=literal(up.label))
-    norm = _norm(means, is_log(options.y, means, "--logy", wants_log(means)), options.y.limits)
+    norm = colour_norm(means, is_log(options.y, means, "--logy", wants_log(means)), options.y.limits)
     entries = {}
     cells = np.concatenate([line.x for line in panel.lines] or [np.zeros((0, 2), int)])
     values = np.concatenate([line.mean for line in panel.lines] or [np.zeros(0)])
@@ -309,7 +293,7 @@ def _draw_map(axes: Axes, panel: Panel, means: np.ndarray, options: PlotOptions)
         for index, line in enumerate(panel.lines):
             # A later marker is larger and lies behind, so that two runs at one place both show.
             marker, size, depth = (
-                _MARKERS[index % len(_MARKERS)],
+                MARKERS[index % len(MARKERS)],
                 36 * (1 + 2.5 * min(index, 3)),
                 2 - index / 100,
             )

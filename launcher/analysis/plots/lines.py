@@ -1,24 +1,25 @@
 """Computes a plot's curves and points, by averaging the runs of each setting."""
 
-import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from launcher.analysis.mean_curve import RunCurve, has_diverged, mean_curve
 from launcher.analysis.plots.names import Naming
 from launcher.errors import UsageError
 from launcher.study.columns import Column, Frame
-from launcher.study.ranking.pools import Group, groups, spread, usable_rows
+from launcher.study.ranking.pools import groups, usable_rows
+from launcher.study.ranking.spreads import spread
 from launcher.study.scan import Report
-from launcher.study.series import Series, SeriesInfo, collect, last_at_each_step
-from launcher.study.values import ABSENT, counted
+from launcher.study.series import TIME, Series, SeriesInfo, collect, places
+from launcher.study.values import ABSENT, counted, is_finite
 
 
 @dataclass(frozen=True)
 class Line:
-    """The mean and standard deviation over runs at each point. The deviation of a single run is NaN."""
+    """The mean over runs at each point, and the half-width of its band, which for a single run is NaN."""
 
     row: int
     """The frame row of one of the line's runs, from which its hparams can be read."""
@@ -26,44 +27,83 @@ class Line:
     x: np.ndarray
     """Against hparams, the shape is (points, hparams), and each entry indexes `Column.distinct`."""
     mean: np.ndarray
-    std: np.ndarray
-    is_pruned: bool = False
+    band: np.ndarray
+    flaws: Sequence[str] = ()
+    """What a reader must know of a curve, such as 'stale' or '4 of 5 runs'."""
     stale: Sequence[int] = ()
-    """The indices of a scalar's stale points. A curve has the word in its label."""
+    """The indices of a scalar's stale points."""
+
+    @property
+    def is_pruned(self) -> bool:
+        return "pruned" in self.flaws
 
 
 class LineMaker:
     """Makes lines, and tracks which runs were left out, stale or non-finite, for `report_flaws`."""
 
-    def __init__(self, frame: Frame, names: Naming, setting: list[Column], report: Report) -> None:
+    def __init__(
+        self, frame: Frame, names: Naming, setting: list[Column], spread: str, report: Report
+    ) -> None:
         self._frame, self._names, self._setting, self._report = frame, names, setting, report
+        self._spread = spread
         self._offered: set[tuple[str, int]] = set()
         self._drawn: set[tuple[str, int]] = set()
+        self._diverged: set[int] = set()
         self._usable = set(usable_rows(frame, setting))
         self._identical = Counter[bool]()
-        self.max_pooled = 0
+        self._remarks: dict[str, None] = {}
+        self.sizes: set[int] = set()
+        """How many runs the means have."""
 
     def curves(self, rows: list[int], y: SeriesInfo, x: SeriesInfo | None) -> list[Line]:
         self._offered.update((y.name, row) for row in rows)
         ys = collect(self._frame, [row for row in rows if row in self._usable], y, self._report)
-        xs = collect(self._frame, ys, x, self._report) if x else {}
-        curves = {}
-        for row, series in ys.items():
-            needed = (series, xs.get(row)) if x else (series,)
-            if all(each and each.values.ndim == 1 and each.values.size for each in needed):
-                curves[row] = _paired(series, xs.get(row))
+        ys = {row: series for row, series in ys.items() if series.is_curve}
+        xs = {} if x in (None, TIME) else collect(self._frame, ys, x, self._report)
+        if x not in (None, TIME):
+            ys = {row: series for row, series in ys.items() if row in xs and xs[row].is_curve}
         lines = []
-        for group in self._groups(y.name, list(curves)):
-            steps = functools.reduce(np.union1d, (curves[row][0] for row in group.pooled))
-            x_mean, _ = _moments(steps, [(curves[row][0], curves[row][1]) for row in group.pooled])
-            mean, std = _moments(steps, [(curves[row][0], curves[row][2]) for row in group.pooled])
-            if len(group.pooled) > 1:
-                first = curves[group.pooled[0]][2]
-                self._identical[all(np.array_equal(curves[row][2], first) for row in group.pooled)] += 1
-            flaws = max(self._frame.qualities[row] for row in group.pooled).flaws
-            label = self._names.texts[group.rows[0]] + (f" ({', '.join(flaws)})" if flaws else "")
-            lines.append(Line(group.rows[0], label.strip(), x_mean, mean, std, "pruned" in flaws))
+        for group in groups(self._frame, self._setting, list(ys)):
+            curves = {row: self._curve(row, ys[row], x, xs.get(row)) for row in group.pooled}
+            if line := self._mean(y.name, {row: each for row, each in curves.items() if len(each.y)}):
+                lines.append(line)
         return sorted(lines, key=lambda line: [column.codes[line.row] for column in self._names.columns])
+
+    def _curve(self, row: int, y: Series, axis: SeriesInfo | None, x: Series | None) -> RunCurve:
+        steps = np.arange(len(y.values)) if y.steps is None else y.steps
+        if axis is None:
+            return RunCurve(steps, y.values)
+        try:
+            at = places(y, x)
+        except UsageError as error:
+            raise UsageError(f"--x {axis.name}: in run {self._frame.runs[row].id[:8]}, {error}") from None
+        known = np.isfinite(at)
+        return RunCurve(steps[known], y.values[known], at[known])
+
+    def _mean(self, y: str, curves: dict[int, RunCurve]) -> Line | None:
+        if not curves:
+            return None
+        mean, rows = mean_curve(list(curves.values()), self._spread), list(curves)
+        used, label = [rows[index] for index in mean.used], self._names.texts[rows[0]]
+        self._diverged.update(row for row in rows if has_diverged(curves[row]))
+        if not len(mean.x):
+            self._report(
+                f"The runs of {label or y} have no step in common, so they have no mean. Try --over ''."
+            )
+            return None
+        self._note_drawn(y, used)
+        if len(used) > 1:
+            self._identical[all(np.array_equal(curves[row].y, curves[used[0]].y) for row in used)] += 1
+        if mean.is_cut:
+            self._remarks["a mean ends with its shortest run"] = None
+        if mean.by_step:
+            self._remarks[
+                "where runs share no range of x, or x turns back, x is averaged at equal steps too"
+            ] = None
+        worst = max(self._frame.qualities[row] for row in used)
+        flaws = [*worst._replace(non_finite=has_diverged(curves[used[0]])).flaws]
+        flaws += [f"{len(used)} of {len(rows)} runs"] * (len(used) < len(rows))
+        return Line(rows[0], label, mean.x, mean.mean, mean.band, flaws)
 
     def points(self, rows: list[int], y: Column, against: list[Column]) -> list[Line]:
         self._offered.update((y.key, row) for row in rows)
@@ -83,14 +123,22 @@ class LineMaker:
         )
         lines = []
         for line in groups(self._frame, self._names.columns, rows):
-            pools = sorted((group.pooled for group in self._groups(y.key, line.rows)), key=place)
+            pools = sorted(
+                (group.pooled for group in groups(self._frame, self._setting, line.rows)), key=place
+            )
+            for pool in pools:
+                finite = [row for row in pool if is_finite(y.values[row])]
+                self._diverged.update(set(pool).difference(finite))
+                self._note_drawn(y.key, finite or pool)
             spreads = [spread([y.values[row] for row in pool]) for pool in pools]
             mean = np.array([each.mean for each in spreads], float)
-            std = np.array([np.nan if each.std is ABSENT else each.std for each in spreads])
+            band = np.array(
+                [np.nan if each.std is ABSENT else each.half_width(self._spread) for each in spreads]
+            )
             self._identical.update(each.is_identical for each in spreads if each.size > 1)
             stale = [index for index, pool in enumerate(pools) if qualities[pool[0]].stale]
             x = np.array([place(pool) for pool in pools])
-            lines.append(Line(line.rows[0], self._names.texts[line.rows[0]], x, mean, std, stale=stale))
+            lines.append(Line(line.rows[0], self._names.texts[line.rows[0]], x, mean, band, stale=stale))
         return lines
 
     def pruned_places(self, rows: list[int], y: Column, against: list[Column]) -> np.ndarray:
@@ -109,57 +157,26 @@ class LineMaker:
             else []
         )
         left_out = {row for _, row in self._offered - self._drawn}
-        flaws = Counter(" and ".join(self._frame.qualities[row].flaws) for row in left_out)
+        flaws = Counter(map(self._flaws, left_out))
         if parts := [counted(count, f"{flaw} run") for flaw, count in sorted(flaws.items()) if flaw]:
             notes.append(f"without {', '.join(parts)}")
         if count := self._identical[True]:
             notes.append(f"the runs are identical in {count} of {counted(self._identical.total(), 'mean')}")
-        return notes
+        return [*notes, *self._remarks]
 
     def report_flaws(self) -> None:
-        qualities = self._frame.qualities
         for verb, uses in (("leaves out", self._offered - self._drawn), ("includes", self._drawn)):
-            flaws = Counter(" and ".join(qualities[row].flaws) for row in {row for _, row in uses})
+            flaws = Counter(map(self._flaws, {row for _, row in uses}))
             parts = [counted(count, f"{flaw} run") for flaw, count in sorted(flaws.items()) if flaw]
             if flaws[""] and uses is not self._drawn:
                 parts.append(f"{counted(flaws[''], 'run')} without the value")
             if parts:
                 self._report(f"The plot {verb} {', '.join(parts)}.")
 
-    def _groups(self, y: str, rows: list[int]) -> list[Group]:
-        found = groups(self._frame, self._setting, rows)
-        for group in found:
-            self._drawn.update((y, row) for row in group.pooled)
-            self.max_pooled = max(self.max_pooled, len(group.pooled))
-        return found
+    def _flaws(self, row: int) -> str:
+        """A NaN counts only in what is drawn."""
+        return " and ".join(self._frame.qualities[row]._replace(non_finite=row in self._diverged).flaws)
 
-
-def _paired(y: Series, x: Series | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Returns (steps, x, y) at those steps of y that x spans. x is interpolated between its own steps."""
-    steps, values = last_at_each_step(y)
-    if x is None:
-        return steps, steps, values
-    if y.steps is None and len(x.values) != len(values):
-        raise UsageError(
-            f"--x has {len(x.values)} values in a run where --y has {len(values)}. They must pair up."
-        )
-    x_steps, x_values = last_at_each_step(x)
-    within = (x_steps[0] <= steps) & (steps <= x_steps[-1])
-    return steps[within], np.interp(steps[within], x_steps, x_values.astype(float)), values[within]
-
-
-def _moments(steps: np.ndarray, curves: list[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and deviation at each step, over the runs that span it. A NaN in one of them shows as a gap.
-
-    Runs that log at different steps are interpolated, or the mean would jump from one run to the next.
-    """
-    values, present = np.zeros((len(curves), len(steps))), np.zeros((len(curves), len(steps)), bool)
-    with np.errstate(all="ignore"):
-        for index, (its_steps, its_values) in enumerate(curves):
-            if len(its_steps):
-                present[index] = (its_steps[0] <= steps) & (steps <= its_steps[-1])
-                values[index] = np.interp(steps, its_steps, its_values.astype(float))
-        count = present.sum(0)
-        mean = values.sum(0, where=present) / count
-        std = np.sqrt(((values - mean) ** 2).sum(0, where=present) / (count - 1))
-    return mean, np.where(count > 1, std, np.nan)
+    def _note_drawn(self, y: str, rows: list[int]) -> None:
+        self._drawn.update((y, row) for row in rows)
+        self.sizes.add(len(rows))

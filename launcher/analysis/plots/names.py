@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from launcher.analysis.plots.shown import given_labels
 from launcher.study.columns import Column
 from launcher.study.values import ABSENT, as_text, is_number, setting_text
 
@@ -59,11 +60,21 @@ def name_rows(
     return Naming(columns, heading, {row: names[_setting(columns, row)] for row in rows}, is_ablation)
 
 
+def panel_titles(rows: Sequence[int], columns: Sequence[Column], is_asked: bool) -> Naming:
+    """One key that was asked for needs no mention if its values are names, such as those of tasks."""
+    if is_asked and len(columns) == 1:
+        labels = given_labels(columns[0])
+        if all(code in labels or isinstance(value, str) for code, value in enumerate(columns[0].distinct)):
+            return replace(name_rows(rows, columns, []), heading="")
+    return name_rows(rows, columns, [], keys=True) if is_asked else name_rows(rows, [], columns, keys=True)
+
+
 def short_texts(column: Column) -> list[str]:
     """As `Column.texts`, with three or four digits if those tell the values apart."""
     text = as_text if len(column.distinct) > _MOST_TYPED else setting_text
     tries = ([text(value, digits) for value in column.distinct] for digits in (3, 4))
-    return next((texts for texts in tries if len(set(texts)) == len(texts)), column.texts)
+    short = next((texts for texts in tries if len(set(texts)) == len(texts)), column.texts)
+    return [given_labels(column).get(code, each) for code, each in enumerate(short)]
 
 
 def _needed(rows: Sequence[int], asked: Sequence[Column], others: Sequence[Column]) -> list[Column]:

@@ -19,13 +19,10 @@ def partners(metric: Metric, other: Metric) -> np.ndarray:
     steps, calls, other_steps, other_calls = metric["step"], metric["call"], other["step"], other["call"]
     before, after = _neighbours(calls, other_calls)
 
-    # An old log has no calls. There, counts that end together have gone in step.
-    in_step = abs(len(steps) - len(other_steps)) <= 1
     order = np.argsort(other_steps, kind="stable")
     last = order[np.searchsorted(other_steps[order], steps, "right") - 1]
-    is_told = (metric["has_step"] & other["has_step"][last]) | ((calls == NO_CALL) & in_step)
     # If steps restart, the last row at a step may be from another pass.
-    is_told &= (calls == NO_CALL) | (_repeats(other_steps[order], steps) == 1)
+    is_told = _go_by_step(metric, other) & ((calls == NO_CALL) | (_repeats(other_steps[order], steps) == 1))
     np.copyto(found, last, where=is_told & (other_steps[last] == steps))
 
     # Two calls in a row, as in `log(val=...)` and then `log(test=...)`.
@@ -49,10 +46,19 @@ def positions(metric: Metric, axis: Metric) -> np.ndarray:
         return np.full(len(found), np.nan)
     before, _ = _neighbours(metric["call"], axis["call"])
     places = np.where((before != NO_ROW) & (axis["call"][before] != NO_CALL), values[before], np.nan)
-    if axis["has_step"].all() and (axis["step"][1:] >= axis["step"][:-1]).all():
+    if (axis["step"][1:] >= axis["step"][:-1]).all():
         between = np.interp(metric["step"], axis["step"], values, np.nan, np.nan)
-        places = np.where(metric["has_step"], between, places)
+        places = np.where(_go_by_step(metric, axis), between, places)
     return np.where(found == NO_ROW, places, values[found])
+
+
+def _go_by_step(metric: Metric, other: Metric) -> np.ndarray:
+    """For each row of `metric`, whether its step means the same in `other`."""
+    # An old log does not say. There, steps that are no plain count were given, and counts of one length go in step.
+    is_alike = abs(len(metric["step"]) - len(other["step"])) <= 1
+    in_old_log = metric["has_step"] | other["has_step"][0] | is_alike
+    in_new_log = metric["has_step"] & (other["has_step"] | (other["call"] == NO_CALL)).all()
+    return np.where(metric["call"] == NO_CALL, in_old_log, in_new_log)
 
 
 def _neighbours(calls: np.ndarray, others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

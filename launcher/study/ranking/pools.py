@@ -7,7 +7,6 @@ from typing import Any
 from launcher.runs.run import Run
 from launcher.study.columns import Column, Frame
 from launcher.study.hparams.seeds import is_seed_name
-from launcher.study.ranking.spreads import spread as spread
 from launcher.study.values import ABSENT
 
 

@@ -4,75 +4,70 @@ import { el } from "dom";
 import { colourBy, colouring, describe, isOn, literal, menu, plain, scaled, toggle } from "plot";
 import { source } from "source";
 import { change, link, short } from "state";
-import { byName, isNumber, spread, statusText } from "study";
+import { byName, isNumber, statusText } from "study";
 
 const CURVES_AT_FIRST = 4;
 const RUNS_AT_FIRST = 24;
 const RUNS_PER_REQUEST = 40;
-/** By row. A run that changes gets a new row, and so new curves. */
-let kept = new WeakMap();
+/** By line: its rows and its curves. A run that changes gets a new row, and so new curves. */
+let kept = new Map();
 let keptFor = "";
 let resets = 0;
 
-async function fetchCurves(rows, names, span) {
-  for (let start = 0; start < rows.length; start += RUNS_PER_REQUEST) {
-    const part = rows.slice(start, start + RUNS_PER_REQUEST);
-    const ids = part.map((row) => row.id);
-    const answers = await source.curves(ids, names, span);
-    for (const row of part) kept.set(row, byName(answers[row.id]));
+/** What the server and the report call the line of an entry's runs. They compute its mean and its band. */
+const keyOf = ({ pooled }) =>
+  pooled
+    .map((row) => row.id)
+    .sort()
+    .join(".");
+const curvesOf = (entry) => kept.get(keyOf(entry)).curves;
+
+async function fetchCurves(list, names, span) {
+  for (let start = 0, size = 0; start < list.length; start += size) {
+    size = Math.ceil(RUNS_PER_REQUEST / list[start].pooled.length);
+    const part = list.slice(start, start + size);
+    const answers = await source.curves(part.map(keyOf), names, span);
+    for (const entry of part) kept.set(keyOf(entry), { rows: entry.pooled, curves: byName(answers[keyOf(entry)]) });
   }
 }
 
-/** Fetches what `kept` lacks. An entry is a curve, null if it was not sent, or text that says what cannot be read. */
-async function load(rows, wanted, span) {
-  if (keptFor !== String(span)) [kept, keptFor, resets] = [new WeakMap(), String(span), resets + Number(!span)];
-  const problemsOf = (row) => Object.values(kept.get(row)).filter((each) => typeof each === "string");
-  const namesOf = (row) => Object.keys(kept.get(row)).filter((name) => typeof kept.get(row)[name] !== "string");
-  const old = rows.filter((row) => row.status === "running" || !kept.has(row) || problemsOf(row).length);
-  await fetchCurves(old, wanted ? [wanted] : [], span);
-  const known = [...new Set(rows.flatMap(namesOf))];
+/** Fetches what `kept` lacks. A name has a curve, null if it was not sent, or text that says what cannot be read. */
+async function load(list, wanted, span) {
+  if (keptFor !== String(span)) [kept, keptFor, resets] = [new Map(), String(span), resets + Number(!span)];
+  const problemsOf = (entry) => Object.values(curvesOf(entry)).filter((each) => typeof each === "string");
+  const namesOf = (entry) => Object.keys(curvesOf(entry)).filter((name) => typeof curvesOf(entry)[name] !== "string");
+  const isOld = (entry) =>
+    entry.pooled.some((row) => row.status === "running" || !kept.get(keyOf(entry))?.rows.includes(row)) ||
+    problemsOf(entry).length;
+  await fetchCurves(list.filter(isOld), wanted ? [wanted] : [], span);
+  const known = [...new Set(list.flatMap(namesOf))];
   const shown = known.includes(wanted) ? [wanted] : known.slice(0, CURVES_AT_FIRST);
-  const lacking = rows.filter((row) => shown.some((name) => kept.get(row)[name] === null));
+  const lacking = list.filter((entry) => shown.some((name) => curvesOf(entry)[name] === null));
   await fetchCurves(lacking, shown, span);
-  return { known, shown, problems: rows.flatMap(problemsOf) };
+  return { known, shown, problems: list.flatMap(problemsOf) };
 }
 
-/** An exponential moving average, without its pull towards 0 at the start. */
-function smoothed({ x, y, mean }, weight) {
-  let [sum, total] = [0, 0];
-  const smooth = (value) => {
-    if (value === null) return null;
-    [sum, total] = [weight * sum + value, weight * total + 1];
-    return sum / total;
+/** An exponential moving average, without its pull towards 0 at the start. It begins anew where the steps do. */
+function smoothed(curve, weight) {
+  const { x, y, band } = curve.mean ?? curve;
+  const smooth = (values) => {
+    let [sum, total] = [0, 0];
+    return values.map((value, at) => {
+      if (x[at] < x[at - 1]) [sum, total] = [0, 0];
+      if (value === null) return null;
+      [sum, total] = [weight * sum + value, weight * total + 1];
+      return sum / total;
+    });
   };
-  return { x: mean?.x ?? x, y: (mean?.y ?? y).map(smooth) };
+  return { x, y: smooth(y), band: band && smooth(band) };
 }
 
-/** The mean and deviation at each step of any curve, over the curves that span it. */
-function averaged(curves) {
-  if (curves.length === 1) return curves[0];
-  const x = [...new Set(curves.flatMap((curve) => curve.x))].sort((a, b) => a - b);
-  const places = curves.map(() => 0);
-  const valueAt = (step, curve, index) => {
-    while (curve.x[places[index]] < step) places[index] += 1;
-    const at = places[index];
-    if (curve.x[at] === step) return curve.y[at] ?? "nan";
-    if (at === 0 || at === curve.x.length) return undefined;
-    const [before, after] = [curve.y[at - 1], curve.y[at]];
-    return before === null || after === null
-      ? "nan"
-      : before + ((after - before) * (step - curve.x[at - 1])) / (curve.x[at] - curve.x[at - 1]);
-  };
-  const spreads = x.map((step) => spread(curves.map((curve, index) => valueAt(step, curve, index))));
-  return { x, y: spreads.map(({ mean }) => (isNumber(mean) ? mean : null)), std: spreads.map(({ std }) => std ?? 0) };
-}
-
-function traces(entry, curves, { colour, weight, names, isLog }) {
-  const raw = averaged(curves);
-  const { x, y, std } = weight ? averaged(curves.map((curve) => smoothed(curve, weight))) : raw;
+function traces(entry, raw, { colour, weight, names, isLog }) {
+  const { x, y, band } = weight ? smoothed(raw, weight) : raw;
   const [first] = entry.pooled;
   const isFaint = first.superseded || !["done", "running"].includes(first.status);
-  const title = curves.length > 1 ? `mean of ${curves.length} runs` : short(first);
+  const count = raw.runs < entry.pooled.length ? `${raw.runs} of ${entry.pooled.length}` : raw.runs;
+  const title = raw.runs ? `mean of ${count} runs` : short(first);
   const line = {
     x,
     y,
@@ -85,15 +80,28 @@ function traces(entry, curves, { colour, weight, names, isLog }) {
   };
   const quiet = { mode: "lines", hoverinfo: "skip" };
   const behind = weight ? [{ ...quiet, x: raw.x, y: raw.y, opacity: 0.18, line: { color: colour, width: 1 } }] : [];
-  if (std) {
-    const edge = (sign) =>
-      y.map((mean, at) => (mean === null ? null : Math.max(mean + sign * std[at], isLog ? mean / 10 : -Infinity)));
-    behind.push(
-      { ...quiet, x, y: edge(-1), line: { width: 0 } },
-      { ...quiet, x, y: edge(1), line: { width: 0 }, fill: "tonexty", fillcolor: `${colour}28` },
-    );
-  }
+  if (band)
+    behind.push({
+      ...quiet,
+      ...outline(x, y, band, isLog),
+      line: { width: 0 },
+      fill: "toself",
+      fillcolor: `${colour}28`,
+    });
   return [...behind, line];
+}
+
+/** The band as a closed shape for each stretch between two gaps. */
+function outline(x, y, band, isLog) {
+  const stretches = [[]];
+  for (const at of x.keys()) {
+    if (y[at] === null || band[at] === null) stretches.push([]);
+    else stretches.at(-1).push(at);
+  }
+  const low = (at) => Math.max(y[at] - band[at], isLog ? y[at] / 10 : -Infinity);
+  const around = (there, back) => stretches.flatMap((each) => [...each.map(there), ...each.map(back).reverse(), null]);
+  const step = (at) => x[at];
+  return { x: around(step, step), y: around((at) => y[at] + band[at], low) };
 }
 
 function onZoom(event, isLog) {
@@ -115,26 +123,25 @@ function frameOf(lines) {
 
 export async function curves({ list, rows, names, state, isChosen, colours }) {
   const count = isChosen || state.all ? list.length : Math.max(Math.floor(RUNS_AT_FIRST / list[0].runs.length), 8);
-  const drawn = list.slice(0, count);
+  const first = list.slice(0, count);
+  const drawn = first.flatMap((entry) =>
+    source.hasLine(keyOf(entry)) ? [entry] : entry.pooled.map((row) => ({ ...entry, pooled: [row] })),
+  );
   const zoom = state.zoom?.split("_").map(Number);
   const span = zoom?.length === 2 && zoom.every(Number.isFinite) ? zoom : undefined;
-  const { known, shown, problems } = await load(
-    drawn.flatMap((entry) => entry.pooled),
-    state.curve,
-    span,
-  );
+  const { known, shown, problems } = await load(drawn, state.curve, span);
   const by = colourBy(state.colour, rows, names);
   const colour = colours ?? colouring(rows, by);
   const [weight, logx, logy] = [Math.min(Number(state.smooth) || 0, 0.99), isOn(state.logx), isOn(state.logy)];
   const figures = shown.map((name) => {
     const all = drawn.flatMap((entry) => {
-      const own = entry.pooled.map((row) => kept.get(row)[name]).filter((curve) => curve?.x);
-      return own.length ? traces(entry, own, { colour: colour.of(entry), weight, names, isLog: logy }) : [];
+      const own = curvesOf(entry)[name];
+      return own?.x ? traces(entry, own, { colour: colour.of(entry), weight, names, isLog: logy }) : [];
     });
     const lines = all.filter((trace) => trace.meta);
     const steps = logx ? lines.flatMap(({ x }) => x).filter((step) => step > 0) : [];
-    const first = steps.reduce((a, b) => Math.min(a, b), 1);
-    const range = span?.map((end) => (logx ? Math.log10(end > 0 ? end : first) : end));
+    const least = steps.reduce((a, b) => Math.min(a, b), 1);
+    const range = span?.map((end) => (logx ? Math.log10(end > 0 ? end : least) : end));
     const frame = logy ? undefined : frameOf(lines);
     const layout = {
       xaxis: scaled("step", logx && span ? [...steps, ...span] : steps, logx, range ? { range } : { autorange: true }),
@@ -146,6 +153,14 @@ export async function curves({ list, rows, names, state, isChosen, colours }) {
     return { label: `${name} against the step`, traces: all, layout };
   });
   const hasOld = drawn.some(({ pooled: [row] }) => row.stale || row.superseded);
+  const means = drawn.flatMap((entry) => shown.map((name) => ({ ...curvesOf(entry)[name], of: entry.pooled.length })));
+  const notes = [
+    hasOld && "A dotted line is stale or superseded.",
+    means.some(({ band }) => band) && "A band is one standard deviation.",
+    means.some(({ is_cut }) => is_cut) && "A mean ends with its shortest run.",
+    means.some(({ runs, of }) => runs < of) && "Some means leave out a run that diverged or lacks the curve.",
+    drawn.length > first.length && "A report has only the means over all seeds, so these seeds are drawn one by one.",
+  ];
   const slider = {
     type: "range",
     min: 0,
@@ -166,7 +181,7 @@ export async function curves({ list, rows, names, state, isChosen, colours }) {
   return {
     figures,
     problems,
-    legend: [...(colour.legend ?? []), ...(hasOld ? [el("span", {}, "A dotted line is stale or superseded.")] : [])],
+    legend: [...(colour.legend ?? []), ...notes.filter(Boolean).map((note) => el("span", {}, note))],
     onZoom: (event) => onZoom(event, logx),
     nothing: "These runs have no curve yet. A job makes one with current_run().log, or by returning a vector.",
     controls: [

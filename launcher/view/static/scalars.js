@@ -40,7 +40,7 @@ function prepare({ list, rows, names, metrics, state }) {
   const widest = [...names].sort(
     (a, b) => (a === "seed") - (b === "seed") || distinct(rows, b).length - distinct(rows, a).length,
   );
-  const finished = list.filter((entry) => entry.tier < 2 && isNumber(entry.cells[metric]));
+  const finished = list.filter((entry) => entry.tier === 0 && isNumber(entry.cells[metric]));
   const values = finished.map((entry) => entry.cells[metric]);
   const hover = (entry) =>
     `<b>${literal(metric)}: ${literal(text(entry.cells[metric], 5))}</b>, ${statusText(entry.pooled[0])}<br>${describe(entry, names)}`;
@@ -262,7 +262,7 @@ export function parallel(view) {
   const axes = names.map((name) => upright(distinct(name === metric ? finished : view.rows, name)));
   const drawn = [...finished, ...pruned].slice(0, MOST_PARALLEL_LINES);
   const traces = drawn.reverse().map((entry) => {
-    const isFinished = entry.tier < 2;
+    const isFinished = entry.tier === 0;
     const y = names.map((name, index) => (name === metric && !isFinished ? null : axes[index].at(entry.cells[name])));
     const {
       text: [hover],

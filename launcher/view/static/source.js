@@ -16,6 +16,7 @@ const server = {
   select: (where) => ask("select", { where }),
   run: (id) => ask("run", { id }),
   diff: (first, second) => ask("diff", { first: first.id, second: second.id }),
+  hasLine: () => true,
   curves: (ids, names, span) =>
     ask("curves", [
       ...ids.map((id) => ["id", id]),
@@ -32,6 +33,7 @@ const report = {
   run: async (id) => packed.runs[id] ?? Promise.reject(new Error("This run's files could not be read.")),
   diff: async (first, second) =>
     packed.diffs[`${first.code} ${second.code}`] ?? ["The report does not hold these versions of the code."],
+  hasLine: (key) => key in packed.curves,
   curves: async (ids) => Object.fromEntries(ids.map((id) => [id, packed.curves[id] ?? {}])),
 };
 

@@ -48,9 +48,8 @@ export const statusText = (row) => (marks(row).length ? `${row.status} (${marks(
 
 const UNFINISHED = ["failed", "interrupted", "killed", "pruned", "running"];
 
-/** Runs are ranked only within a tier. The first two have a result that counts. */
-const tier = (row) =>
-  (row.status === "done" ? Number(row.non_finite) : 2 + UNFINISHED.indexOf(row.status)) + 7 * row.superseded;
+/** Runs are ranked only within a tier. The first has a result that counts. */
+const tier = (row) => 1 + UNFINISHED.indexOf(row.status) + 6 * row.superseded;
 
 const byPool = (a, b) => a.pool.map((part, at) => compare(part, b.pool[at])).find(Boolean) ?? 0;
 const ageOf = (row) => row.pool[2];
@@ -84,8 +83,10 @@ export function groupBy(items, key) {
   return [...groups.values()];
 }
 
+/** Of the finite values, or if there are none of the other numbers. */
 export function spread(values) {
-  const numbers = values.map(numberOf).filter(isNumber);
+  const all = values.map(numberOf).filter(isNumber);
+  const numbers = all.some(Number.isFinite) ? all.filter(Number.isFinite) : all;
   if (!numbers.length) return {};
   const isConstant = numbers.every((value) => value === numbers[0]);
   const mean = isConstant ? numbers[0] : numbers.reduce((sum, value) => sum + value) / numbers.length;
@@ -104,10 +105,10 @@ export function entries(rows, columns, names, overSeeds) {
     const pooled = firstPool(runs);
     const best = tier(pooled[0]);
     const own = runs.filter((row) => !row.stale || ageOf(row) <= ageOf(pooled[0]));
-    const lost = Number(own.some((row) => row.non_finite || !["done", "running"].includes(row.status)));
+    const lost = Number(own.some((row) => !["done", "running"].includes(row.status)));
     const entry = { runs, pooled, cells: byName(pooled[0].cells), stds: byName(), tier: best, lost };
     for (const { name } of columns.filter((column) => column.kind !== "setting")) {
-      const { mean, std } = spread(best < 2 ? pooled.map((row) => row.cells[name]) : []);
+      const { mean, std } = spread(best === 0 ? pooled.map((row) => row.cells[name]) : []);
       [entry.cells[name], entry.stds[name]] = [mean, std];
     }
     return entry;
@@ -119,10 +120,12 @@ export function sorted(list, columns, names, sort = "") {
   const isResult = name === "seconds" || columns.some((column) => column.name === name && column.kind === "metric");
   const value = (entry) =>
     name === "status" ? entry.tier : entry.cells[name] === "nan" ? undefined : entry.cells[name];
-  const lacks = (entry) => Number(entry.lost || new Set(entry.pooled.map((row) => name in row.cells)).size > 1);
+  const lacks = (entry) =>
+    Number(entry.lost || entry.pooled.some((row) => !Number.isFinite(numberOf(row.cells[name]))));
+  const diverged = (entry) => Number(["nan", "inf", "-inf"].includes(entry.cells[name]));
   return list.sort((a, b) => {
     const [x, y] = [value(a), value(b)];
-    let result = isResult ? a.tier - b.tier || (a.stds ? lacks(a) - lacks(b) : 0) : 0;
+    let result = isResult ? a.tier - b.tier || diverged(a) - diverged(b) || (a.stds ? lacks(a) - lacks(b) : 0) : 0;
     result ||= x === undefined || y === undefined ? order(x, y) : sign * order(x, y);
     if (isResult) result ||= ageOf(a.pooled[0]) - ageOf(b.pooled[0]);
     for (const other of names) result ||= order(a.cells[other], b.cells[other]);

@@ -35,7 +35,7 @@ function cell(entry, { name, kind, numeric, digits }) {
 
 function settingStatus({ runs, pooled, tier }) {
   const others = runs.filter((row) => !pooled.includes(row));
-  return tier < 2 && others.length ? `${tally(pooled)}; left out: ${tally(others)}` : tally(runs);
+  return tier === 0 && others.length ? `${tally(pooled)}; left out: ${tally(others)}` : tally(runs);
 }
 
 function line(entry, index, ids) {
