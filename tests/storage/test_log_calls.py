@@ -99,9 +99,6 @@ def test_a_row_has_the_time_at_which_the_device_had_its_values(tmp_path, now, mo
         def is_deleted(self):
             return False
 
-        def block_until_ready(self):
-            go.wait()
-
     monkeypatch.setattr("launcher.storage.metrics.recorder._copy", lambda name, value: value)
     monkeypatch.setattr("launcher.storage.metrics.recorder.to_host", lambda name, value: np.array(1.0))
     outputs = RunOutputs(tmp_path)

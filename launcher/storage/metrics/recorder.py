@@ -1,7 +1,6 @@
 """Queues logged values and writes them in the background, so logging waits for neither device nor disk."""
 
 import collections
-import contextlib
 import dataclasses
 import functools
 import logging
@@ -155,11 +154,12 @@ class Recorder:
             self._timer.start()
 
     def _keep_timing(self) -> None:
+        """Polls, since a thread that waits inside JAX aborts the process if it wakes while Python exits."""
         for row in iter(self._untimed.get, None):
-            for value in (row.step, *row.values.values()):
-                if not _is_ready(value):
-                    with contextlib.suppress(RuntimeError, ValueError):  # `_fetch` reports it.
-                        value.block_until_ready()
+            began = time.monotonic()
+            while not all(map(_is_ready, (row.step, *row.values.values()))):
+                if self._closed.wait(min(max((time.monotonic() - began) / 100, 0.001), 0.1)):
+                    return
             row.time = self._clock.read()
 
     def _follows_checkpoint(self, step: Any, row: Mapping[str, Any]) -> bool:
