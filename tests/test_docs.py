@@ -2,11 +2,12 @@
 
 A block whose first line is a comment with a file name is written to that file. Other Python blocks of a page
 share one interpreter. `<!-- exit N -->` before a shell block expects that status, and `<!-- not run: why -->`
-skips a block.
+skips a block. `<!-- needs PROGRAM -->` skips it where that program is missing.
 """
 
 import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"(?:^<!-- ([^\n]*) -->\n)?^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
-FILE_NAME = re.compile(r"# ([\w/.-]+\.\w+)\n")
+FILE_NAME = re.compile(r"[#%] ([\w/.-]+\.\w+)\n")
 READER = """
 import json as _json, pathlib as _pathlib, subprocess as _subprocess, sys as _sys
 for _kind, _text, _detail in _json.load(_sys.stdin):
@@ -37,13 +38,15 @@ def steps(page):
     for remark, language, text in BLOCK.findall(page.read_text()):
         if remark.startswith("not run") or language == "text":
             continue
+        if remark.startswith("needs ") and not shutil.which(remark.removeprefix("needs ")):
+            continue
         if name := FILE_NAME.match(text):
             yield "file", text, name[1]
         else:
             assert language in ("bash", "python"), (
                 f"{name_of(page)}: a {language!r} block is neither run nor text"
             )
-            yield language, text, int(remark.removeprefix("exit ") or 0)
+            yield language, text, int(remark.removeprefix("exit ")) if remark.startswith("exit ") else 0
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if list(steps(page))], ids=name_of)
