@@ -31,14 +31,14 @@ class MeanCurve:
     is_cut: bool = False
     """Whether some run goes on beyond the end."""
     by_step: bool = False
-    """Whether x is a mean too, at equal steps, since the runs share no x or since x goes back and forth."""
+    """Whether x is a mean too, at equal steps, since the runs share little of x, or x goes back and forth."""
 
 
 def has_diverged(curve: RunCurve) -> bool:
     return not np.isfinite(curve.y[-1:]).all()
 
 
-def mean_curve(curves: Sequence[RunCurve], spread: str = "std") -> MeanCurve:
+def mean_curve(curves: Sequence[RunCurve], spread: str = "std", *, by_step: bool = False) -> MeanCurve:
     """Averages at equal x, over the range that all the curves span. Each has at least one point.
 
     A run that did not log at some x is interpolated there. A curve that ends in NaN or inf is left out, as its run is
@@ -50,16 +50,20 @@ def mean_curve(curves: Sequence[RunCurve], spread: str = "std") -> MeanCurve:
     curves = [curves[index] for index in used]
     places = [curve.steps if curve.x is None else curve.x for curve in curves]
     values = [curve.y.astype(float) for curve in curves]
-    has_own_x = curves[0].x is not None
-    mean = None
-    if not has_own_x or all((x[1:] >= x[:-1]).all() for x in places):
+    if curves[0].x is None or (not by_step and _share_x(places)):
         mean = _mean_by_pass(places, values)
-    if mean is None or (has_own_x and not len(mean.x)):
+    else:
         steps = [curve.steps for curve in curves]
         x = _mean_by_pass(steps, [each.astype(float) for each in places]).mean
         mean = replace(_mean_by_pass(steps, values), x=x, by_step=len(curves) > 1)
     band = half_width(spread, mean.band, len(used)) if len(used) > 1 else mean.band
     return replace(mean, band=band, used=used)
+
+
+def _share_x(xs: Sequence[np.ndarray]) -> bool:
+    """Whether each x only rises, and at least half of the shortest lies within all the others."""
+    shared = min(x[-1] for x in xs) - max(x[0] for x in xs)
+    return all((x[1:] >= x[:-1]).all() for x in xs) and bool(2 * shared >= min(x[-1] - x[0] for x in xs))
 
 
 def _mean_by_pass(xs: Sequence[np.ndarray], ys: Sequence[np.ndarray]) -> MeanCurve:

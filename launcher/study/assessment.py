@@ -72,7 +72,7 @@ class Assessment:
         if self.staleness.is_former_winner(run.dir, run._record):
             return "the tuning has a new winner"
         if self.staleness.is_superseded(run.dir, run._record):
-            return f"replaced by {run._record.superseded}"
+            return f"replaced by {run._record.superseded or 'a later attempt that was pruned'}"
         if field := self._seeds.field(run._record):
             return f"the seed did not reach {field}, as it will if you give the same command again"
         if reason := self._replaced.why(run._record):

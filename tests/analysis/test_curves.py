@@ -49,10 +49,23 @@ def test_runs_are_averaged_at_equal_x_over_the_range_that_they_share():
     assert (mean.x.tolist(), mean.mean.tolist(), mean.is_cut) == ([0.5, 1, 2], [0.75, 1.25, 2.25], True)
 
 
-@pytest.mark.parametrize("xs", [([3, 1, 2], [5, 3, 4]), ([1, 2, 3], [7, 8, 9])])
+@pytest.mark.parametrize("xs", [([3, 1, 2], [5, 3, 4]), ([1, 2, 3], [7, 8, 9]), ([1, 2, 3], [2.5, 4, 5])])
 def test_an_x_that_turns_back_or_is_not_shared_is_averaged_at_equal_steps(xs):
     mean = mean_curve([curve(range(3), [seed, 1, 2], x) for seed, x in enumerate(xs)])
     assert (mean.x.tolist(), mean.mean.tolist(), mean.by_step) == (np.mean(xs, 0).tolist(), [0.5, 1, 2], True)
+
+
+def test_all_lines_of_a_figure_are_averaged_in_one_way(study):
+    for method, delay in (("a", 0.5), ("b", 5)):
+        for seed in (0, 1):
+            study.add(
+                {"method": method, "seed": seed},
+                {},
+                log=[{"acc": i, "t": i + seed * delay} for i in range(3)],
+            )
+    page = load_runs().plot("acc", "t")
+    assert [line.get_ydata().tolist() for line in page.axes[0].lines] == [[0, 1, 2]] * 2
+    assert "at equal steps" in caption(page)
 
 
 def test_steps_that_restart_or_repeat_are_all_drawn(study):

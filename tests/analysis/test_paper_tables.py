@@ -129,7 +129,7 @@ def test_a_row_without_a_task_has_no_aggregate_and_does_not_lead(final):
     for seed in range(3):
         shutil.rmtree(final.folders["sgd", "hard", seed])
     rows, notes = markdown(final, *PAPER, "--sort=-test")
-    assert bold(rows) == [["easy", "hard", "IQM"], ["mid"]]
+    assert bold(rows) == [["easy", "hard", "mid", "IQM"], []] and "does not compete" in notes
     assert rows[2][-1] == "-<sup>a</sup>" and "no result for hard" in notes
     rows, _ = markdown(final, "--over=seed,task,epochs,lr", "--sort=-test")
     assert [row[0] for row in rows[1:]] == ["adam", "sgd"] and bold(rows) == [["test"], []]
@@ -137,12 +137,12 @@ def test_a_row_without_a_task_has_no_aggregate_and_does_not_lead(final):
 
 
 @pytest.mark.parametrize("status", [None, "running", "failed"])
-def test_a_cell_without_some_seed_is_marked_and_neither_it_nor_its_aggregate_competes(final, status):
+def test_a_cell_without_some_seed_is_marked_and_its_row_does_not_compete(final, status):
     shutil.rmtree(final.folders["adam", "hard", 0])
     if status:
         add(final, "adam", "hard", 0, status=status)
     rows, _ = markdown(final, *PAPER)
-    assert bold(rows) == [["easy"], ["hard", "mid", "IQM"]]
+    assert bold(rows) == [[], ["easy", "hard", "mid", "IQM"]]
     assert "<sup>a" in rows[1][2] and "<sup>b" in rows[1][4]
 
 

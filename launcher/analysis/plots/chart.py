@@ -133,21 +133,28 @@ def chart(frame: Frame, query: PlotQuery, report: Report) -> Chart:
         )
 
     setting = [column for column in varied if show(column) not in pooled]
-    maker = LineMaker(frame, names, setting, query.spread, report)
-    panels = []
-    for quantity in ys:
-        axis = _curve_axis(frame, x, quantity) if isinstance(quantity, SeriesInfo) else None
-        for facet in facets:
-            title = titles.texts[facet.rows[0]]
-            if isinstance(quantity, SeriesInfo):
-                label = wording.name(axis.name if axis else "step")
-                label = _TIME_LABEL if axis is TIME and label == TIME.name else label
-                lines = maker.curves(facet.rows, quantity, axis)
-                panels.append(Panel(title, wording.name(quantity.name), label, lines, from_zero=axis is TIME))
-            else:
-                lines = maker.points(facet.rows, quantity, against)
-                pruned = maker.pruned_places(facet.rows, quantity, against)
-                panels.append(Panel(title, wording.name(quantity.label), against, lines, plan.joined, pruned))
+    for by_step in (False, True):  # Lines that are compared must all be averaged in one way.
+        maker = LineMaker(frame, names, setting, query.spread, report, by_step)
+        panels = []
+        for quantity in ys:
+            axis = _curve_axis(frame, x, quantity) if isinstance(quantity, SeriesInfo) else None
+            for facet in facets:
+                title = titles.texts[facet.rows[0]]
+                if isinstance(quantity, SeriesInfo):
+                    label = wording.name(axis.name if axis else "step")
+                    label = _TIME_LABEL if axis is TIME and label == TIME.name else label
+                    lines = maker.curves(facet.rows, quantity, axis)
+                    panels.append(
+                        Panel(title, wording.name(quantity.name), label, lines, from_zero=axis is TIME)
+                    )
+                else:
+                    lines = maker.points(facet.rows, quantity, against)
+                    pruned = maker.pruned_places(facet.rows, quantity, against)
+                    panels.append(
+                        Panel(title, wording.name(quantity.label), against, lines, plan.joined, pruned)
+                    )
+        if not maker.needs_steps:
+            break
     maker.report_flaws()
     if not any(np.isfinite(line.mean).any() for panel in panels for line in panel.lines):
         raise UsageError(f"no run has a finite value of {listing(y[:1])} to plot.")

@@ -42,10 +42,12 @@ class LineMaker:
     """Makes lines, and tracks which runs were left out, stale or non-finite, for `report_flaws`."""
 
     def __init__(
-        self, frame: Frame, names: Naming, setting: list[Column], spread: str, report: Report
+        self, frame: Frame, names: Naming, setting: list[Column], spread: str, report: Report, by_step: bool
     ) -> None:
         self._frame, self._names, self._setting, self._report = frame, names, setting, report
-        self._spread = spread
+        self._spread, self._by_step = spread, by_step
+        self.needs_steps = False
+        """Whether some line could not be averaged at equal x."""
         self._offered: set[tuple[str, int]] = set()
         self._drawn: set[tuple[str, int]] = set()
         self._diverged: set[int] = set()
@@ -83,7 +85,7 @@ class LineMaker:
     def _mean(self, y: str, curves: dict[int, RunCurve]) -> Line | None:
         if not curves:
             return None
-        mean, rows = mean_curve(list(curves.values()), self._spread), list(curves)
+        mean, rows = mean_curve(list(curves.values()), self._spread, by_step=self._by_step), list(curves)
         used, label = [rows[index] for index in mean.used], self._names.texts[rows[0]]
         self._diverged.update(row for row in rows if has_diverged(curves[row]))
         if not len(mean.x):
@@ -97,9 +99,8 @@ class LineMaker:
         if mean.is_cut:
             self._remarks["a mean ends with its shortest run"] = None
         if mean.by_step:
-            self._remarks[
-                "where runs share no range of x, or x turns back, x is averaged at equal steps too"
-            ] = None
+            self.needs_steps = True
+            self._remarks["x is a mean too, at equal steps"] = None
         worst = max(self._frame.qualities[row] for row in used)
         flaws = [*worst._replace(non_finite=has_diverged(curves[used[0]])).flaws]
         flaws += [f"{len(used)} of {len(rows)} runs"] * (len(used) < len(rows))

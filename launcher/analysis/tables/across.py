@@ -19,6 +19,7 @@ _MEANINGS = {
     "median": "the median of the means for each {}",
     "iqm": "the interquartile mean of the runs of every {}",
 }
+_LEFT_OUT = "A row that lacks a column or some of its runs does not compete for the best."
 
 
 def shorter_side(table: Listing) -> str:
@@ -48,8 +49,13 @@ class _Grid:
         return [None if cell is None else self.table.rows[cell] for cell in cells]
 
 
-def laid_across(table: Listing, query: Query, best: Sequence[str], kind: str | None) -> Listing:
-    """`table` must have all its rows. `kind` is that of the aggregate, if one is wanted."""
+def laid_across(
+    table: Listing, query: Query, best: Sequence[str], kind: str | None, *, is_asked: bool
+) -> Listing:
+    """`table` must have all its rows. `kind` is that of the aggregate, if one is wanted.
+
+    If the user has asked for the columns, they are tasks, and a row competes only if it has them all.
+    """
     keys = [field for field in table.fields if field.style == "setting" and not field.follows]
     if not (top := next((key for key in keys if key.name == query.across), None)):
         raise UsageError(
@@ -80,7 +86,8 @@ def laid_across(table: Listing, query: Query, best: Sequence[str], kind: str | N
             if first_key and first_key.column.label == content.name:
                 order = _by_aggregate(summed, sound, first_key)
         if aim := aims.get(content.name):
-            own, refusals = _with_best(grid, own, sound, aim)
+            own, refusals, has_left_out = _with_best(grid, own, sound, aim, is_asked)
+            captions += [_LEFT_OUT] * (has_left_out and _LEFT_OUT not in captions)
             reasons += refusals
         fields += own
     if kind:
@@ -190,13 +197,28 @@ def _aggregates(grid: _Grid, content: Field, kind: str, query: Query) -> tuple[F
 
 
 def _with_best(
-    grid: _Grid, own: Sequence[Field], sound: set[int], aim: SortKey
-) -> tuple[list[Field], list[str]]:
-    """`own` are the columns of one metric. None has a best if a stale result leaves one of them without a winner."""
+    grid: _Grid, own: Sequence[Field], sound: set[int], aim: SortKey, by_row: bool
+) -> tuple[list[Field], list[str], bool]:
+    """`own` are the columns of one metric. None has a best if a stale result leaves one of them without a winner.
+
+    Also returns why, and whether a row was kept from competing.
+    """
     ranking, fields, reasons = grid.table.ranking, [], []
-    for field, cells in zip(own, zip(*grid.lines, strict=True), strict=False):
-        rows = grid.ranked(cells)
-        field, reason = contest(field, aim, ranking, rows, {row for row in rows if row is not None})
+    columns, whole = (
+        [grid.ranked(cells) for cells in zip(*grid.lines, strict=True)],
+        ranking.sound(aim.column),
+    )
+    # A task on which no row has a sound result keeps none from competing on the others.
+    lacking = {
+        line
+        for rows in columns
+        if by_row and whole & set(rows)
+        for line, row in enumerate(rows)
+        if row not in whole
+    }
+    for field, rows in zip(own, columns, strict=False):
+        among = {row for line, row in enumerate(rows) if row is not None and line not in lacking}
+        field, reason = contest(field, aim, ranking, rows, among)
         fields.append(field)
         reasons.append(reason)
     for field in own[len(grid.texts) :]:
@@ -207,8 +229,8 @@ def _with_best(
         contenders = [Contender(sign * values[line], str(age or "")) for line, age in ages.items()]
         reasons.append(why_no_winner(aim.column.label, contenders))
     if refusals := list(filter(None, reasons)):
-        return [marked(field, aim, {}, ()) for field in own], refusals[:1]
-    return fields, []
+        return [marked(field, aim, {}, ()) for field in own], refusals[:1], False
+    return fields, [], bool(lacking)
 
 
 def _by_aggregate(field: Field, sound: set[int], key: SortKey) -> list[int]:

@@ -87,7 +87,13 @@ def make_table(frame: Frame, options: TableOptions) -> Listing:
         query = replace(
             query, across=runs.in_force.setting(across, "--across").label, only=bool(named or sorted_by)
         )
-        table = laid_across(listed(runs, replace(query, top=None)), query, best, options.aggregate)
+        table = laid_across(
+            listed(runs, replace(query, top=None)),
+            query,
+            best,
+            options.aggregate,
+            is_asked=bool(options.across),
+        )
     else:
         table = with_best(table, best)
         if is_document and not options.columns:
