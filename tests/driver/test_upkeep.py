@@ -409,7 +409,7 @@ def test_the_folder_of_a_loose_script_can_get_another_name(project, monkeypatch,
 
 
 def test_a_check_that_compares_nothing_accepts_nothing(project):
-    project.write("job.py", "def f():\n    x = 1")
+    project.write("job.py", f"def f():\n    x = 1\n    y = '{'1' * 7000}'")  # So that the report is long.
     launcher.run("job.py:f")
     edit("job.py", "1", "2")
     with pytest.raises(ValueError, match="no results to compare"):

@@ -98,11 +98,12 @@ def test_a_notebooks_run_without_digests_is_stale_until_it_is_accepted(project):
         del record["code"]["files"]["<what the job takes along>"]  # As the first release wrote it.
         file.write_text(json.dumps(record))
         def train(): return 2
-        print(len(launcher.sweep(train, workers=1).where(stale=True)), launcher.accept("runs", job=train))
-        print(len(launcher.sweep(train, workers=1).where(stale=True)))
+        stale = launcher.sweep(train, workers=1, rerun="none").where(stale=True)
+        print(len(stale), launcher.accept("runs", job=train))
+        print(len(launcher.sweep(train, workers=1).where(stale=False, value=1)))
     """
     done = project.python("-c", program)
-    assert done.stdout == "1 1\n0\n" and "way of comparing notebooks changed" in done.stderr
+    assert done.stdout == "1 1\n1\n" and "way of comparing notebooks has changed" in done.stderr
 
 
 def test_the_modules_of_a_pickled_job_are_known_without_importing_them(project, site_packages):

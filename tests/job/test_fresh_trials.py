@@ -460,3 +460,4 @@ def test_a_module_that_the_job_writes_is_imported_as_it_is_and_named(project, ca
         2,
     ]
     assert "made.py was written after the sweep began" in capsys.readouterr().err
+    assert not launcher.load_runs("runs").where(stale=True)

@@ -114,4 +114,5 @@ def _rerun(
     )
     if done.returncode not in (0, 1):
         raise UsageError(f"--check: run {run.id} could not be run again.\n\n{done.stderr[-6000:].strip()}")
-    return not done.returncode, (done.stdout or done.stderr)[-6000:].strip()
+    # A report begins with its verdict, and a traceback ends with its error.
+    return not done.returncode, (done.stdout[:6000] or done.stderr[-6000:]).strip()

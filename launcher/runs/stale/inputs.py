@@ -17,7 +17,7 @@ class InputCheck:
 
     def __init__(self) -> None:
         self._read, self._outputs = functools.cache(read_inputs), functools.cache(all_outputs)
-        self._written = functools.cache(self._find_written)
+        self.written = functools.cache(self._find_written)
         self._has_changed, self._exists = functools.cache(has_changed), functools.cache(os.path.exists)
         self._listing = functools.cache(lambda base, pattern: listing(base, pattern)[0])
         self._path = functools.cache(lambda project, name: os.fspath(project.file(name)))
@@ -34,7 +34,7 @@ class InputCheck:
 
     def inputs(self, study: Path, job: str, name: str) -> Inputs:
         """The stored list `name`, without what the trials of `job` write, and the listings that they write into."""
-        stored, outputs = self._read(study, name), self._written(study, job) if name else set[str]()
+        stored, outputs = self._read(study, name), self.written(study, job) if name else set[str]()
         files = {file: entry for file, entry in stored.files.items() if not holder(file, outputs)}
         listings = {
             key: digest
@@ -57,7 +57,7 @@ class InputCheck:
         return self._changes(self.inputs(study, job, name), project) + [
             file
             for file in differing
-            if file in self._written(study, job)
+            if file in self.written(study, job)
             and any(
                 outputs.made.get(file) == stored.files[file].digest and is_stale(*attempt)
                 for attempt, outputs in self._outputs(study, job).items()

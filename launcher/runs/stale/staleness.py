@@ -220,6 +220,8 @@ class Staleness:
                 text = stored_source(*newest, name)
             if text is not None and name not in changed and self._is_edited(study, basis, name, text):
                 changed.append(name)
+        generated = self._inputs.written(study, record.job.name) if changed else ()
+        changed = [name for name in changed if name not in generated]
         return sorted(changed) + [OLDER_CODE] * (OLDER_CODE in code.files)
 
     def _is_edited(self, study: Path, basis: Basis, name: str, text: bytes) -> bool:
