@@ -10,19 +10,19 @@ from pathlib import Path
 from launcher.config.text.files import read_file
 from launcher.config.values import untyped
 from launcher.errors import UsageError, warn
-from launcher.job.pruning.groups import without_seeds
+from launcher.job.pruning.points import is_seed, without_seeds
 from launcher.runs.choice import PARENT_KEY
 from launcher.runs.parent_links import parent_folder
 from launcher.runs.record import SETTLED, Record
 from launcher.runs.spec import Job
 from launcher.runs.stale.staleness import Staleness
-from launcher.storage.files.paths import Location, absolute, list_names
+from launcher.storage.files.paths import Location, absolute
 from launcher.study.values import counted, listing
 from launcher.sweeps.consent import changes_text
 from launcher.sweeps.earlier_work import EarlierWork, earlier_work
-from launcher.sweeps.groups import Point, is_seed, name_of
+from launcher.sweeps.groups import Point, name_of
 from launcher.sweeps.progress import describe_point
-from launcher.sweeps.tuning.candidates import TunedGroup, finalists, values_text
+from launcher.sweeps.tuning.candidates import TunedGroup, finalists, values_text, why_apart
 from launcher.sweeps.tuning.scores import mean_score, outcome
 from launcher.sweeps.tuning.stored_tuning import Tuning, read_tuning, text_digest, tunings_in
 
@@ -39,26 +39,27 @@ class Winner:
     """The values that the group had for keys such as `data.seed`."""
 
 
-def redo_error(changes: str, where: str = "") -> UsageError:
+def redo_error(changes: str, where: str = "", way_out: str = "") -> UsageError:
     return UsageError(
         f"--winners: the tuning has to be redone{where}, since {changes}. Give its command again first. "
-        "It redoes only the runs that the change concerns."
+        f"It redoes only the runs that the change concerns.{way_out}"
     )
 
 
 def read_winners(
-    given: Location, job: Job | None, is_wanted: Callable[[Sequence[str], Point], bool]
+    given: Location, job: Job | None, is_wanted: Callable[[Sequence[str], TunedGroup], bool]
 ) -> tuple[Path, Tuning, list[Winner]]:
-    """The tuning's folder, the tuning, and the winners of the groups whose values `is_wanted` takes."""
+    """The tuning's folder, the tuning, and the winners of the groups that `is_wanted` takes."""
     study, tuning = _find(given)
-    present, staleness = set(list_names(study)), Staleness(job)
-    groups = [
-        each for each in tuning.groups if _is_kept(each, present) and is_wanted(tuning.per, each.values)
-    ]
+    groups, staleness = [each for each in tuning.groups if is_wanted(tuning.per, each)], Staleness(job)
+    if reason := why_apart(groups):
+        where = _where([each for each in groups if each.apart])
+        raise UsageError(f"--winners: the tuning has no single winner{where}. {reason}")
     works = {id: earlier_work(study / id, staleness) for group in groups for id in group.ids}
     changed = [(group, _changes(group, works, staleness)) for group in groups]
     if stale := [group for group, changes in changed if changes]:
-        raise redo_error(changes_text(set[str]().union(*(changes for _, changes in changed))), _where(stale))
+        changes = changes_text(set[str]().union(*(changes for _, changes in changed)))
+        raise redo_error(changes, _where(stale), _way_out(tuning, stale))
     if unfinished := [each for each in groups if each.lacking or any(_is_open(works[id]) for id in each.ids)]:
         states = Counter(works[id].state for each in unfinished for id in each.ids if _is_open(works[id]))
         parts = [
@@ -70,15 +71,18 @@ def read_winners(
         raise UsageError(
             f"--winners: the tuning is unfinished{_where(unfinished)}: {', '.join(parts)}. Wait for it, or give its "
             "command again. To make do with the settings that a search has, give it a lower --samples."
+            f"{_way_out(tuning, unfinished)}"
         )
     if failed := sum(work.state not in SETTLED for work in works.values()):
         warn(f"--winners: {counted(failed, 'trial')} of the tuning failed, and their settings cannot win.")
     return study, tuning, [_winner(group, works) for group in groups]
 
 
-def _is_kept(group: TunedGroup, present: set[str]) -> bool:
-    """To delete all of a finished group's runs takes it out of the tuning."""
-    return not group.ended or not present.isdisjoint(group.ids)
+def _way_out(tuning: Tuning, refused: Sequence[TunedGroup]) -> str:
+    """A group may be of an earlier command, and no longer wanted."""
+    if not (others := [group for group in tuning.groups if group not in refused]):
+        return ""
+    return f" Or take only the other groups, by their values in --grid or --case, or by --parent: {_names(others)}."
 
 
 def _find(given: Location) -> tuple[Path, Tuning]:
@@ -87,11 +91,7 @@ def _find(given: Location) -> tuple[Path, Tuning]:
     path = absolute(given)
     if path.parent.name == "tunings" and path.is_file():
         return path.parents[2], read_tuning(path)
-    present = set(list_names(path)) if path.is_dir() else set()
-    tunings = {file: read_tuning(file) for file in (tunings_in(path) if present else ())}
-    tunings = {
-        file: each for file, each in tunings.items() if any(_is_kept(group, present) for group in each.groups)
-    }
+    tunings = {file: read_tuning(file) for file in (tunings_in(path) if path.is_dir() else ())}
     if not tunings:
         raise UsageError(
             f"--winners: {os.fspath(given)} holds no tuning. Name the --output_dir of a sweep with --maximize or "
@@ -115,9 +115,12 @@ def _describe(tuning: Tuning) -> str:
     return ", ".join([tuning.job, *tuning.gin_files, *bindings, *layers])
 
 
+def _names(groups: Sequence[TunedGroup]) -> str:
+    return listing([f"({values_text(group.values)})" for group in groups if group.values], 5)
+
+
 def _where(groups: Sequence[TunedGroup]) -> str:
-    names = [f"({values_text(group.values)})" for group in groups if group.values]
-    return f" for {listing(names, 5)}" if names else ""
+    return f" for {_names(groups)}" if any(group.values for group in groups) else ""
 
 
 def _changes(group: TunedGroup, works: Mapping[str, EarlierWork], staleness: Staleness) -> set[str]:

@@ -26,13 +26,13 @@ from launcher.storage.files.paths import Location, as_path, list_names
 from launcher.sweeps.announce import announce, confirm
 from launcher.sweeps.backend import Backend
 from launcher.sweeps.loop import SweepLoop
-from launcher.sweeps.options import SpaceOptions, SweepOptions, parse_shard
+from launcher.sweeps.options import SpaceOptions, SweepOptions
 from launcher.sweeps.planner import Planner, Points, by_batch
 from launcher.sweeps.progress import Progress
 from launcher.sweeps.repeated_trials import remark_on_repeats
 from launcher.sweeps.sampler import FixedSampler, Sampler
-from launcher.sweeps.tuning.candidates import TunedGroup
-from launcher.sweeps.tuning.earlier_tuning import EarlierTuning
+from launcher.sweeps.tuning.candidates import TunedGroup, fixed_groups
+from launcher.sweeps.tuning.earlier_tuning import check_search_seed
 from launcher.sweeps.tuning.group_search import split_search
 from launcher.sweeps.tuning.pruned_sampler import PrunedSampler
 from launcher.sweeps.tuning.search import Search
@@ -85,16 +85,17 @@ def _sampler(
     """With an aim, also a function that gives the groups as they stand, when it is told whether the sweep is over."""
     if sweep.aim is None:
         return _fixed_sampler(planner, sweep, ids, local), None
-    earlier = EarlierTuning(local.resolved, planner)
     if sweep.search:
         from launcher.sweeps.tuning.search_sampler import SearchSampler
 
-        earlier.check_seed(sweep.search.seed, examples)
+        check_search_seed(local.resolved, planner, sweep.search.seed, examples)
         searching = SearchSampler(planner, sweep.search, sweep.points)
         return searching, searching.groups
-    sampler, groups = _fixed_sampler(planner, sweep, ids, local), earlier.grid(sweep.aim, sweep.ranges)
-    is_whole = parse_shard(sweep.options.shard)[1] == 1
-    return sampler, lambda ended: [replace(group, ended=ended and is_whole) for group in groups]
+    sampler, groups = (
+        _fixed_sampler(planner, sweep, ids, local),
+        fixed_groups(planner, sweep.aim, sweep.ranges),
+    )
+    return sampler, lambda _: groups
 
 
 def _close(backend: Backend) -> None:

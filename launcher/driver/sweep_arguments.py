@@ -1,6 +1,5 @@
 """The flags that say which trials a sweep has and what it aims at, checked against each other."""
 
-import hashlib
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,6 +7,7 @@ from typing import Any
 
 from launcher.config.values import untyped
 from launcher.errors import UsageError
+from launcher.job.pruning.points import digest_of
 from launcher.runs.choice import PARENT_KEY
 from launcher.runs.metrics.reduction import parse_reduction
 from launcher.runs.spec import Parent, Pruning, ResolvedJob
@@ -61,6 +61,11 @@ def read_sweep(
         raise UsageError(
             "--prune needs a logged metric to go by. Add --minimize METRIC or --maximize METRIC."
         )
+    if options.prune and aim and (reduction := parse_reduction(aim.metric)) and reduction.reported:
+        raise UsageError(
+            f"--prune cannot go by {aim.metric}, which is known only once a trial has ended. "
+            f"Tune by '{reduction.function}({reduction.curve})', or leave --prune out."
+        )
     per, seed = read_per(given.per), given.search_seed or 0
     if given.winners is not None and (aim or per or as_items(given.search)):
         raise UsageError(
@@ -102,5 +107,4 @@ def pruning_of(resolved: ResolvedJob, sweep: SweepRequest) -> Pruning | None:
         request.gin_bindings,
         request.caller.ambient,
     )
-    shared = repr([resolved.job.name, layers, gin, pruning])
-    return replace(pruning, contest=hashlib.sha256(shared.encode(errors="backslashreplace")).hexdigest()[:16])
+    return replace(pruning, contest=digest_of([resolved.job.name, layers, gin, pruning]))

@@ -5,22 +5,22 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from launcher.config.values import entries_of, untyped
+from launcher.config.values import untyped
 from launcher.driver.parents import read_parents
 from launcher.driver.read_winners import Winner, read_winners, redo_error
 from launcher.driver.request import input_pattern
 from launcher.errors import UsageError, say
-from launcher.job.pruning.groups import without_seeds
+from launcher.job.pruning.points import flat, is_seed, without_seeds
 from launcher.runs.choice import GIN_FILE, PARENT_KEY, merged
 from launcher.runs.spec import Job, Request, ResolvedJob, Tuned
 from launcher.runs.stale.former_winners import WinnerRuns, note_winners
 from launcher.storage.files.paths import Location, absolute, as_path, list_names
 from launcher.study.values import counted, listing
-from launcher.sweeps.groups import Point, find_key, group_values, is_seed, is_spelling_of, name_of
+from launcher.sweeps.groups import Point, find_key, group_values, is_spelling_of, name_of
 from launcher.sweeps.planner import Points, setting_name
 from launcher.sweeps.progress import describe_point
 from launcher.sweeps.spaces.axes import MAX_POINTS, too_many
-from launcher.sweeps.tuning.candidates import values_text, varying
+from launcher.sweeps.tuning.candidates import TunedGroup, values_text, varying
 from launcher.sweeps.tuning.stored_tuning import Tuning, text_digest
 
 
@@ -59,22 +59,27 @@ def with_winners(request: Request, points: Points, folder: Location) -> WinnersS
         )
     own = [each for each in request.hparams if each[1] and not _is_among(each, tuning.hparams)]
     typed = {
-        key: value for origin, layer in own if origin == "--hparams" for key, value in _flat(layer).items()
+        key: value
+        for origin, layer in own
+        if origin == "--hparams"
+        for key, value in {**flat(layer), **layer}.items()
     }
     _check_gin_bindings(request, tuning, winners)
     parents = functools.cache(lambda place: read_parents(place, request.output_dir, branch=True)[0])
     pairs = []
     for winner in winners:
         _check_free(typed, [*winner.group.chosen, *winner.group.values], "--hparams")
-        for point in (point for point in points if _belongs(point, winner, tuning.per)):
-            _check_free(_flat(point).keys() - {GIN_FILE}, winner.group.chosen, "the sweep")
+        for point in (point for point in points if _belongs(point, winner.group, tuning.per)):
+            _check_free({*point, *flat(point)} - {GIN_FILE}, winner.group.chosen, "the sweep")
             _check_other_seeds({**typed, **point}, winner)
             for base in winner.points:
                 base = {key: parents(value) if key == PARENT_KEY else value for key, value in base.items()}
                 pairs.append((winner, base, merged(_without(base, [*typed, *point], tuning.per), point)))
             if len(pairs) > MAX_POINTS:
                 raise too_many("The space, times the winners,")
-    if lone := [point for point in points if not any(_belongs(point, each, tuning.per) for each in winners)]:
+    if lone := [
+        point for point in points if not any(_belongs(point, each.group, tuning.per) for each in winners)
+    ]:
         raise UsageError(f"--winners: the tuning has no group with {describe_point(without_seeds(lone[0]))}.")
     given = [*typed, *set[str]().union(*points) - {GIN_FILE}]
     tuned = {key for key in _tuned_keys(winners, tuning.per) if not _is_named(key, given)}
@@ -103,11 +108,6 @@ def _is_among(layer: tuple[str, Point], layers: Iterable[tuple[str, Point]]) -> 
     return any(name_of(layer[1]) == name_of(other) for _, other in layers)
 
 
-def _flat(point: Point) -> dict[str, object]:
-    entries = (entries_of(key, untyped(value)) for key, value in point.items())
-    return {**point, **{name: leaf for each in entries for name, leaf in each.items()}}
-
-
 def _is_named(key: str, names: Iterable[str]) -> bool:
     return any(is_spelling_of(key, name) for name in names)
 
@@ -118,17 +118,16 @@ def _agrees(given: Point, values: Point) -> bool:
     )
 
 
-def _is_wanted(points: Points, per: Sequence[str], values: Point) -> bool:
-    """A sweep that gives a key of `--per` takes only the groups with its values."""
-    own = ({key: value for key, value in point.items() if key != PARENT_KEY} for point in points)
-    return any(_agrees(group_values(point, per), values) for point in own)
+def _is_wanted(points: Points, per: Sequence[str], group: TunedGroup) -> bool:
+    return any(_belongs(point, group, per) for point in points)
 
 
-def _belongs(point: Point, winner: Winner, per: Sequence[str]) -> bool:
-    """A parent of the sweep's own must agree in the keys that the group had from its parents."""
-    of_parent = [key for key in per if find_key(key, winner.points[0]) in (None, PARENT_KEY)]
-    values = winner.group.values
-    return _is_wanted([point], per, values) and _agrees(group_values(point, of_parent), values)
+def _belongs(point: Point, group: TunedGroup, per: Sequence[str]) -> bool:
+    """A point takes only the groups with its values of `--per`. Its parent counts for the keys that were a parent's."""
+    tuned = next((each for candidate in group.candidates for each in candidate.trials.values()), {})
+    own = {key: value for key, value in point.items() if key != PARENT_KEY}
+    of_parent = [key for key in per if not find_key(key, tuned)]
+    return _agrees({**group_values(own, per), **group_values(point, of_parent)}, group.values)
 
 
 def _without(base: Point, given: Sequence[str], per: Sequence[str]) -> Point:
@@ -148,7 +147,7 @@ def _check_free(given: Iterable[str], taken: Iterable[str], source: str) -> None
 def _check_gin_bindings(request: Request, tuning: Tuning, winners: Sequence[Winner]) -> None:
     """Hparams override Gin's bindings, and the user has not typed these hparams in this command."""
     points = [*(layer for _, layer in tuning.hparams), *(point for each in winners for point in each.points)]
-    keys = {key for point in points for key in _flat(point) if not is_seed(key)}
+    keys = {key for point in points for key in (*point, *flat(point)) if not is_seed(key)}
     for text in set(request.gin_bindings) - set(tuning.gin_bindings):
         for name in (line.partition("=")[0].strip() for line in text.splitlines() if "=" in line):
             if _is_named(name, keys):

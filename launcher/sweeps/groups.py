@@ -1,25 +1,16 @@
 """The groups of `--per`, each of which is tuned by itself."""
 
-import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from launcher.config.values import entries_of, untyped
 from launcher.errors import UsageError, did_you_mean
+from launcher.job.pruning.points import digest_of, is_seed
 from launcher.runs.choice import PARENT_KEY
-from launcher.runs.code import digest
 
 Point = Mapping[str, Any]
 PARENT = "parent"
 """For `--per`, the parent itself."""
-
-
-def last_part(key: str) -> str:
-    return re.split(r"[./%]", key)[-1]
-
-
-def is_seed(key: str) -> bool:
-    return last_part(key).lower() == "seed"
 
 
 def is_spelling_of(key: str, name: str) -> bool:
@@ -30,7 +21,7 @@ def is_spelling_of(key: str, name: str) -> bool:
 
 def name_of(values: Point) -> str:
     """Equal for equal values, however they were typed."""
-    return digest(repr(sorted(untyped(dict(values)).items())).encode(errors="backslashreplace"))[:16]
+    return digest_of(sorted(untyped(dict(values)).items()))
 
 
 def find_key(key: str, names: Iterable[str]) -> str | None:

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from launcher.config.values import untyped
-from launcher.job.pruning.groups import in_group, without_seeds
+from launcher.job.pruning.groups import in_group
 from launcher.job.pruning.marks import MARK_RATIOS
+from launcher.job.pruning.points import without_seeds
 from launcher.job.pruning.review import Review
 from launcher.runs.choice import PARENT_KEY
 from launcher.runs.events import Task

@@ -95,22 +95,33 @@ def test_a_plain_grid_is_ranked_by_a_reduction_and_its_edge_is_named(project, ca
         "adam 3 0.09 x: 0.5 (x at its upper edge)",
     ]
     tune(grid="x: [0.1, 0.2, 0.5]", hparams="method: adam")
-    assert "The best x lies at the upper edge of its range." in capsys.readouterr().err
+    assert "The best x lies at the upper edge of the values tried." in capsys.readouterr().err
+
+
+def test_the_edge_of_a_search_is_named_until_its_advice_has_been_followed(project, capsys):
+    project.write("job.py", JOB)
+    for values, samples, is_at_edge in (("", 3, True), (", 0.5", 3, True), (", 0.5", 4, False)):
+        tune(search=f"x: choice(0.01, 0.1, 0.2{values})", samples=samples)
+        errors = capsys.readouterr().err
+        assert ("upper edge" in errors) == ("a higher --samples" in errors) == is_at_edge
 
 
 @pytest.mark.parametrize(
     ("space", "tried", "side"),
     [
         ("loguniform(1e-4, 1)", [0.9, 0.95, 0.01], "upper"),
-        ("loguniform(1e-4, 1)", [0.3, 0.01], "upper"),
-        ("loguniform(1e-4, 1)", [0.3, 0.9], None),
+        ("loguniform(1e-4, 1)", [0.3, 0.01, 0.001], "upper"),
+        ("loguniform(1e-4, 1)", [0.3, 0.9, 0.01], None),
+        ("loguniform(1e-4, 1)", [0.01, 0.1, 0.5], "lower"),
         ("loguniform(1e-4, 1)", [0.01, 0.1], None),
-        ("loguniform(1e-4, 1)", [1.2e-4, 0.1], "lower"),
-        ("uniform(0, 1)", [0.01, 0.5], None),
-        ("randint(1, 5)", [4, 2], "upper"),
+        ("loguniform(1e-4, 1)", [1.2e-4, 1.1e-4, 0.1], "lower"),
+        ("uniform(0, 1)", [0.01, 0.5, 0.7], None),
+        ("randint(1, 5)", [4, 2, 1], "upper"),
         ("randint(1, 3)", [2, 1], None),
-        ("choice(1, 2, 4)", [2, 1], None),
-        ("geomspace(1, 100, 3)", [1.0], "lower"),
+        ("choice(1, 2, 4)", [2, 1, 4], None),
+        ("choice(1, 2, 4, 8)", [4, 1, 2], "upper"),
+        ("geomspace(1, 100, 3)", [1.0, 10.0, 100.0], "lower"),
+        (None, [0, 1, 2], None),
         (None, [4, 1, 2], "upper"),
         (None, [4, 1], None),
         (None, ["c", "a", "b"], None),

@@ -185,18 +185,15 @@ def test_a_seed_is_compared_with_the_same_seed_of_its_rivals(tmp_path):
     assert [end(1, 0), end(1, 1), end(0, 1), end(0, 0), end(2, 1), end(2, 0)] == [None] * 4 + [2, 2]
 
 
-@pytest.mark.parametrize("name", ["max(a)", "min(a)", "mean(a)", "b@max(a)", "b@min(a)", "a@max(a)"])
+@pytest.mark.parametrize("name", ["max(a)", "min(a)", "mean(a)"])
 def test_a_running_reduction_is_that_of_the_rows_so_far(name):
     draw, reduction = random.Random(0), parse_reduction(name)
     for _ in range(50):
-        running, rows = RunningMetric(name), {"a": [], "b": []}
+        running, values = RunningMetric(name), []
         for step in range(6):
-            settled = []
-            for key in draw.sample(["a", "b"], 2):
-                rows[key].append(value := draw.choice([0.0, 1.0, 2.0, 3.0, np.nan]))
-                settled += running.after(key, step, value)
-            curves = {key: {"step": np.arange(step + 1), "value": np.array(rows[key])} for key in rows}
-            np.testing.assert_equal(settled, [(step, reduction.of(curves))])
+            values.append(draw.choice([0.0, 1.0, 2.0, 3.0, np.nan]))
+            curves = {"a": {"step": np.arange(step + 1), "value": np.array(values)}}
+            np.testing.assert_equal(running.after("a", values[-1]), reduction.of(curves))
 
 
 def test_a_reduction_is_judged_by_its_value_so_far_also_after_a_resume(tmp_path):
@@ -227,10 +224,11 @@ def test_a_reduction_is_judged_by_its_value_so_far_also_after_a_resume(tmp_path)
         ("gin_file: [a, x]", "gin_file: [a, y]", ("gin_file: a", "gin_file: a"), False),
     ],
 )
-def test_which_trials_compete(first, second, searched, compete):
+@pytest.mark.parametrize("per", ["", "a group"])
+def test_which_trials_compete(per, first, second, searched, compete):
     choices = map(as_typed, searched) if searched else (None, None)
     one, other = (
-        in_group(Pruning("loss"), as_typed(text), chosen)
+        in_group(Pruning("loss"), as_typed(text), chosen, per)
         for text, chosen in zip((first, second), choices, strict=True)
     )
     assert (one == other) == compete
@@ -261,7 +259,7 @@ def test_each_task_of_a_points_file_or_a_per_group_keeps_its_best(project):
     runs = launcher.sweep(
         "job.py:f", None, "per", grid="task: [0, 1], opt: [a, b], lr: 0", per="task", **options
     )
-    assert [run.status for run in runs[:3]] == ["done", "pruned", "done"]
+    assert [run.status for run in runs] == ["done"] * 4
 
 
 def test_the_summary_says_why_nothing_was_pruned():
@@ -359,7 +357,7 @@ def test_verdicts_do_not_outlive_the_runs_that_they_came_from(project, capfd):
     assert statuses("x: [0, 1]") == ["done", "pruned"]
     project.write("late.py", "SIGN = -1")
     assert statuses("x: [0, 1]") == ["done", "done"]
-    assert statuses("x: -1") == ["pruned"] and "Best of 3 settings: loss = -1" in capfd.readouterr().err
+    assert statuses("x: -1") == ["pruned"] and "No setting has run to its end" in capfd.readouterr().err
     for run in launcher.load_runs("runs"):
         shutil.rmtree(run.dir)
     assert statuses("x: -1") == ["done"]
@@ -458,6 +456,7 @@ def test_a_metric_that_is_never_logged_is_reported_after_the_first_trial(project
     ("keywords", "message"),
     [
         ({"prune": True}, "--prune needs a logged metric"),
+        ({"prune": True, "maximize": "test@max(val)"}, r"Tune by 'max\(val\)'"),
         ({"prune_after": 4}, "has no effect without --prune"),
         ({"prune": True, "minimize": "loss", "pruner": "medain"}, "Did you mean 'median'"),
         ({"prune": True, "minimize": "loss", "prune_after": -1}, "give a step"),

@@ -73,16 +73,14 @@ def test_the_winners_run_with_the_tunings_fixed_bindings(tuned, record):
 
 def test_an_extended_grid_has_a_new_winner_and_the_former_counts_again_when_it_wins_again(tuned, capsys):
     final("seed: [7, 8]")
-    tune("task: [b], x: [4, 9]")
+    tune("task: [b], x: [1, 2, 4, 9]")
     assert settings_of(final()) == [("a", 1), ("b", 4)]
-    assert "supersedes 2 runs" in capsys.readouterr().err
+    assert "supersedes 2 runs" in (errors := capsys.readouterr().err) and "leaves out" not in errors
     runs = launcher.load_runs("final")
     assert settings_of(runs.where(superseded=True, stale=False)) == [("b", 2)] * 2
     assert "the tuning has a new winner" in " ".join(repr(runs).split())
-    tune("task: [b], x: [9]")  # The earlier settings still compete.
-    assert settings_of(final(dry_run=True)) == [("a", 1), ("b", 4)]
-    launcher.remove(launcher.load_runs("tune").where(x=4))
     tune()
+    assert "leaves out 2 runs of an earlier one" in capsys.readouterr().err
     final()
     assert settings_of(launcher.load_runs("final").where(superseded=True)) == [("b", 4)]
     assert not list(Path("final").glob("*/previous"))
@@ -134,8 +132,34 @@ def test_an_unfinished_tuning_is_refused_and_a_failed_setting_only_loses(tuned, 
     tune("task: [a]", search="x: randint(0, 9)", samples=5, budget=1e-9)
     with pytest.raises(UsageError, match=r"unfinished for \(task: a\): 3 settings not tried"):
         final()
-    launcher.remove(launcher.load_runs("tune").where(task="a"))
-    assert settings_of(final()) == [("b", 2)]
+    assert settings_of(final("seed: [7], task: [b]")) == [("b", 2)]
+
+
+def test_a_stale_group_of_an_earlier_command_is_neither_dropped_nor_in_the_way(tuned):
+    tuned.write("job.py", JOB.replace('loss": abs', 'loss": 1 + abs'))
+    tune("task: [b], x: [2]")
+    with pytest.raises(UsageError, match=r"redone for \(task: a\).*only the other groups.*: \(task: b\)"):
+        final()
+    assert settings_of(final("seed: [7], task: [b]")) == [("b", 2)]
+
+
+def test_a_grid_never_tunes_a_key_that_is_not_a_number(tuned, capsys):
+    tune("task: [a, b], x: [1, 2], steps: [5]", per="steps")
+    errors = capsys.readouterr().err
+    rows = [line.split() for line in errors.splitlines()]
+    assert ["5", "a", "2", "0", "x:", "1"] in rows and ["5", "b", "2", "2", "x:", "2"] in rows
+    assert "leaves out" not in errors
+    with pytest.raises(UsageError, match=r"add task to the tuning's --per.*--search 'task: choice\("):
+        final()
+    tune("steps: [5]", per="steps", search="task: choice(a, b), x: [1, 2]", samples=4)
+    assert settings_of(final()) == [("a", 1)]
+
+
+def test_the_words_of_a_groups_own_case_and_those_drawn_at_random_are_no_obstacle(tuned):
+    tune("x: [1, 2]", case=["task: a, name: sgd", "task: b, name: adam"], hparams=None, output_dir="cases")
+    assert [run.hparams["name"] for run in final(winners="cases")] == ["sgd", "adam"]
+    runs = tune("x: [1]", per=(), random="task: choice(a, b)", samples=6, output_dir="drawn")
+    assert len(runs) == 2 and settings_of(final(winners="drawn")) == [("a", 1)]
 
 
 def test_of_several_tunings_in_a_folder_one_must_be_named(tuned):
@@ -176,8 +200,8 @@ def test_fields_gin_files_and_other_seeds(project, record):
     project.write("job.py", job)
     project.write("deep.gin", "f.depth = 9")
     project.write("flat.gin", "f.depth = 1")
-    grid = "cfg.task: [b], cfg.lr: [1, 2], gin_file: [deep.gin, flat.gin], cfg.seed: [3]"
-    tune(grid, per="cfg.task", hparams=None, gin_files=())
+    search = {"search": "cfg.lr: [1, 2], gin_file: choice(deep.gin, flat.gin)", "samples": 4}
+    tune("cfg.task: [b], cfg.seed: [3]", per="cfg.task", hparams=None, gin_files=(), **search)
     with pytest.raises(UsageError, match="the tuning ran with cfg.seed 3"):
         final("seed: [7], cfg.seed: [3]")
     [run] = final("seed: [7], cfg.seed: [7]")
@@ -202,6 +226,11 @@ def test_a_group_may_come_from_the_parents_and_its_winner_builds_on_them(project
             (run.id, run.metrics["best"]) for run in parents
         )
         assert settings_of(final(parent=parents[1])) == [("b", 2)]
+    launcher.remove(launcher.load_runs("tune").where(task="a"))
+    assert settings_of(final(parent=parents[1], dry_run=True)) == [("b", 2)]
+    tune("x: [2]", parent="base", per=(), hparams=None, gin_files=())
+    with pytest.raises(UsageError, match="add parent to the tuning's --per"):
+        final()
 
 
 def test_parents_rank_by_their_settings_mean_and_a_child_keeps_the_seed_unless_it_branches(project):
@@ -258,6 +287,6 @@ def test_the_stored_formats_of_version_1_are_read(project):
 def test_a_tuning_and_its_winners_may_be_in_an_object_store(project, s3_url):
     project.write("job.py", JOB)
     for x in (2, 4):
-        tune(f"task: [b], x: [{x}]", output_dir=f"{s3_url}/tune", gin_files=())
+        tune(f"task: [b], x: [2, {x}]", output_dir=f"{s3_url}/tune", gin_files=())
         assert settings_of(final(winners=f"{s3_url}/tune", output_dir=f"{s3_url}/final")) == [("b", x)]
     assert settings_of(launcher.load_runs(f"{s3_url}/final").where(superseded=True)) == [("b", 2)]

@@ -1,10 +1,8 @@
 """A trial's value of the metric at each step, and the comparison of two trials that log at different steps."""
 
 import bisect
-import collections
 import math
 from array import array
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from launcher.job.pruning.marks import Span
@@ -68,33 +66,18 @@ class RunningMetric:
     def __init__(self, metric: str) -> None:
         self._metric, self._reduction = metric, parse_reduction(metric)
         self.names = {metric, *logged_names(metric)}
-        self._waiting: collections.deque[tuple[float, float]] = collections.deque()
-        self._reported: dict[float, float] = {}
-        self._reported_until = -math.inf
-        self._best_step, self._best = math.nan, math.nan
-        self._sum, self._count = 0.0, 0
+        self._best, self._sum, self._count = math.nan, 0.0, 0
 
-    def after(self, name: str, step: float, value: float) -> Iterator[tuple[float, float]]:
-        """The steps and values that this row settles."""
+    def after(self, name: str, value: float) -> float | None:
+        """The metric's value once `name` has been logged with `value`. None if that row has no part in it."""
         if name == self._metric:  # Also if the job itself calls a metric `max(x)`.
             self._reduction = None
-            yield step, value
+            return value
         if not (reduction := self._reduction):
-            return
-        if name == reduction.reported:
-            self._reported[step], self._reported_until = value, step
-        if name == reduction.curve:
-            self._waiting.append((step, value))
-        while self._waiting and (not reduction.reported or self._waiting[0][0] <= self._reported_until):
-            step, value = self._waiting.popleft()
-            self._sum, self._count = self._sum + value, self._count + 1
-            if math.isnan(self._best) or (
-                value > self._best if reduction.function == "max" else value < self._best
-            ):
-                self._best_step, self._best = step, value
-            if reduction.function == "mean":
-                yield step, self._sum / self._count
-            elif not reduction.reported or math.isnan(self._best):
-                yield step, self._best
-            elif self._best_step in self._reported:
-                yield step, self._reported[self._best_step]
+            return None
+        self._sum, self._count = self._sum + value, self._count + 1
+        if math.isnan(self._best) or (
+            value > self._best if reduction.function == "max" else value < self._best
+        ):
+            self._best = value
+        return self._sum / self._count if reduction.function == "mean" else self._best

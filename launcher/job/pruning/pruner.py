@@ -79,8 +79,8 @@ class Pruner:
         """The earlier attempt's rows from `until` on came after its checkpoint, and are being logged again."""
         rows, self._earlier_rows = self._earlier_rows, []
         for name, step, value in rows:
-            for row in self._metric.after(name, step, value) if step < until else ():
-                self._add(*row)
+            if step < until and (so_far := self._metric.after(name, value)) is not None:
+                self._add(step, so_far)
 
     def _hear(self, name: str, step: float, value: Any) -> None:
         """From any thread, as the value reaches the host."""
@@ -93,9 +93,9 @@ class Pruner:
             name, step, value = self._rows.popleft()
             self._unheard = max(self._unheard - 1, 0)
             self._replay(step)
-            for row in self._metric.after(name, step, value):
-                self._add(*row)
-                yield row
+            if (so_far := self._metric.after(name, value)) is not None:
+                self._add(step, so_far)
+                yield step, so_far
 
     def _add(self, step: float, value: float) -> None:
         if self._step is not None and step > self._step:

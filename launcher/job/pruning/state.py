@@ -23,8 +23,9 @@ from typing import Any, NamedTuple
 
 from launcher.errors import UsageError
 from launcher.job.pruning.curve import LossCurve, Reading
-from launcher.job.pruning.groups import contest_and_group, flat, name_of, seeds_of, without_seeds
+from launcher.job.pruning.groups import contest_and_group
 from launcher.job.pruning.marks import Marks, Span, expected_span, marks_of
+from launcher.job.pruning.points import digest_of, flat, seeds_of, without_seeds
 from launcher.runs.spec import Pruning
 from launcher.storage.files.atomic import remove, write_bytes
 from launcher.storage.files.locks import try_lock
@@ -109,7 +110,7 @@ class PruningState(PruningFiles):
         self._pruning, self._setting, self._own = pruning, setting, f"setting-{setting}"
         _, self._group = contest_and_group(pruning)
         self._spans, self._seeds = f"spans-{self._group}", seeds_of(point or {})
-        self._hparams = {key: name_of(value) for key, value in flat(without_seeds(point or {})).items()}
+        self._hparams = {key: digest_of(value) for key, value in flat(without_seeds(point or {})).items()}
 
     def _finished(self) -> list[tuple[Span, Mapping[str, str]]]:
         return [(Span(*each["span"]), each["hparams"]) for each in self._read(self._spans).values()]
@@ -122,8 +123,8 @@ class PruningState(PruningFiles):
         """The files with the readings at `mark`: of each setting's first seed, and then of this trial's seed."""
         name = "curves" if self._pruning.rule == "median" else f"mark-{mark}"
         if self._group or marks.span:
-            name += f"-{name_of([self._group, marks.span and tuple(marks.span)])}"
-        return [name, f"{name}-{name_of(self._seeds)}"] if self._seeds else [name]
+            name += f"-{digest_of([self._group, marks.span and tuple(marks.span)])}"
+        return [name, f"{name}-{digest_of(self._seeds)}"] if self._seeds else [name]
 
     def _note(self, tables: Iterable[str], entry: Any) -> None:
         for table in tables:

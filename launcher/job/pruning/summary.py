@@ -34,9 +34,9 @@ def _why_none_fell_behind(pruning: Pruning, last_step: float) -> str:
             f"step {last_step:,g}. Give a smaller --prune_after, or leave it out."
         )
     text = (
-        "--prune found no trial behind the others. Trials compete only within a --per group, or else if they "
+        "--prune found no trial behind the others. Trials compete only if they agree in the keys of --per, and in "
+        "every grid key that is not a number."
     )
-    text += "agree in every grid key that is not a number."
     if pruning.after is None:
         text += " Without --prune_after, they also wait until finished trials show their length."
     return text

@@ -1,13 +1,14 @@
 """The settings that a tuning has tried, group by group, and the best of each group."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from launcher.config.values import Typed, untyped
+from launcher.job.pruning.points import labels, without_seeds
 from launcher.runs.choice import PARENT_KEY
 from launcher.study.values import order
-from launcher.sweeps.groups import Point, find_key, group_values, is_seed, name_of
+from launcher.sweeps.groups import PARENT, Point, find_key, group_values, name_of
 from launcher.sweeps.planner import Planner, setting_name
 from launcher.sweeps.spaces.distributions import Distribution
 from launcher.sweeps.tuning.scores import Aim, Score
@@ -23,14 +24,6 @@ class Candidate:
     ranges: Mapping[str, Distribution] = field(default_factory=dict)
     """What the values were drawn from. This is not stored."""
 
-    @property
-    def conditions(self) -> frozenset[str]:
-        """Equal for the settings that were tried with the same seeds, tasks and so on."""
-        return frozenset(
-            name_of({key: value for key, value in point.items() if key not in (*self.values, PARENT_KEY)})
-            for point in self.trials.values()
-        )
-
 
 @dataclass(frozen=True)
 class TunedGroup:
@@ -42,8 +35,8 @@ class TunedGroup:
     """None for points that are known ahead."""
     lacking: int = 0
     """How many settings a search has still to choose."""
-    ended: bool = False
-    """Whether its command has come to its end."""
+    apart: Sequence[str] = ()
+    """The keys of a grid in which the settings differ by more than a number, so that they cannot be compared."""
     gin_files: Sequence[Sequence[str]] = ()
     """The name, the path and the digest of each."""
 
@@ -82,14 +75,50 @@ def fixed_groups(planner: Planner, aim: Aim, ranges: Mapping[str, Distribution])
     groups = []
     for settings in by_group.values():
         firsts = [next(iter(trials.values())) for trials in settings.values()]
-        chooses_parent = len({setting_name({PARENT_KEY: each.get(PARENT_KEY)}) for each in firsts}) > 1
         candidates = []
         for point, trials in zip(firsts, settings.values(), strict=True):
-            shared = {find_key(key, point) for key in planner.per} | {None if chooses_parent else PARENT_KEY}
-            values = {key: value for key, value in point.items() if key not in shared and not is_seed(key)}
+            shared = {PARENT_KEY, *(find_key(key, point) for key in planner.per)}
+            values = {key: value for key, value in without_seeds(point).items() if key not in shared}
             candidates.append(Candidate(values, trials, ranges))
-        groups.append(TunedGroup(group_values(firsts[0], planner.per), aim, candidates))
+        apart = sorted(varying(list(map(_labels, candidates))))
+        groups.append(TunedGroup(group_values(firsts[0], planner.per), aim, candidates, apart=apart))
     return groups
+
+
+def _labels(candidate: Candidate) -> Point:
+    """What `--random` has drawn is meant to be tuned. Parents that differ only in their seed are alike."""
+    own = labels({key: value for key, value in candidate.values.items() if key not in candidate.ranges})
+    parent = next(iter(candidate.trials.values())).get(PARENT_KEY)
+    return {**own, PARENT: setting_name({PARENT_KEY: parent})} if parent else own
+
+
+def comparable_parts(group: TunedGroup) -> list[TunedGroup]:
+    """The group, split by its keys `apart`."""
+    if not group.apart:
+        return [group]
+    parts: dict[str, list[Candidate]] = {}
+    for candidate in group.candidates:
+        parts.setdefault(name_of(_labels(candidate)), []).append(candidate)
+    split = []
+    for candidates in parts.values():
+        own, point = _labels(candidates[0]), next(iter(candidates[0].trials.values()))
+        shown = {**own, **point, **group_values(point, [PARENT] if PARENT_KEY in point else [])}
+        values = {key: shown[key] for key in group.apart if key in own}
+        split.append(replace(group, values={**group.values, **values}, candidates=candidates))
+    return split
+
+
+def why_apart(groups: Sequence[TunedGroup]) -> str:
+    """Empty if each group can have one winner."""
+    if not (keys := list(dict.fromkeys(key for group in groups for key in group.apart))):
+        return ""
+    text = (
+        f"Settings that differ in {', '.join(keys)} are not compared, since a value that is not a number may be a "
+        f"task. For a winner of each, add {','.join(keys)} to the tuning's --per."
+    )
+    if key := next((key for key in keys if key != PARENT), None):
+        text += f" To choose among the values, move them to --search '{key}: choice(...)'."
+    return text + " For one winner over all of them, move the numbers to --search."
 
 
 def tie_break(candidate: Candidate) -> list[Any]:

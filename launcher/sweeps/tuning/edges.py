@@ -1,18 +1,18 @@
-"""Finds the best values that lie at the edge of their range, so that a better one may lie beyond."""
+"""Finds the best values that lie at the edge of those tried, so that a better one may lie beyond."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
-from launcher.config.values import untyped
+from launcher.config.convert.converters import plain_data
+from launcher.job.pruning.points import labels
+from launcher.study.values import is_number
 from launcher.sweeps.spaces.distributions import Choice, LogRandInt, LogUniform, RandInt, Steps
 from launcher.sweeps.tuning.candidates import Candidate
 
 _LEAST_VALUES = 3
 """Of two values, each lies at an edge."""
 _EDGE = 0.05
-_EDGE_IF_OUTERMOST = 0.2
-"""The share of an interval that is its edge, if no value beyond the best has been tried."""
+"""The share of an interval that is its edge, even if a value beyond the best has been tried."""
 
 
 def edges(best: Candidate, tried: Sequence[Candidate]) -> dict[str, str]:
@@ -20,34 +20,20 @@ def edges(best: Candidate, tried: Sequence[Candidate]) -> dict[str, str]:
     return {key: side for key in best.values if (side := _side(key, best, tried))}
 
 
-def _is_number(value: Any) -> bool:
-    return type(value) is not bool and isinstance(value, int | float)
-
-
 def _side(key: str, best: Candidate, tried: Sequence[Candidate]) -> str | None:
-    value, range_ = untyped(best.values[key]), best.ranges.get(key)
-    if not _is_number(value):
+    value, range_ = plain_data(best.values[key]), best.ranges.get(key)
+    if not is_number(value) or value == 0:
         return None
-    peers = [each.values for each in tried if _is_peer(key, best, each)]
-    others = [number for each in peers if _is_number(number := untyped(each[key]))]
-    if range_ is None or isinstance(range_, Choice | Steps):
-        if isinstance(range_, Steps):
-            others = [range_.axis.at(index) for index in (0, range_.axis.size // 2, range_.axis.size - 1)]
-        elif range_:
-            others = list(filter(_is_number, untyped(list(range_.options))))
-        if len(set(others)) < _LEAST_VALUES or value == 0:
-            return None
-        return "lower" if value == min(others) else "upper" if value == max(others) else None
-    is_whole = isinstance(range_, RandInt | LogRandInt)
-    low, high = range_.low, range_.high - is_whole
-    if is_whole and high - low + 1 < _LEAST_VALUES:
+    peers = (plain_data(each.values[key]) for each in tried if _is_peer(key, best, each))
+    if len(numbers := set(filter(is_number, peers))) < _LEAST_VALUES:
         return None
-    scale = math.log if isinstance(range_, LogUniform | LogRandInt) else float
-    share = (scale(value) - scale(low)) / (scale(high) - scale(low))
-    if low != 0 and share <= (_EDGE_IF_OUTERMOST if value == min(others) else _EDGE):
-        return "lower"
-    is_upper = high != 0 and 1 - share <= (_EDGE_IF_OUTERMOST if value == max(others) else _EDGE)
-    return "upper" if is_upper else None
+    if range_ is not None and not isinstance(range_, Choice | Steps):
+        low, high = range_.low, range_.high - isinstance(range_, RandInt | LogRandInt)
+        scale = math.log if isinstance(range_, LogUniform | LogRandInt) else float
+        for side, end in (("lower", low), ("upper", high)):
+            if abs(scale(value) - scale(end)) <= _EDGE * (scale(high) - scale(low)):
+                return side if end != 0 else None
+    return "lower" if value == min(numbers) else "upper" if value == max(numbers) else None
 
 
 def _is_peer(key: str, best: Candidate, other: Candidate) -> bool:
@@ -56,5 +42,4 @@ def _is_peer(key: str, best: Candidate, other: Candidate) -> bool:
         return False
     if key in best.ranges:
         return other.ranges.get(key) == best.ranges[key]
-    words = (name for name, value in best.values.items() if not _is_number(untyped(value)))
-    return all(repr(untyped(other.values.get(name))) == repr(untyped(best.values[name])) for name in words)
+    return repr(labels(other.values)) == repr(labels(best.values))

@@ -92,4 +92,4 @@ class GroupSearch:
         """A search that only `--budget` ends lacks nothing once it has ended."""
         lacking = int(not ended) if self.wanted == math.inf else int(self.wanted)
         candidates = list(self.settings.values())
-        return TunedGroup(self.values, self.search.aim, candidates, self.search.seed, lacking, ended)
+        return TunedGroup(self.values, self.search.aim, candidates, self.search.seed, lacking)

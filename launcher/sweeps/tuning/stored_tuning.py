@@ -1,6 +1,6 @@
 """What a sweep with an aim leaves for `--winners`, in `.launcher/tunings/<name>.json`.
 
-A tuning is a job with its fixed bindings. A later command with the same ones replaces the groups that it has too.
+A tuning is a job with its fixed bindings. Each of its groups is what the latest command with that group made of it.
 Results are never read from here.
 """
 
@@ -13,15 +13,16 @@ from pathlib import Path
 from typing import Any
 
 from launcher.config.values import Macro, Reference, Typed, untyped
-from launcher.errors import UsageError, warn
+from launcher.errors import UsageError, say, warn
 from launcher.runs.choice import PARENT_KEY
 from launcher.runs.code import digest
 from launcher.runs.folder import HIDDEN, LOCK
-from launcher.runs.spec import Parent, ResolvedJob
+from launcher.runs.spec import ResolvedJob
 from launcher.storage.files.atomic import write_bytes
 from launcher.storage.files.locks import wait_for_lock
 from launcher.storage.files.paths import as_path, is_remote, list_names
 from launcher.storage.files.permissions import allowed_mode
+from launcher.study.values import counted
 from launcher.sweeps.groups import Point, name_of
 from launcher.sweeps.tuning.candidates import Candidate, TunedGroup
 from launcher.sweeps.tuning.scores import Aim
@@ -104,13 +105,24 @@ def store(resolved: ResolvedJob, per: Sequence[str], groups: Sequence[TunedGroup
         with wait_for_lock(path.with_name(LOCK)):
             own = {name_of(_point(_stored_point(group.values))): group for group in tuning.groups}
             # By their runs too, since a value may be spelled in another way now.
-            ids, earlier = {id for group in groups for id in group.ids}, earlier_groups(tuning, study)
+            ids, earlier = _ids(tuning), earlier_groups(tuning, study)
             kept = {name: each for name, each in earlier.items() if name in own or ids.isdisjoint(each.ids)}
-            text = _text(replace(tuning, groups=list({**kept, **own}.values())))
+            merged = replace(tuning, groups=list({**kept, **own}.values()))
+            left_out = _ids(read_tuning(path)) - _ids(merged) if path.exists() else set()
             mode = allowed_mode(sources, None if is_remote(path) else path.parent.stat().st_gid)
-            write_bytes(path, text, mode & 0o666)
+            write_bytes(path, _text(merged), mode & 0o666)
     except OSError as error:
         warn(f"{path} cannot be written ({error.strerror or error}), so --winners will not know this tuning.")
+        return
+    if left_out and (count := len(left_out.intersection(list_names(study)))):
+        say(
+            f"This command leaves out {counted(count, 'run')} of an earlier one, which can no longer win, here or "
+            "in --winners. The runs are kept, and count again in a command that has them."
+        )
+
+
+def _ids(tuning: Tuning) -> set[str]:
+    return {id for group in tuning.groups for id in group.ids}
 
 
 def _text(tuning: Tuning) -> bytes:
@@ -170,8 +182,6 @@ def stored_value(value: Any) -> Any:
         return {kind.__name__: stored_value(list(map(list, value.items()) if kind is dict else value))}
     if kind in (float, complex, bytes):
         return {kind.__name__: [value.hex() if kind is bytes else repr(value)]}
-    if kind is Parent:
-        return value.id
     # Imported here because it imports Gin, which a sweep's own process does not otherwise need.
     from launcher.config.literals import stored
 

@@ -1,10 +1,10 @@
-"""The summary that ends a sweep with an aim: the best setting, or with `--per` a table of each group's."""
+"""The summary that ends a sweep with an aim: the best setting, or a table of each group's."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from launcher.config.values import untyped
+from launcher.errors import UsageError
 from launcher.job.pruning.summary import pruning_summary
 from launcher.runs.record import Record
 from launcher.runs.stale.staleness import Staleness
@@ -12,14 +12,20 @@ from launcher.study.ranking.winner import Contender, why_no_winner
 from launcher.study.values import is_finite, listing, printable
 from launcher.sweeps.earlier_work import earlier_work
 from launcher.sweeps.planner import Planner
-from launcher.sweeps.tuning.candidates import Candidate, TunedGroup, finalists, values_text
+from launcher.sweeps.tuning.candidates import (
+    Candidate,
+    TunedGroup,
+    comparable_parts,
+    finalists,
+    values_text,
+    why_apart,
+)
 from launcher.sweeps.tuning.edges import edges
 from launcher.sweeps.tuning.importance import importances
 from launcher.sweeps.tuning.scores import Score, mean_score, no_such_metric, outcome
 from launcher.sweeps.unreceived import unreceived_keys
 
 _LEAST_SHARE_TO_NAME = 0.05
-_WIDEN = "A better value may lie beyond. Widen the range and give the command again: the runs so far count."
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,7 @@ class _Standing:
     is_stale: bool = False
     edges: Mapping[str, str] = field(default_factory=dict)
     refusal: str = ""
+    lacks_metric: bool = False
 
 
 def _standing(group: TunedGroup, planner: Planner, staleness: Staleness) -> _Standing:
@@ -59,9 +66,7 @@ def _standing(group: TunedGroup, planner: Planner, staleness: Staleness) -> _Sta
         if records[id].status == "done" and isinstance(value, int | float)
     ]
     if not runs and (done := [work for id, work in works.items() if records[id].status == "done"]):
-        if not planner.per:
-            raise no_such_metric(aim, done)
-        return _Standing(group, [], refusal=str(no_such_metric(aim, done)))
+        return _Standing(group, [], refusal=str(no_such_metric(aim, done)), lacks_metric=True)
     settings = [Contender(loss, version_of[each]) for each, loss in losses.items()]
     if refusal := why_no_winner(aim.metric, runs, settings, sorted(changes)):
         return _Standing(group, [], refusal=refusal)
@@ -72,7 +77,7 @@ def _standing(group: TunedGroup, planner: Planner, staleness: Staleness) -> _Sta
         if any(score.loss is not None for score in scores.values()):
             refusal = (
                 "No setting has run to its end. Trials are also compared with those of earlier sweeps in this "
-                "folder. --rerun pruned finishes them."
+                "folder. Add those settings to this command, or finish the pruned trials with --rerun pruned."
             )
         return _Standing(group, list(records.values()), scores, refusal=refusal)
     best = min(losses, key=lambda each: (losses[each], version_of[each]))
@@ -85,10 +90,18 @@ def _standing(group: TunedGroup, planner: Planner, staleness: Staleness) -> _Sta
 
 def summary(groups: Sequence[TunedGroup], planner: Planner) -> str:
     staleness = planner.staleness()
-    standings = [_standing(group, planner, staleness) for group in groups]
-    parts = _table(standings) if planner.per else _sentences(standings[0])
+    standings = [_standing(part, planner, staleness) for group in groups for part in comparable_parts(group)]
+    if not planner.per and all(each.lacks_metric for each in standings):
+        raise UsageError(standings[0].refusal)
+    parts = _table(standings) if planner.per or len(standings) > 1 else _sentences(standings[0])
     pruned = pruning_summary([record for each in standings for record in each.records], planner.pruning)
-    return "\n".join(filter(None, [pruned, *parts]))
+    return "\n".join(filter(None, [pruned, *parts, why_apart(groups)]))
+
+
+def _edge_advice(group: TunedGroup) -> str:
+    if group.search_seed is None:
+        return "Widen the range and give the command again."
+    return "Give the command again with a higher --samples, and widen the range if it ends near there."
 
 
 def _sentences(standing: _Standing) -> list[str]:
@@ -101,16 +114,11 @@ def _sentences(standing: _Standing) -> list[str]:
     ids = list(best.trials)
     source = f"run {ids[0]}" if len(ids) == 1 else f"the mean of {len(ids)} runs"
     at_edge = [
-        f"The best {key} lies at the {side} edge of its range." for key, side in standing.edges.items()
+        f"The best {key} lies at the {side} edge of the values tried." for key, side in standing.edges.items()
     ]
-    is_grid = standing.group.search_seed is None
-    words = sorted(
-        key for key in standing.group.chosen if is_grid and isinstance(untyped(best.values.get(key)), str)
-    )
     return [
         mattered * bool(named),
-        f"For a best setting of each {words[0]}, add --per {words[0]}." if words else "",
-        " ".join([*at_edge, _WIDEN]) * bool(at_edge),
+        " ".join([*at_edge, "A better value may lie beyond.", _edge_advice(standing.group)]) * bool(at_edge),
         f"Best of {len(scores.keys() | {best})} settings: {standing.group.aim.metric} = {standing.value:.6g} "
         f"({source}{', stale' * standing.is_stale}) at\n    {values_text(best.values)}",
     ]
@@ -124,7 +132,10 @@ def _table(standings: Sequence[_Standing]) -> list[str]:
         values = each.group.values
         cells = [values_text({"": values[key]}).removeprefix(": ") if key in values else "" for key in keys]
         notes = ["stale"] * each.is_stale + [f"{key} at its {side} edge" for key, side in each.edges.items()]
-        result = [f"{each.value:.6g}", values_text(each.best.values)] if each.best else ["", "none"]
+        best = (
+            {key: value for key, value in each.best.values.items() if key not in values} if each.best else {}
+        )
+        result = [f"{each.value:.6g}", values_text(best)] if each.best else ["", "none"]
         rows.append([*cells, str(len(each.group.candidates)), *result, f"({', '.join(notes)})" * bool(notes)])
         if each.refusal:
             refusals.setdefault(each.refusal, []).append(f"({values_text(values)})")
@@ -133,6 +144,7 @@ def _table(standings: Sequence[_Standing]) -> list[str]:
     return [
         "The best setting of each group:",
         *(f"    {'  '.join(map(str.ljust, row, widths))}".rstrip() for row in rows),
-        f"At an edge: {_WIDEN[0].lower()}{_WIDEN[1:]}" * any(each.edges for each in standings),
+        f"A better value may lie beyond an edge. {_edge_advice(standings[0].group)}"
+        * any(each.edges for each in standings),
         *(f"{listing(names, 5)}: {refusal}" for refusal, names in refusals.items()),
     ]
