@@ -39,11 +39,11 @@ def ids(runs):
 
 def test_a_group_searches_as_it_would_alone_and_resumes(project, capsys):
     project.write("job.py", JOB)
-    flags = {"search": "x: uniform(0, 1)", "grid": "method: [sgd, adam]", "per": "method"}
+    flags = {"search": "x: uniform(0, 1)", "grid": "method: [sgd, adam]", "per": "method", "fuse": True}
     tune(samples=3, **flags)
     runs = tune(samples=12, **flags)
     assert "for 2 groups: 6 settings so far, 18 more to try" in (errors := capsys.readouterr().err)
-    alone = tune(search=flags["search"], samples=12, hparams="method: adam", output_dir="alone")
+    alone = tune(search=flags["search"], samples=12, hparams="method: adam", output_dir="alone", fuse=True)
     assert ids(runs.where(method="adam")) == ids(alone) and len(launcher.load_runs("runs")) == 24
     assert runs.where(method="sgd")[-1].hparams["x"] != alone[-1].hparams["x"]
     for method in ("sgd", "adam"):

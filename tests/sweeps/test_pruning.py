@@ -292,7 +292,14 @@ def test_a_steps_files_stay_small_and_damaged_ones_stop_nothing(tmp_path):
 
 def test_a_grid_is_pruned_by_setting_resumed_shown_and_taken_to_its_end(project, record):
     project.write("job.py", JOB)
-    command = "sweep", "job.py:f", "--grid=x: range(8), y: [0, 1], seed: range(2)", *PRUNE, "--workers=2"
+    command = (
+        "sweep",
+        "job.py:f",
+        "--grid=x: range(8), y: [0, 1], seed: range(2)",
+        *PRUNE,
+        "--workers=2",
+        "--fuse",
+    )
     done = project.launcher(*command)
     runs = launcher.load_runs("runs")
     pruned = runs.where(status="pruned")
@@ -317,7 +324,7 @@ def test_a_grid_is_pruned_by_setting_resumed_shown_and_taken_to_its_end(project,
     assert project.launcher("rerun", worst.id).stdout.startswith("Identical")
 
     assert f"{len(pruned)} pruned, 0 to run" in project.launcher(*command).stderr
-    more = "sweep", "job.py:f", "--grid=x: range(8), y: [0, 1], seed: range(3)", *PRUNE
+    more = "sweep", "job.py:f", "--grid=x: range(8), y: [0, 1], seed: range(3)", *PRUNE, "--fuse"
     project.launcher(*more, "--hparams=x: 0")  # The same ids, but none of the earlier comparisons.
     runs = launcher.load_runs("runs")
     assert all(len({run.status for run in runs.where(x=x, y=y)}) == 1 for x in range(8) for y in (0, 1))

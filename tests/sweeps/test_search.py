@@ -57,7 +57,7 @@ def test_search_turns_away_from_settings_that_fail():
 
 def test_a_relaunch_goes_on_as_one_long_search_would(project):
     project.write("job.py", BOWL)
-    keywords = {"search": SPACE, "minimize": "loss", "workers": 1}
+    keywords = {"search": SPACE, "minimize": "loss", "workers": 1, "fuse": True}
     first = launcher.sweep("job.py:f", samples=4, **keywords)
     launcher.sweep("job.py:f", samples=12, **keywords)
     resumed = launcher.sweep("job.py:f", samples=16, **keywords)
@@ -202,7 +202,7 @@ def test_a_search_chooses_among_cases_and_resumes(project):
     """
     project.write("job.py", job)
     cases = ["opt: sgd, momentum: uniform(0, 1)", "opt: adam, b1: [0.8, 0.9]"]
-    keywords = {"case": cases, "search": "lr: uniform(0, 1)", "minimize": "loss", "workers": 1}
+    keywords = {"case": cases, "search": "lr: uniform(0, 1)", "minimize": "loss", "workers": 1, "fuse": True}
     first = launcher.sweep("job.py:f", samples=10, **keywords)
     runs = launcher.sweep("job.py:f", samples=24, **keywords)
     assert [run.id for run in runs[:10]] == [run.id for run in first] and len(

@@ -18,8 +18,8 @@ BRANCHES = """
 """
 
 
-def search(space="x: uniform(0, 1)", **options):
-    return launcher.sweep("job.py:f", search=space, minimize="loss", workers=1, **options)
+def search(space="x: uniform(0, 1)", fuse=True, **options):
+    return launcher.sweep("job.py:f", search=space, minimize="loss", workers=1, fuse=fuse, **options)
 
 
 def superseded():
@@ -66,7 +66,7 @@ def branches(project):
 
 
 def test_a_fix_of_one_branch_keeps_the_other_runs(project, branches, capsys):
-    searched = {"space": "method: choice(adam, sgd), x: [0, 1]", "samples": 4}
+    searched = {"space": "method: choice(adam, sgd), x: [0, 1]", "samples": 4, "fuse": False}
     search(**searched)
     shutil.copytree("runs", "gridded")
     project.write("adam.py", "LOSS = 5")
