@@ -1,7 +1,7 @@
 """Keeps a job from resuming, unseen, from state that an earlier attempt saved outside the run's folder.
 
 The launcher cannot set such a file aside, since it is the user's. It counts as state if that attempt replaced it, did
-not read it back as one does a download, and no other run has written it as they do a log.
+not read it back, and no other run has used it. That leaves out a download and a log.
 """
 
 import os
@@ -13,11 +13,12 @@ from launcher.job.files import audit
 from launcher.job.files.audit import Access
 from launcher.job.loaded_job import LoadedJob
 from launcher.job.used.file_use import normal
-from launcher.runs.folder import earlier_attempts
+from launcher.runs.folder import earlier_attempts, earlier_record
 from launcher.runs.record import Basis, Record
-from launcher.runs.stale.input_files import holder
+from launcher.runs.stale.input_files import holder, is_run_name
 from launcher.runs.stale.staleness import Staleness
-from launcher.runs.stale.stored_use import all_outputs, read_outputs
+from launcher.runs.stale.stored_use import read_inputs, read_outputs
+from launcher.storage.files.paths import list_names
 from launcher.study.values import listing
 
 
@@ -44,24 +45,29 @@ class OutsideState:
         path = normal(target or path)
         name = self._loaded.basis.name_of(path)
         saved = holder(name, self._writers)
-        if saved and access is Access.READ and os.path.isfile(path) and not self._is_shared(saved, path):
+        if saved and access is Access.READ and os.path.isfile(path):
             staleness, (place, record) = Staleness.at_launch(self._loaded.resolved), self._writers[saved]
-            if changes := self._obstacles(staleness, place, record):
+            if not (changes := self._obstacles(staleness, place, record)):
+                self._on_resume(staleness.bases_of(place, record))
+            elif not self._is_shared(saved, path):
                 raise UsageError(
                     f"The job reads {path}, which an earlier attempt of this run saved before {listing(changes, 5)} "
                     f"changed. To start from the beginning, delete {path.removesuffix(name)}{saved} and any older "
                     "checkpoint. Keep such state in launcher.current_run().dir. If the file is still good, name it "
                     "with --inputs."
                 )
-            self._on_resume(staleness.bases_of(place, record))
         if saved and (saved == name or access is Access.READ):
             self._writers.pop(saved, None)
 
     def _is_shared(self, name: str, path: str) -> bool:
-        loaded = self._loaded
-        others = (
-            outputs
-            for (run, _), outputs in all_outputs(loaded.output_dir, loaded.job.name).items()
-            if run != self._folder.name
-        )
-        return loaded.basis.is_declared(path) or any(name in outputs.written for outputs in others)
+        if self._loaded.basis.is_declared(path):
+            return True
+        study, lists = self._loaded.output_dir, set()
+        for other in (study / id for id in list_names(study) if is_run_name(id) and id != self._folder.name):
+            for record in filter(
+                None, (earlier_record(other), *(each for _, each in earlier_attempts(other)))
+            ):
+                if name in read_outputs(study, record).written:
+                    return True
+                lists.add(record.inputs)
+        return any(holder(file, [name]) for each in lists for file in read_inputs(study, each).files)

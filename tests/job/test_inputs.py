@@ -219,6 +219,15 @@ def test_state_outside_the_runs_folder_is_not_read_after_an_edit(project, job, i
     assert (again.metrics["w"], len(again._record.resumed), changes(again)) == (300, 1, [])
 
 
+def test_a_file_that_one_trial_saved_and_another_read_is_no_state(project, job):
+    body = """
+file = Path('fetched')
+return {'y': STEP * (len(file.read_text()) if file.exists() else file.write_text('a'))}"""
+    for step in (1, 2):
+        runs = [launcher.run(job(body, "x=0", f"STEP = {step}"), {"x": x}) for x in (0, 1)]
+        assert [(run.metrics["y"], changes(run)) for run in runs] == [(step, [])] * 2
+
+
 def test_a_download_a_shared_log_and_a_declared_file_are_read_after_an_edit(project, job):
     body = """
 if not os.path.exists('data/a'): os.mkdir('data'); Path('data/a').write_text('a'); Path('data/b').write_text('b')

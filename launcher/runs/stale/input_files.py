@@ -101,9 +101,13 @@ def holder(path: str, paths: Collection[str]) -> str | None:
     return None
 
 
+def is_run_name(name: str) -> bool:
+    return bool(_RUN_ID.fullmatch(name))
+
+
 def is_run_folder(folder: str) -> bool:
     study, name = os.path.split(folder)
-    return bool(_RUN_ID.fullmatch(name)) and os.path.isdir(os.path.join(study, HIDDEN))
+    return is_run_name(name) and os.path.isdir(os.path.join(study, HIDDEN))
 
 
 def _digest_of_names(names: list[str]) -> str:
