@@ -49,7 +49,7 @@ def _without_data_sets(files: Mapping[str, InputFile]) -> tuple[dict[str, InputF
 
 
 class BasisKeeper:
-    """For the attempts of one import of a job, which are several only under `--vmap`."""
+    """There is one for each import of a job. Under `--vmap`, the trials of a batch share it."""
 
     def __init__(self, resolved: ResolvedJob, sources: UserCode) -> None:
         self._resolved, self._sources, self._recording = resolved, sources, sources.recording

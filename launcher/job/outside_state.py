@@ -1,7 +1,7 @@
 """Keeps a job from resuming, unseen, from state that an earlier attempt saved outside the run's folder.
 
 The launcher cannot set such a file aside, since it is the user's. It counts as state if that attempt replaced it, did
-not read it back, and no other run has used it. That leaves out a download and a log.
+not read it back, and no other run has used it. So a download or a log is not state.
 """
 
 import os
@@ -13,9 +13,9 @@ from launcher.job.files import audit
 from launcher.job.files.audit import Access
 from launcher.job.loaded_job import LoadedJob
 from launcher.job.used.file_use import normal
-from launcher.runs.folder import earlier_attempts, earlier_record
+from launcher.runs.folder import RUN_ID, earlier_attempts, earlier_record
 from launcher.runs.record import Basis, Record
-from launcher.runs.stale.input_files import holder, is_run_name
+from launcher.runs.stale.input_files import holder
 from launcher.runs.stale.staleness import Staleness
 from launcher.runs.stale.stored_use import read_inputs, read_outputs
 from launcher.storage.files.paths import list_names
@@ -63,7 +63,9 @@ class OutsideState:
         if self._loaded.basis.is_declared(path):
             return True
         study, lists = self._loaded.output_dir, set()
-        for other in (study / id for id in list_names(study) if is_run_name(id) and id != self._folder.name):
+        for other in (
+            study / id for id in list_names(study) if RUN_ID.fullmatch(id) and id != self._folder.name
+        ):
             for record in filter(
                 None, (earlier_record(other), *(each for _, each in earlier_attempts(other)))
             ):

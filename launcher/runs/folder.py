@@ -37,6 +37,8 @@ PREVIOUS = "previous"
 LOCK = ".lock"
 HIDDEN = ".launcher"
 """The folder of OUTPUT_DIR that holds whatever is not a run."""
+RUN_ID = re.compile(r"[0-9a-f]{16}")
+"""Matches the name of a run's folder."""
 _COPIED = ".copied.tmp"
 """In place of the record, it says that the folder's files are all in `previous/` too, and are being deleted."""
 

@@ -4,13 +4,12 @@ import contextlib
 import gc
 import io
 import os
-import re
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from launcher.errors import UsageError
-from launcher.runs.folder import HIDDEN, LOCK, RESULTS, standing_result
+from launcher.runs.folder import HIDDEN, LOCK, RESULTS, RUN_ID, standing_result
 from launcher.runs.live import latest
 from launcher.runs.record import RECORD, DamagedRecord, Record, read_record
 from launcher.runs.run import Run, run_with
@@ -22,7 +21,6 @@ from launcher.study.values import listing
 Report = Callable[[str], None]
 """A callback that warns the user, for instance of a run that was skipped."""
 
-_ID = re.compile(r"[0-9a-f]{16}")
 _PARALLEL_REQUESTS = 32
 _DETAILS = frozenset(
     [
@@ -54,7 +52,7 @@ def scan(output_dir: Location, report: Report, *, brief: bool = False) -> list[R
             )
     except OSError as error:
         raise UsageError(f"cannot list {output_dir} ({error.strerror or error}).") from None
-    ids = list(filter(_ID.fullmatch, names))
+    ids = list(filter(RUN_ID.fullmatch, names))
     if not ids and is_run(directory):
         found = [_try_reading(directory)]
     elif is_remote(directory):
@@ -87,7 +85,9 @@ def find_run(text: str, output_dir: Location) -> Run:
     if folder.name == RECORD:
         folder = folder.parent
     if not is_run(folder):
-        matches = [name for name in list_names(output_dir) if _ID.fullmatch(name) and name.startswith(text)]
+        matches = [
+            name for name in list_names(output_dir) if RUN_ID.fullmatch(name) and name.startswith(text)
+        ]
         if len(matches) > 1:
             raise UsageError(
                 f"'{text}' begins {len(matches)} ids, such as {matches[0]} and {matches[1]}. Type more of it."

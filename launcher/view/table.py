@@ -1,13 +1,13 @@
 """A study as the rows and columns that the page shows, kept up to date."""
 
 import math
-import re
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from launcher.errors import UsageError
+from launcher.runs.folder import RUN_ID
 from launcher.runs.run import Run
 from launcher.storage.files.paths import list_names
 from launcher.study.columns import Column, Frame
@@ -17,7 +17,6 @@ from launcher.study.values import ABSENT, as_text, result_digits
 from launcher.study.where import parse_conditions, select
 from launcher.view.details import kept_inside
 
-_ID = re.compile(r"[0-9a-f]{16}")
 _FACTS = ("step", "seconds", "tags", "note", "error", "last_attempt")
 _LARGEST_EXACT = 2**53
 _REST_FACTOR = 20
@@ -125,7 +124,7 @@ class LiveTable:
         listed = set(list_names(self._directory))
         running = {id for id, run in self.runs.items() if (run._later or run._record).status == "running"}
         runs = []
-        for id in filter(_ID.fullmatch, (listed - self._rows.keys()) | (running & listed)):
+        for id in filter(RUN_ID.fullmatch, (listed - self._rows.keys()) | (running & listed)):
             try:
                 runs.append(find_run(str(self._directory / id), self._directory))
             except UsageError:  # It is only just starting. If it is damaged, the next whole reading says so.

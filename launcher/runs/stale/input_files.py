@@ -5,7 +5,6 @@ import glob
 import hashlib
 import json
 import os
-import re
 import stat
 import time
 from collections.abc import Callable, Collection, Iterator
@@ -14,7 +13,7 @@ from typing import Any, NamedTuple
 
 import platformdirs
 
-from launcher.runs.folder import HIDDEN
+from launcher.runs.folder import HIDDEN, RUN_ID
 
 MOST_OF_A_KIND = 1000
 """How many files with one suffix are watched. More are a data set, and a sample stands for them."""
@@ -22,7 +21,6 @@ _BLOCKS, _BLOCK_BYTES = 64, 2**14
 _LEAST_REMEMBERED_BYTES = _BLOCKS * _BLOCK_BYTES
 _SECONDS_TO_SETTLE = 2
 """Some file systems keep times to the second, so a younger file can change and keep its stamp."""
-_RUN_ID = re.compile(r"[0-9a-f]{16}")
 
 
 class InputFile(NamedTuple):
@@ -101,13 +99,9 @@ def holder(path: str, paths: Collection[str]) -> str | None:
     return None
 
 
-def is_run_name(name: str) -> bool:
-    return bool(_RUN_ID.fullmatch(name))
-
-
 def is_run_folder(folder: str) -> bool:
     study, name = os.path.split(folder)
-    return is_run_name(name) and os.path.isdir(os.path.join(study, HIDDEN))
+    return bool(RUN_ID.fullmatch(name)) and os.path.isdir(os.path.join(study, HIDDEN))
 
 
 def _digest_of_names(names: list[str]) -> str:

@@ -23,7 +23,7 @@ class InputCheck:
         self._path = functools.cache(lambda project, name: os.fspath(project.file(name)))
 
     def _find_written(self, study: Path, job: str) -> set[str]:
-        """The user may have changed a file under one trial. If that happened twice, the job writes it."""
+        """What the job's trials write. A file that changed during only one trial may have been edited by the user."""
         lists = self._outputs(study, job).values()
         changes = Counter(
             name for name, _ in {change for outputs in lists for change in outputs.changed.items()}

@@ -24,7 +24,7 @@ PARENT = "its parent"
 ANCESTOR = "what its parent was made from"
 """The parent is stale itself. To redo the run helps only after the parent has been redone."""
 SETTINGS = "a setting of JAX, such as JAX_ENABLE_X64,"
-"""Only a launch can tell. A table cannot, since a study may have runs of both kinds on purpose."""
+"""Only `run` and `sweep` compare settings. Tables do not, since a study may mix them on purpose."""
 NO_DIGESTS = "the launcher's way of comparing notebooks"
 """A notebook's run from the first release has no digests, so nothing shows that its code is the present one."""
 
